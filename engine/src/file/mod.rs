@@ -1,0 +1,7 @@
+//! From the text of a pipeline file to typed settings, with every fault on the way noted.
+
+pub(crate) mod report;
+pub(crate) mod schema;
+pub(crate) mod spec;
+pub(crate) mod variables;
+pub(crate) mod yaml;

@@ -1,0 +1,195 @@
+//! The keys of a pipeline file.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+pub(crate) const DEFAULT_OUTPUT: &str = "runs/dflash";
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub(crate) struct File {
+    /// The version of the file format.
+    #[schemars(range(min = 1, max = 1))]
+    pub(crate) version: u32,
+    /// Values for `${name}`.
+    #[serde(skip_serializing)]
+    vars: Map<String, Value>,
+    /// The folder that the run writes to.
+    pub(crate) output: String,
+    /// Decides the order of rows, the anchors and the initial weights.
+    pub(crate) seed: u64,
+    /// How often to save, and how many saves to keep.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub(crate) checkpoint: Value,
+    /// How long another process of the run may be silent before it counts as lost.
+    #[schemars(with = "String")]
+    pub(crate) rank_timeout: Span,
+    /// The nodes, by name.
+    pub(crate) nodes: Map<String, Value>,
+    /// The edges between them.
+    pub(crate) edges: Vec<Value>,
+}
+
+impl Default for File {
+    fn default() -> Self {
+        Self {
+            version: 1,
+            vars: Map::new(),
+            output: DEFAULT_OUTPUT.into(),
+            seed: 0,
+            checkpoint: Value::Null,
+            rank_timeout: Span(Duration::from_secs(120)),
+            nodes: Map::new(),
+            edges: Vec::new(),
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(crate) struct Checkpoint {
+    /// Steps between saves, or a duration such as 20m.
+    #[serde(default)]
+    pub(crate) every: Value,
+    /// How many saves to keep.
+    #[schemars(range(min = 1))]
+    #[serde(default, rename = "keep")]
+    _keep: Option<usize>,
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+pub(crate) struct NodeSpec {
+    /// The kind of node; `dflash-flow nodes` lists them.
+    pub(crate) kind: String,
+    /// A device for each replica.
+    #[serde(default = "auto", deserialize_with = "one_or_many")]
+    #[schemars(with = "Value")]
+    pub(crate) devices: Vec<DeviceName>,
+    /// Holds back this part of the graph until that node's part has finished.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) after: Option<String>,
+    /// The kind's parameters.
+    #[serde(default)]
+    pub(crate) params: Value,
+}
+
+fn auto() -> Vec<DeviceName> {
+    vec![DeviceName::Auto]
+}
+
+fn one_or_many<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<DeviceName>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    serde_json::from_value(if value.is_array() { value } else { vec![value].into() }).map_err(serde::de::Error::custom)
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+pub(crate) struct EdgeSpec {
+    /// The producer: a node, or node.port.
+    pub(crate) from: String,
+    /// The consumer: a node, or node.port.
+    pub(crate) to: String,
+    /// The most envelopes that wait on the edge.
+    #[serde(default = "two")]
+    #[schemars(range(min = 1, max = 1_000_000))]
+    pub(crate) capacity: usize,
+    /// The most bytes that wait on it, such as 16GiB.
+    #[serde(default, deserialize_with = "size", skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Value")]
+    pub(crate) bytes: Option<u64>,
+}
+
+fn two() -> usize {
+    2
+}
+
+fn size<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+    let bytes = text.parse::<bytesize::ByteSize>().ok().map(|size| size.0).filter(|&bytes| bytes > 0);
+    bytes
+        .map(Some)
+        .ok_or_else(|| serde::de::Error::custom(format!("must be a size above zero such as 16GiB, not {value}")))
+}
+
+/// How much may wait on an edge. An empty channel admits one envelope whatever its size.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bounds {
+    /// Envelopes.
+    pub capacity: usize,
+    /// Bytes of items.
+    pub bytes: Option<u64>,
+}
+
+/// A duration, written as `90s` or `20m`.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
+pub(crate) struct Span(pub(crate) Duration);
+
+impl TryFrom<String> for Span {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let duration = humantime::parse_duration(&text).ok().filter(|duration| !duration.is_zero());
+        duration.map(Self).ok_or_else(|| format!("must be a duration such as 90s or 20m, not {text:?}"))
+    }
+}
+
+impl From<Span> for String {
+    fn from(span: Span) -> Self {
+        humantime::format_duration(span.0).to_string()
+    }
+}
+
+/// A device as a pipeline file names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum DeviceName {
+    /// The node chooses.
+    Auto,
+    /// `cpu:N`; plain `cpu` is `cpu:0`.
+    Cpu(usize),
+    /// `cuda:N`; plain `cuda` is `cuda:0`.
+    Cuda(usize),
+}
+
+impl FromStr for DeviceName {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (kind, number) = text.split_once(':').unwrap_or((text, "0"));
+        match (kind, number.parse()) {
+            _ if text == "auto" => Ok(Self::Auto),
+            ("cpu", Ok(number)) => Ok(Self::Cpu(number)),
+            ("cuda", Ok(number)) => Ok(Self::Cuda(number)),
+            _ => Err(format!("unknown device {text:?}; use auto, cpu, cpu:N or cuda:N")),
+        }
+    }
+}
+
+impl TryFrom<String> for DeviceName {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu(number) => write!(f, "cpu:{number}"),
+            Self::Cuda(number) => write!(f, "cuda:{number}"),
+        }
+    }
+}
+
+impl From<DeviceName> for String {
+    fn from(name: DeviceName) -> Self {
+        name.to_string()
+    }
+}

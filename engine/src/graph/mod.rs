@@ -1,0 +1,132 @@
+//! A pipeline file that has been checked in full.
+
+mod order;
+mod wiring;
+
+use std::io::Read;
+use std::path::Path;
+
+use petgraph::graph::{DiGraph, NodeIndex};
+use serde_json::Value;
+
+use crate::file::report::{KeyPath, Report};
+use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec, Span};
+use crate::file::{schema, variables, yaml};
+use crate::registry::Maker;
+use crate::{Bounds, Declaration, Error, Fault, Faults, Registry};
+
+/// The largest pipeline file, in bytes.
+const LARGEST_FILE: u64 = 1 << 20;
+
+pub(crate) struct Vertex {
+    pub(crate) name: String,
+    pub(crate) spec: NodeSpec,
+    pub(crate) declaration: Declaration,
+    /// `None` only in a graph with faults.
+    pub(crate) maker: Option<Maker>,
+}
+
+impl Vertex {
+    pub(crate) fn replicas(&self) -> usize {
+        self.spec.devices.len()
+    }
+
+    fn path(&self) -> KeyPath {
+        KeyPath::default().key("nodes").key(&self.name)
+    }
+}
+
+pub(crate) struct Wire {
+    pub(crate) spec: EdgeSpec,
+    /// Its place in the file's list.
+    number: usize,
+    pub(crate) output: usize,
+    pub(crate) input: usize,
+}
+
+impl Wire {
+    pub(crate) fn bounds(&self) -> Bounds {
+        Bounds { capacity: self.spec.capacity, bytes: self.spec.bytes }
+    }
+}
+
+pub(crate) type Graph = DiGraph<Vertex, Wire>;
+
+/// A graph of nodes that is ready to run.
+pub struct Pipeline {
+    pub(crate) file: File,
+    pub(crate) graph: Graph,
+    /// The connected parts in the order they run, each with producers before consumers.
+    pub(crate) stages: Vec<Vec<NodeIndex>>,
+}
+
+impl Pipeline {
+    /// Reads and checks a file, after applying `settings` of the form `KEY=VALUE`. Touches no device, model or data.
+    pub fn load(path: &Path, settings: &[String], registry: &Registry) -> Result<Self, Error> {
+        let mut text = String::new();
+        let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text));
+        match read {
+            Ok(length) if length as u64 <= LARGEST_FILE => Self::parse(&text, path, settings, registry),
+            Ok(_) => Err(unreadable(path, None, "it is larger than 1 MiB; is it really a pipeline file?".into())),
+            Err(error) => Err(unreadable(path, None, format!("cannot read it: {error}"))),
+        }
+    }
+
+    /// Like [`Pipeline::load`], for the text of the file at `path`.
+    pub fn parse(text: &str, path: &Path, settings: &[String], registry: &Registry) -> Result<Self, Error> {
+        let (text, mut report) = (text.trim_start_matches('\u{feff}'), Report::default());
+        let mut root = yaml::parse(text, &mut report).map_err(|(message, at)| unreadable(path, at, message))?;
+        settings.iter().for_each(|setting| variables::set(&mut root, setting, &mut report));
+        let here = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        variables::expand(&mut root, &here.to_string_lossy(), &mut report);
+        let pipeline = schema::parse(&root, &KeyPath::default(), &mut report).map(|file: File| {
+            check_top(&file, &mut report);
+            let graph = wiring::build(&file, registry, &mut report);
+            Self { stages: order::stages(&graph, &mut report), graph, file }
+        });
+        pipeline.filter(|_| report.is_clean()).ok_or_else(|| report.into_error(&path.to_string_lossy(), text))
+    }
+
+    /// The folder that the run writes to.
+    pub fn output(&self) -> &Path {
+        Path::new(&self.file.output)
+    }
+
+    /// The number of nodes.
+    pub fn node_count(&self) -> usize {
+        self.graph.node_count()
+    }
+
+    /// The number of edges.
+    pub fn edge_count(&self) -> usize {
+        self.graph.edge_count()
+    }
+
+    /// The pipeline as a file's tree, with no variables left.
+    pub(crate) fn settings(&self) -> Value {
+        let mut file = self.file.clone();
+        file.nodes = self.graph.node_weights().map(|node| (node.name.clone(), serde_json::json!(node.spec))).collect();
+        file.edges = self.graph.edge_weights().map(|wire| serde_json::json!(wire.spec)).collect();
+        serde_json::json!(file)
+    }
+}
+
+fn unreadable(path: &Path, position: Option<(usize, usize)>, message: String) -> Error {
+    Error::Invalid(Faults(vec![Fault { origin: path.display().to_string(), position, path: String::new(), message }]))
+}
+
+fn check_top(file: &File, report: &mut Report) {
+    let top = KeyPath::default();
+    if file.nodes.is_empty() {
+        report.add(top.key("nodes"), "a pipeline needs at least one node");
+    }
+    if file.output.is_empty() {
+        report.add(top.key("output"), "must name a folder");
+    }
+    if let Some(Checkpoint { every, .. }) = schema::parse(&file.checkpoint, &top.key("checkpoint"), report) {
+        let text = every.as_str().map_or_else(|| every.to_string(), String::from);
+        if !every.is_null() && text.parse::<std::num::NonZeroU64>().is_err() && Span::try_from(text).is_err() {
+            report.add(top.key("checkpoint").key("every"), "must be a number of steps, or a duration such as 20m");
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! A pipeline file becomes a checked graph, and the graph running threads. This crate knows nothing of tensors.
+//!
+//! A kind of node implements [`Node`] and [`Worker`], and is added to a [`Registry`]. [`Pipeline::load`] checks a file
+//! against that registry, and [`Pipeline::run`] runs it.
+
+mod context;
+mod contract;
+mod error;
+mod file;
+mod graph;
+mod message;
+mod node;
+mod registry;
+mod run;
+
+pub use context::{Context, Event, Observer, Outlet};
+pub use contract::{Description, Needs, Steps};
+pub use error::{Error, Fault, Faults, NodeResult};
+pub use file::schema::{Parameter, nearest};
+pub use file::spec::{Bounds, DeviceName};
+pub use graph::Pipeline;
+pub use message::{Counts, Item, Mark, MarkKind, Outputs, Step, Work};
+pub use node::{Declaration, Node, Placement, Port, Worker};
+pub use registry::{Kind, Registry};
+pub use run::ranks::Rank;
+pub use run::summary::{EdgeReport, NodeReport, ReplicaReport, Status, Summary};
+pub use run::{Outcome, RunOptions};

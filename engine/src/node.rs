@@ -1,0 +1,122 @@
+//! The traits that a kind of node implements, built in or not.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Context, Description, DeviceName, Item, Mark, Needs, NodeResult, Outputs, Step, Work};
+
+/// An input or an output.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    /// Its name, as in `node.port`.
+    pub name: &'static str,
+    /// The type of its items.
+    pub item: &'static str,
+}
+
+impl Port {
+    /// A port for items of type `T`.
+    pub fn of<T: Item>(name: &'static str) -> Self {
+        Self { name, item: T::TYPE }
+    }
+}
+
+/// Where a node can run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// One replica on the CPU, as suits a node with state.
+    OneCpu,
+    /// A replica on each device listed.
+    Replicas,
+}
+
+/// What is known of a kind without making a node of it.
+#[derive(Clone, Debug)]
+pub struct Declaration {
+    /// The name that `kind:` gives.
+    pub kind: &'static str,
+    /// One sentence.
+    pub about: &'static str,
+    /// A node without inputs is a source.
+    pub inputs: Vec<Port>,
+    /// A node without outputs is a sink.
+    pub outputs: Vec<Port>,
+    /// Where it can run.
+    pub placement: Placement,
+}
+
+/// A node of a pipeline. The engine calls its methods in the order they stand here, each for all the nodes of a stage
+/// before the next, so that cheap refusals come before costly work.
+pub trait Node: Sized + Send + Sync + 'static {
+    /// The node's `params`. Their schema gives the keys, types, ranges, defaults and help texts.
+    type Params: Clone + DeserializeOwned + Serialize + JsonSchema + Send + Sync;
+
+    /// The kind's name and ports.
+    fn declare() -> Declaration;
+
+    /// Faults that the schema cannot express, as (key, message). Must not touch files, devices or the network.
+    fn check(_params: &Self::Params) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
+    /// Makes the node. It may read small files, such as configs.
+    fn new(params: Self::Params, context: Context) -> NodeResult<Self>;
+
+    /// Meets what it can of the needs from downstream, and adds its own.
+    fn needs(&mut self, _needs: &mut Needs) -> NodeResult {
+        Ok(())
+    }
+
+    /// Applies its defaults, and describes its outputs from its inputs.
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        Ok(inputs.first().cloned().unwrap_or_default())
+    }
+
+    /// The parameters with every default filled in.
+    fn params(&self) -> &Self::Params;
+
+    /// The devices that `auto` turned out to mean, if the node has chosen.
+    fn devices(&self) -> Option<Vec<DeviceName>> {
+        None
+    }
+
+    /// Works out the memory that it will need, without taking any.
+    fn plan(&mut self) -> NodeResult {
+        Ok(())
+    }
+
+    /// Compiles and tunes for one replica, on that replica's thread.
+    fn warm_up(&self, _replica: usize) -> NodeResult {
+        Ok(())
+    }
+
+    /// Loads one replica, on its thread.
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>>;
+}
+
+/// A running replica.
+pub trait Worker {
+    /// Called when every replica of the stage has loaded, just before items flow.
+    fn start(&mut self) {}
+
+    /// A source's next step, or `None` at its end.
+    fn next_step(&mut self) -> NodeResult<Option<Step>> {
+        Err("a node without inputs must implement next_step".into())
+    }
+
+    /// Answers an envelope from each input with one for each output.
+    fn process(&mut self, _work: &Work) -> NodeResult<Outputs> {
+        Err("a node with inputs must implement process".into())
+    }
+
+    /// Ends a step. A node with state puts it on the mark.
+    fn mark(&mut self, _mark: &mut Mark) -> NodeResult {
+        Ok(())
+    }
+
+    /// Ends a run in which all before this node went well.
+    fn finish(&mut self) -> NodeResult {
+        Ok(())
+    }
+}

@@ -1,0 +1,89 @@
+//! The kinds of node that a program knows.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use crate::file::report::{KeyPath, Report};
+use crate::file::schema;
+use crate::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Parameter, Worker};
+
+/// [`Node`] without its types.
+pub(crate) trait AnyNode: Send + Sync {
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult;
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description>;
+    fn settings(&self) -> NodeResult<(Value, Option<Vec<DeviceName>>)>;
+    fn plan(&mut self) -> NodeResult;
+    fn warm_up(&self, replica: usize) -> NodeResult;
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>>;
+}
+
+impl<N: Node> AnyNode for N {
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        Node::needs(self, needs)
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        Node::describe(self, inputs)
+    }
+
+    fn settings(&self) -> NodeResult<(Value, Option<Vec<DeviceName>>)> {
+        // By way of text, so that an f32 keeps its short form.
+        Ok((serde_json::to_string(self.params())?.parse()?, self.devices()))
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        Node::plan(self)
+    }
+
+    fn warm_up(&self, replica: usize) -> NodeResult {
+        Node::warm_up(self, replica)
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        Node::worker(self, replica)
+    }
+}
+
+/// Makes a node from parameters that were checked.
+pub(crate) type Maker = Arc<dyn Fn(Context) -> NodeResult<Box<dyn AnyNode>> + Send + Sync>;
+
+/// A registered kind of node.
+pub struct Kind {
+    /// Its name and ports.
+    pub declaration: Declaration,
+    /// Its parameters.
+    pub parameters: Vec<Parameter>,
+    pub(crate) parse: fn(&Value, &KeyPath, &mut Report) -> Option<Maker>,
+}
+
+/// The kinds that pipeline files may name.
+#[derive(Default)]
+pub struct Registry(Vec<Kind>);
+
+impl Registry {
+    /// Adds a kind, in place of any other of its name.
+    pub fn with<N: Node>(mut self) -> Self {
+        let declaration = N::declare();
+        self.0.retain(|kind| kind.declaration.kind != declaration.kind);
+        self.0.push(Kind { declaration, parameters: schema::parameters::<N::Params>(), parse: parse::<N> });
+        self
+    }
+
+    /// The kinds, in the order they were added.
+    pub fn kinds(&self) -> &[Kind] {
+        &self.0
+    }
+
+    /// The kind of a name, or a message that suggests the nearest.
+    pub fn find(&self, name: &str) -> Result<&Kind, String> {
+        let names = self.0.iter().map(|kind| kind.declaration.kind);
+        self.0.iter().find(|kind| kind.declaration.kind == name).ok_or_else(|| schema::unknown("kind", name, names))
+    }
+}
+
+fn parse<N: Node>(value: &Value, path: &KeyPath, report: &mut Report) -> Option<Maker> {
+    let params: N::Params = schema::parse(value, path, report)?;
+    N::check(&params).into_iter().for_each(|(key, message)| report.add(path.key(key), message));
+    Some(Arc::new(move |context| Ok(Box::new(N::new(params.clone(), context)?))))
+}

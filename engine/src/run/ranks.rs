@@ -1,0 +1,194 @@
+//! The processes of a run on several machines find and watch each other through the shared output folder.
+//!
+//! Each keeps rewriting one file, which holds a number that it drew at its start and the numbers that it has read from
+//! the others. A file is believed only if it holds the reader's own number, so one left by an earlier run never is.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::control::Control;
+use super::folder::replace;
+use super::summary::Status;
+use crate::Error;
+
+const BEAT: Duration = Duration::from_millis(200);
+/// Schedulers start processes at different times, so a first appearance may take this many timeouts.
+const PATIENCE_AT_START: u32 = 5;
+
+/// A process's place in a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rank {
+    /// Its number, from 0.
+    pub index: usize,
+    /// How many processes there are.
+    pub count: usize,
+}
+
+impl Rank {
+    /// A run of one process.
+    pub const ALONE: Self = Self { index: 0, count: 1 };
+
+    /// The place that torchrun, Open MPI, MPICH or srun gave this process.
+    pub fn from_env() -> Result<Self, Error> {
+        // Slurm sets SLURM_NTASKS in a batch script too; only srun sets the size of a step.
+        const LAUNCHERS: [[&str; 2]; 4] = [
+            ["RANK", "WORLD_SIZE"],
+            ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+            ["PMI_RANK", "PMI_SIZE"],
+            ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+        ];
+        let set =
+            |names: [&'static str; 2]| Some((names, std::env::var(names[0]).ok()?, std::env::var(names[1]).ok()?));
+        let Some((names, index, count)) = LAUNCHERS.into_iter().find_map(set) else { return Ok(Self::ALONE) };
+        match (index.parse(), count.parse()) {
+            (Ok(index), Ok(count)) if index < count => Ok(Self { index, count }),
+            _ => Err(Error::Ranks(format!(
+                "{}={index:?} and {}={count:?} are not a rank and a count",
+                names[0], names[1]
+            ))),
+        }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Card {
+    nonce: u64,
+    beat: u64,
+    /// By rank, the nonces that this process has read.
+    seen: BTreeMap<usize, u64>,
+    settings: Value,
+    published: BTreeMap<String, Vec<u8>>,
+    status: Status,
+    error: String,
+}
+
+struct Board {
+    own: Card,
+    /// The believed cards of the others, each with when it last changed.
+    others: BTreeMap<usize, (Card, Instant)>,
+}
+
+pub(crate) struct Peers {
+    rank: Rank,
+    folder: PathBuf,
+    timeout: Duration,
+    started: Instant,
+    control: Arc<Control>,
+    board: Mutex<Board>,
+    changed: Condvar,
+}
+
+impl Peers {
+    /// Starts this process's heartbeat, which goes on until [`Peers::leave`].
+    pub(super) fn start(
+        rank: Rank,
+        output: &Path,
+        timeout: Duration,
+        settings: Value,
+        control: Arc<Control>,
+    ) -> Arc<Self> {
+        let board = Board { own: Card { nonce: rand::random(), settings, ..Card::default() }, others: BTreeMap::new() };
+        let (folder, started, board) = (output.join(".ranks"), Instant::now(), Mutex::new(board));
+        let peers = Arc::new(Self { rank, folder, timeout, started, control, board, changed: Condvar::new() });
+        let watcher = peers.clone();
+        std::thread::spawn(move || {
+            while watcher.board.lock().own.status == Status::Running {
+                if let Err(error) = watcher.beat() {
+                    watcher.control.fail(error);
+                }
+                watcher.changed.notify_all();
+                std::thread::sleep(BEAT);
+            }
+        });
+        peers
+    }
+
+    fn file(&self, rank: usize) -> PathBuf {
+        self.folder.join(format!("{rank}.json"))
+    }
+
+    /// Reads the others' files, rewrites this one's, and reports a process that failed or is lost.
+    fn beat(&self) -> Result<(), Error> {
+        let others = || (0..self.rank.count).filter(|&rank| rank != self.rank.index);
+        let board = &mut *self.board.lock();
+        for rank in others() {
+            let read = std::fs::read(self.file(rank)).ok().and_then(|text| serde_json::from_slice::<Card>(&text).ok());
+            let Some(card) = read else { continue };
+            board.own.seen.insert(rank, card.nonce);
+            // A process that was restarted is not the one that this run knows.
+            let is_news =
+                board.others.get(&rank).is_none_or(|(old, _)| old.nonce == card.nonce && old.beat != card.beat);
+            if is_news && card.seen.get(&self.rank.index) == Some(&board.own.nonce) {
+                board.others.insert(rank, (card, Instant::now()));
+            }
+        }
+        board.own.beat += 1;
+        let (path, text) = (self.file(self.rank.index), serde_json::json!(board.own).to_string());
+        std::fs::create_dir_all(&self.folder)
+            .and_then(|()| replace(&path, text.as_bytes()))
+            .map_err(Error::writing(path))?;
+
+        let (patience, span) = (self.timeout.saturating_mul(PATIENCE_AT_START), humantime::format_duration);
+        let trouble = |rank| match board.others.get(&rank) {
+            None if self.started.elapsed() > patience => Some(format!(
+                "rank {rank} did not start within {}; every rank must see the same folder {}",
+                span(patience),
+                self.folder.display()
+            )),
+            Some((card, _)) if card.settings != board.own.settings => {
+                Some(format!("rank {rank} runs a different pipeline; give every rank the same file and --set"))
+            }
+            Some((card, _)) if card.status == Status::Failed => Some(format!("rank {rank} failed: {}", card.error)),
+            Some((card, heard)) if card.status == Status::Running && heard.elapsed() > self.timeout => {
+                Some(format!("rank {rank} is lost: it has been silent for {} (rank_timeout)", span(self.timeout)))
+            }
+            _ => None,
+        };
+        others().find_map(trouble).map_or(Ok(()), |message| Err(Error::Ranks(message)))
+    }
+
+    fn wait_for<T>(&self, ready: impl Fn(&Board) -> Option<T>) -> Result<T, Error> {
+        let mut board = self.board.lock();
+        while !self.control.is_stopping() {
+            if let Some(value) = ready(&board) {
+                return Ok(value);
+            }
+            self.changed.wait_for(&mut board, BEAT);
+        }
+        Err(Error::Ranks("the run is stopping".into()))
+    }
+
+    /// Waits until every other process has appeared.
+    pub(super) fn gather(&self) -> Result<(), Error> {
+        self.wait_for(|board| (board.others.len() + 1 == self.rank.count).then_some(()))
+    }
+
+    pub(crate) fn publish(&self, key: &str, value: Vec<u8>) {
+        self.board.lock().own.published.insert(key.into(), value);
+    }
+
+    /// Waits for what rank 0 has published under `key`.
+    pub(crate) fn receive(&self, key: &str) -> Result<Vec<u8>, Error> {
+        self.wait_for(|board| {
+            let first = if self.rank.index == 0 { &board.own } else { &board.others.get(&0)?.0 };
+            first.published.get(key).cloned()
+        })
+    }
+
+    /// Tells the others how this process ended.
+    pub(super) fn leave(&self, error: Option<&Error>) {
+        {
+            let own = &mut self.board.lock().own;
+            own.status = if error.is_some() { Status::Failed } else { Status::Finished };
+            own.error = error.map(Error::to_string).unwrap_or_default();
+        }
+        // If even this cannot be written, the others notice the silence.
+        let _ = self.beat();
+    }
+}

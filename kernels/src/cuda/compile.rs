@@ -1,0 +1,120 @@
+//! CUDA C++ to machine code, by NVRTC. Needs no GPU.
+
+use std::ffi::{CStr, CString};
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use cudarc::nvrtc::{result, sys};
+
+use super::libraries::NVRTC;
+use crate::tuner::{Cache, Shelf};
+use crate::{Error, Result};
+
+/// Types and helpers that stand before every module's source.
+pub(crate) const PRELUDE: &str = include_str!("prelude.cuh");
+
+/// CUDA source with the constants that it is specialised for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Module {
+    name: &'static str,
+    source: &'static str,
+    defines: Vec<(&'static str, usize)>,
+}
+
+/// The result of compiling a module.
+pub struct Compiled {
+    /// The machine code.
+    pub cubin: Vec<u8>,
+    /// The compiler's messages, with each kernel's registers and spills.
+    pub log: String,
+}
+
+impl Module {
+    /// A module whose `extern "C"` kernels are in `source`.
+    pub fn new(name: &'static str, source: &'static str) -> Self {
+        Self { name, source, defines: Vec::new() }
+    }
+
+    /// Sets a preprocessor constant.
+    pub fn define(mut self, name: &'static str, value: usize) -> Self {
+        self.defines.push((name, value));
+        self
+    }
+
+    /// Whether it uses instructions that only Hopper cards have, which it says by defining `WGMMA` as 1.
+    pub fn needs_hopper(&self) -> bool {
+        self.defines.contains(&("WGMMA", 1))
+    }
+
+    fn options(&self, arch: &str) -> Vec<String> {
+        let fixed = ["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"].map(String::from);
+        let defines = self.defines.iter().map(|(name, value)| format!("-D{name}={value}"));
+        fixed.into_iter().chain([format!("--gpu-architecture={arch}")]).chain(defines).collect()
+    }
+
+    /// Compiles for an architecture such as `sm_90a`.
+    pub fn compile(&self, arch: &str) -> Result<Compiled> {
+        let _span = tracing::debug_span!("compile", module = %self).entered();
+        NVRTC.load()?;
+        let failure = |log: String| Error::Compile { module: self.to_string(), arch: arch.into(), log };
+        let source = CString::new(format!("{PRELUDE}\n#line 1 \"{}\"\n{}", self.name, self.source));
+        let source = source.map_err(|error| failure(error.to_string()))?;
+        let program = Program(result::create_program(&source, None)?);
+        // SAFETY: the program is alive until `program` drops, and each buffer has the size that NVRTC gave for it.
+        unsafe {
+            let status = result::compile_program(program.0, &self.options(arch));
+            let log = CStr::from_ptr(result::get_program_log(program.0)?.as_ptr()).to_string_lossy().into_owned();
+            if status.is_err() {
+                return Err(failure(log));
+            }
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program.0, &mut size).result()?;
+            let mut cubin = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result()?;
+            Ok(Compiled { cubin, log })
+        }
+    }
+
+    /// The machine code, from the cache if this `software` has compiled it before.
+    pub(super) fn cubin(&self, arch: &str, software: &str, cache: &Cache) -> Result<Vec<u8>> {
+        let options = self.options(arch).join(" ");
+        let identity = [PRELUDE, self.source, &options, software];
+        if let Some(cubin) = cache.read(Shelf::Code, &identity) {
+            return Ok(cubin);
+        }
+        let cubin = self.compile(arch)?.cubin;
+        cache.write(Shelf::Code, &identity, &cubin);
+        Ok(cubin)
+    }
+}
+
+/// Every launch looks its module up, so the source stays out of the hash.
+impl Hash for Module {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.name, &self.defines).hash(state);
+    }
+}
+
+impl fmt::Display for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)?;
+        self.defines.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+struct Program(sys::nvrtcProgram);
+
+impl Drop for Program {
+    fn drop(&mut self) {
+        // SAFETY: the program was created once and is destroyed once.
+        let _ = unsafe { result::destroy_program(self.0) };
+    }
+}
+
+pub(super) fn version() -> Result<String> {
+    NVRTC.load()?;
+    let (mut major, mut minor) = (0, 0);
+    // SAFETY: the library is loaded and both pointers are valid.
+    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
+    Ok(format!("{major}.{minor}"))
+}

@@ -1,0 +1,26 @@
+//! The CUDA back end. The driver and every library are loaded at run time, so one binary serves machines without them.
+
+pub(crate) mod blas;
+mod card;
+mod compile;
+mod libraries;
+pub(crate) mod nccl;
+mod queue;
+
+pub(crate) use card::{Card, LIBRARY_MEMORY, card_count};
+pub(crate) use compile::PRELUDE;
+pub use compile::{Compiled, Module};
+pub use queue::{Argument, Grid};
+pub(crate) use queue::{Event, Queue};
+
+/// The shared memory that one block can have on every supported card; sm_86, sm_89 and sm_120 have no more.
+pub const PORTABLE_SHARED_MEMORY: usize = 99 * 1024;
+
+/// A driver object that may be used from any thread once its context is current there.
+#[derive(Clone, Copy)]
+pub(crate) struct Handle<T>(pub(crate) T);
+
+// SAFETY: CUDA's handles are identifiers, not memory that Rust reads, and the calls that take them are thread-safe.
+unsafe impl<T> Send for Handle<*mut T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Handle<*mut T> {}

@@ -1,0 +1,225 @@
+// Tiles in shared memory and their products on the matrix units: by wgmma if WGMMA is 1, else by mma.sync.
+//
+// Either way warp w owns rows 16w to 16w + 15 of a product. Of each eight columns j, a lane holds
+//   acc[4j], acc[4j + 1]      row lane / 4,     columns 8j + 2 (lane % 4) and the next
+//   acc[4j + 2], acc[4j + 3]  row lane / 4 + 8, the same columns
+// and the same numbers packed in pairs are a left operand, so one product feeds the next in registers.
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+INLINE int lane_id() { return threadIdx.x % 32; }
+INLINE int warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+// The column, and which of the lane's two rows, that acc[i] belongs to.
+INLINE int column_of(int i) { return i / 4 * 8 + lane_id() % 4 * 2 + i % 2; }
+INLINE constexpr int half_of(int i) { return i / 2 % 2; }
+
+INLINE u32 shared_address(int offset) { return (u32)__cvta_generic_to_shared(shared_memory) + offset; }
+
+// Copies BYTES from global memory in the background, or zeros if not `valid`.
+template <int BYTES> INLINE void copy_async(u32 to, const void* from, bool valid) {
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid ? 16 : 0));
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES),
+                     "r"(valid ? BYTES : 0));
+}
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// A barrier after which all but the last PENDING groups of copies can be read by the whole block.
+template <int PENDING> INLINE void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#if WGMMA
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+    __syncthreads();
+}
+
+// A bf16 matrix as panels of 64 columns in wgmma's 128-byte swizzle, which also keeps ldmatrix free of bank conflicts.
+template <int ROWS, int COLS> struct Tile {
+    static constexpr int BYTES = ROWS * COLS * 2, PANEL = ROWS * 128, PIECES = COLS / 8;
+    int start;
+
+    // Where the 16 bytes from column 8 * piece lie.
+    INLINE int offset(int row, int piece) const {
+        return start + piece / 8 * PANEL + row * 128 + ((piece ^ row) & 7) * 16;
+    }
+
+    // Starts to copy the first `count` (at least 1) rows from `row_at(row)`; the others become zeros.
+    template <int THREADS, class RowAt> INLINE void fetch(int count, RowAt row_at) const {
+        constexpr int APART = THREADS / PIECES;
+        const int piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
+        UNROLL for (int base = 0; base < ROWS; base += APART) {
+            const int row = base + first;
+            if (ROWS % APART == 0 || row < ROWS)
+                copy_async<16>(shared_address(offset(row, piece)), row_at(min(row, count - 1)) + piece * 8, row < count);
+        }
+    }
+
+    // The same for rows that are `stride` elements apart.
+    template <int THREADS> INLINE void fetch(int count, const bf16* first_row, i64 stride) const {
+        constexpr int APART = THREADS / PIECES;
+        if (ROWS % APART != 0 || APART % 8 != 0 || count < ROWS)
+            return fetch<THREADS>(count, [&](int row) { return first_row + row * stride; });
+        const int piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
+        const bf16* from = first_row + first * stride + piece * 8;
+        const u32 to = shared_address(offset(first, piece));
+        UNROLL for (int base = 0; base < ROWS; base += APART, from += APART * stride)
+            copy_async<16>(to + base * 128, from, true);
+    }
+
+    // Passes a warp's rows of a product through this tile, so that `emit(row, column, values)` gets 16 bytes at a time.
+    template <class Emit> INLINE void drain(const float (&acc)[COLS / 2], Emit emit) const {
+        const int first = warp_id() * 16, lane = lane_id();
+        UNROLL for (int i = 0; i < COLS / 2; i += 2)
+            *(u32*)(shared_memory + offset(first + lane / 4 + 8 * half_of(i), i / 4) + lane % 4 * 4) =
+                pack(acc[i], acc[i + 1]);
+        __syncwarp();
+        UNROLL for (int i = lane; i < 16 * PIECES; i += 32) {
+            const int row = first + i / PIECES, piece = i % PIECES;
+            emit(row, piece * 8, *(const uint4*)(shared_memory + offset(row, piece)));
+        }
+    }
+};
+
+template <int N> INLINE void pack_all(u32 (&pairs)[N], const float (&acc)[2 * N]) {
+    UNROLL for (int i = 0; i < N; i++) pairs[i] = pack(acc[2 * i], acc[2 * i + 1]);
+}
+
+// Four 8 x 8 matrices, whose rows the lanes name eight each.
+template <bool TRANSPOSE> INLINE void load_matrices(u32 (&r)[4], int offset) {
+    if constexpr (TRANSPOSE)
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)));
+    else
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)));
+}
+
+// Both halves below define the same four functions:
+//   times_transposed(acc, tile a, tile b)        acc = a bT
+//   times_transposed(acc, pairs a, tile b, add)  acc = a bT, or acc += a bT
+//   add_times(acc, pairs a, tile b)              acc += a b
+//   await_products<PENDING>(acc)                 makes `acc` readable, if at most PENDING products started after its own
+
+#if WGMMA
+
+// Keeps the compiler from moving accesses to registers across the start or the end of a product that uses them.
+template <int N> INLINE void pin(float (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+f"(r[i])::"memory"); }
+template <int N> INLINE void pin(u32 (&r)[N]) { UNROLL for (int i = 0; i < N; i++) asm volatile("" : "+r"(r[i])::"memory"); }
+
+// Groups of eight rows are 1024 bytes apart, and panels `panel` bytes; mode 1 is the 128-byte swizzle.
+INLINE u64 descriptor(int offset, int panel) {
+    return (shared_address(offset) & 0x3ffff) >> 4 | (u64)(panel >> 4) << 16 | (u64)(1024 >> 4) << 32 | 1ull << 62;
+}
+// What to add to a tile's descriptor to reach its columns from 16 * step.
+INLINE constexpr u64 columns_from(int step, int panel) { return (step / 4 * panel + step % 4 * 32) >> 4; }
+
+#define ACC8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define ACC32(i) ACC8(i), ACC8(i + 8), ACC8(i + 16), ACC8(i + 24)
+#define LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define INSTRUCTION(n, add, operands) \
+    "{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 " operands "; }"
+
+template <int N> INLINE void wgmma(float* d, u64 a, u64 b, int add) {
+    static_assert(N == 64 || N == 128);
+    if constexpr (N == 64)
+        asm volatile(INSTRUCTION("64", "%34", "{" LIST32 "}, %32, %33, p, 1, 1, 0, 0") : ACC32(0) : "l"(a), "l"(b), "r"(add));
+    else
+        asm volatile(INSTRUCTION("128", "%66", "{" LIST64 "}, %64, %65, p, 1, 1, 0, 0")
+                     : ACC32(0), ACC32(32) : "l"(a), "l"(b), "r"(add));
+}
+
+template <int N, int B_AS_STORED> INLINE void wgmma(float* d, const u32* a, u64 b, int add) {
+    static_assert(N == 64 || N == 128);
+    if constexpr (N == 64)
+        asm volatile(INSTRUCTION("64", "%37", "{" LIST32 "}, {%32,%33,%34,%35}, %36, p, 1, 1, %38") : ACC32(0)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(B_AS_STORED));
+    else
+        asm volatile(INSTRUCTION("128", "%69", "{" LIST64 "}, {%64,%65,%66,%67}, %68, p, 1, 1, %70") : ACC32(0), ACC32(32)
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add), "n"(B_AS_STORED));
+}
+
+INLINE void begin_product() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_product() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int M, int N, int K> INLINE void times_transposed(float (&acc)[N / 2], Tile<M, K> a, Tile<N, K> b) {
+    const u64 left = descriptor(a.start + warp_id() / 4 * 64 * 128, 16), right = descriptor(b.start, 16);
+    begin_product();
+    UNROLL for (int k = 0; k < K / 16; k++)
+        wgmma<N>(acc, left + columns_from(k, a.PANEL), right + columns_from(k, b.PANEL), k > 0);
+    commit_product();
+}
+
+template <int N, int K> INLINE void times_transposed(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<N, K> b, bool add) {
+    const u64 right = descriptor(b.start, 16);
+    if (add) pin(acc);
+    pin(a);
+    begin_product();
+    UNROLL for (int k = 0; k < K / 16; k++) wgmma<N, 0>(acc, a + 4 * k, right + columns_from(k, b.PANEL), add || k > 0);
+    commit_product();
+}
+
+template <int N, int K> INLINE void add_times(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<K, N> b) {
+    constexpr int WIDE = N < 128 ? N : 128;
+    const u64 right = descriptor(b.start, b.PANEL);
+    pin(acc);
+    pin(a);
+    begin_product();
+    UNROLL for (int k = 0; k < K / 16; k++)
+        UNROLL for (int n = 0; n < N; n += WIDE)
+            wgmma<WIDE, 1>(acc + n / 2, a + 4 * k, right + ((n / 64 * b.PANEL + k * 16 * 128) >> 4), 1);
+    commit_product();
+}
+
+template <int PENDING, int N> INLINE void await_products(float (&acc)[N]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+    pin(acc);
+}
+
+#else
+
+// Adds a 16 x 16 by 16 x 16 product.
+INLINE void mma(float* d, const u32* a, const u32 (&b)[4]) {
+    UNROLL for (int n = 0; n < 2; n++)
+        asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+            : "+f"(d[4 * n]), "+f"(d[4 * n + 1]), "+f"(d[4 * n + 2]), "+f"(d[4 * n + 3])
+            : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * n]), "r"(b[2 * n + 1]));
+}
+
+// Adds the part of a bT that comes from the 16 columns of step k.
+template <int N, int K> INLINE void add_columns(float (&acc)[N / 2], const u32* a, Tile<N, K> b, int k) {
+    const int lane = lane_id();
+    UNROLL for (int n = 0; n < N / 16; n++) {
+        u32 right[4];
+        load_matrices<false>(right, b.offset(16 * n + lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
+        mma(acc + 8 * n, a, right);
+    }
+}
+
+template <int M, int N, int K> INLINE void times_transposed(float (&acc)[N / 2], Tile<M, K> a, Tile<N, K> b) {
+    UNROLL for (int i = 0; i < N / 2; i++) acc[i] = 0.f;
+    UNROLL for (int k = 0; k < K / 16; k++) {
+        u32 left[4];
+        load_matrices<false>(left, a.offset(threadIdx.x / 32 * 16 + lane_id() % 16, 2 * k + lane_id() / 16));
+        add_columns(acc, left, b, k);
+    }
+}
+
+template <int N, int K> INLINE void times_transposed(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<N, K> b, bool add) {
+    if (!add) UNROLL for (int i = 0; i < N / 2; i++) acc[i] = 0.f;
+    UNROLL for (int k = 0; k < K / 16; k++) add_columns(acc, a + 4 * k, b, k);
+}
+
+template <int N, int K> INLINE void add_times(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<K, N> b) {
+    UNROLL for (int k = 0; k < K / 16; k++)
+        UNROLL for (int n = 0; n < N / 16; n++) {
+            u32 right[4];
+            load_matrices<true>(right, b.offset(16 * k + lane_id() % 16, 2 * n + lane_id() / 16));
+            mma(acc + 8 * n, a + 4 * k, right);
+        }
+}
+
+template <int PENDING, int N> INLINE void await_products(float (&)[N]) {}
+
+#endif

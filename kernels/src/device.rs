@@ -1,0 +1,199 @@
+//! The devices of a process, each opened once.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use crate::cuda::{self, Card};
+use crate::memory::Source;
+use crate::store::{Store, free_host_memory};
+use crate::tuner::{Cache, Tuner};
+use crate::{Dtype, Pool, Result, Stream};
+
+/// Names a device. CPU devices with different numbers have their own threads and share their memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum DeviceId {
+    /// `cpu:N`.
+    Cpu(usize),
+    /// `cuda:N`.
+    Cuda(usize),
+}
+
+impl DeviceId {
+    /// The first GPU if the machine has a driver and a card, else the CPU.
+    pub fn auto() -> Self {
+        if cuda::card_count().is_ok_and(|count| count > 0) { Self::Cuda(0) } else { Self::Cpu(0) }
+    }
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu(number) => write!(f, "cpu:{number}"),
+            Self::Cuda(number) => write!(f, "cuda:{number}"),
+        }
+    }
+}
+
+/// How devices are opened.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The folder for compiled code and tuning results. Without one, nothing persists.
+    pub cache: Option<PathBuf>,
+    /// Use only kernels that run on every supported card, within 99 KB of shared memory.
+    pub portable: bool,
+    /// Threads of each CPU device; 0 leaves it to `RAYON_NUM_THREADS` or the number of cores.
+    pub threads: usize,
+}
+
+impl Options {
+    /// The options that `DFLASH_FLOW_CACHE` and `DFLASH_FLOW_PORTABLE` ask for.
+    pub fn from_env() -> Self {
+        let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
+        let cache = set("DFLASH_FLOW_CACHE").map(PathBuf::from);
+        Self {
+            cache: cache.or_else(|| Some(dirs::cache_dir()?.join("dflash-flow"))),
+            portable: set("DFLASH_FLOW_PORTABLE").is_some_and(|value| value != "0"),
+            threads: 0,
+        }
+    }
+}
+
+/// Opens devices, and gives them one tuner.
+pub struct Devices {
+    options: Options,
+    tuner: Arc<Tuner>,
+    host: OnceLock<Arc<Store>>,
+    open: Mutex<BTreeMap<DeviceId, Device>>,
+}
+
+impl Devices {
+    /// A set with no device open yet.
+    pub fn new(options: Options) -> Self {
+        let tuner = Arc::new(Tuner::new(Cache::new(options.cache.clone())));
+        Self { options, tuner, host: OnceLock::new(), open: Mutex::default() }
+    }
+
+    /// The device of that name.
+    pub fn open(&self, id: DeviceId) -> Result<Device> {
+        let mut open = self.open.lock();
+        if let Some(device) = open.get(&id) {
+            return Ok(device.clone());
+        }
+        let (backend, store) = match id {
+            DeviceId::Cpu(_) => {
+                let threads = rayon::ThreadPoolBuilder::new().num_threads(self.options.threads);
+                let threads = threads.thread_name(move |i| format!("{id}/{i}")).build()?;
+                (Backend::Cpu(threads), self.host.get_or_init(|| Store::new(free_host_memory())).clone())
+            }
+            DeviceId::Cuda(ordinal) => {
+                let card = Card::open(ordinal, self.options.portable)?;
+                let store = Store::new(card.free_memory()?);
+                store.reserve("libraries", cuda::LIBRARY_MEMORY);
+                (Backend::Cuda(card), store)
+            }
+        };
+        let (model, software) = match &backend {
+            Backend::Cpu(threads) => (format!("CPU, {} threads", threads.current_num_threads()), crate::cpu::name()),
+            Backend::Cuda(card) => (card.model(), card.software()),
+        };
+        let (tuner, timing) = (self.tuner.clone(), Mutex::new(()));
+        let device = Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing }));
+        open.insert(id, device.clone());
+        Ok(device)
+    }
+
+    /// Refuses a plan that exceeds the free memory of any open device.
+    pub fn check_fit(&self) -> Result<()> {
+        self.open.lock().values().try_for_each(|device| device.0.store.check_fit(device.id().to_string()))
+    }
+
+    /// The registry that all these devices tune through.
+    pub fn tuner(&self) -> &Tuner {
+        &self.tuner
+    }
+}
+
+pub(crate) enum Backend {
+    Cpu(rayon::ThreadPool),
+    Cuda(Arc<Card>),
+}
+
+pub(crate) struct Inner {
+    id: DeviceId,
+    pub(crate) backend: Backend,
+    model: String,
+    /// Whatever besides the model decides which kernel is fastest: driver, compiler, libraries.
+    pub(crate) software: String,
+    pub(crate) store: Arc<Store>,
+    pub(crate) tuner: Arc<Tuner>,
+    /// Held while candidates are timed, so that two tunings do not disturb each other.
+    pub(crate) timing: Mutex<()>,
+}
+
+/// A handle to an open device.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<Inner>);
+
+impl Device {
+    /// The device's name.
+    pub fn id(&self) -> DeviceId {
+        self.0.id
+    }
+
+    /// What kind of device it is. Devices of one model share their tuning results.
+    pub fn model(&self) -> &str {
+        &self.0.model
+    }
+
+    /// Whether it is a GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.card().is_some()
+    }
+
+    /// The type of activations and frozen matrices: f32 on a CPU, bf16 on a GPU.
+    pub fn dtype(&self) -> Dtype {
+        if self.is_gpu() { Dtype::Bf16 } else { Dtype::F32 }
+    }
+
+    /// A new queue of work.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self.clone(), None)
+    }
+
+    /// A stream that does nothing but note what real work would need. Its allocations enter the device's memory plan
+    /// under `purpose`, and [`Stream::warm_up`] compiles and tunes every kernel that was run on it.
+    pub fn rehearsal(&self, purpose: &str) -> Result<Stream> {
+        Stream::new(self.clone(), Some(purpose.to_owned()))
+    }
+
+    /// An empty pool of this device's memory.
+    pub fn pool(&self) -> Pool {
+        Pool::new(self.card().map_or(Source::Host, |card| Source::Card(card.clone())))
+    }
+
+    /// Enters memory in the plan that [`Devices::check_fit`] checks.
+    pub fn reserve(&self, purpose: &str, bytes: usize) {
+        self.0.store.reserve(purpose, bytes);
+    }
+
+    /// The planned bytes by purpose.
+    pub fn plan(&self) -> BTreeMap<String, u64> {
+        self.0.store.plan()
+    }
+
+    /// Whether both devices work in the same memory: two CPU devices, or one card.
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0.store, &other.0.store)
+    }
+
+    pub(crate) fn card(&self) -> Option<&Arc<Card>> {
+        match &self.0.backend {
+            Backend::Cpu(_) => None,
+            Backend::Cuda(card) => Some(card),
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! Adds a vector to each row: a bias, or another replica's gradients.
+
+use crate::cuda::Module;
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+
+/// `out[i] += x` for every row `i`.
+#[derive(Clone, Copy)]
+pub struct Add<'a> {
+    /// One f32 row.
+    pub x: &'a Tensor,
+    /// A float tensor as wide.
+    pub out: &'a Tensor,
+}
+
+fn module() -> Module {
+    Module::new("add", include_str!("add.cu"))
+}
+
+impl Op for Add<'_> {
+    fn validate(&self, _: Dtype) -> Result<()> {
+        self.x.expect("the vector added", 1, self.out.cols(), Dtype::F32)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        stream.threads(|| cpu::for_rows(self.out, |_, out| cpu::add_scaled(out, 1.0, self.x.row(0))))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { x, out } = *self;
+        let is_bf16 = usize::from(out.dtype() == Dtype::Bf16);
+        // SAFETY: the shapes were validated.
+        unsafe { stream.launch(&module(), "add", super::spread(out.count()), &[x, out, &is_bf16, &out.rows(), &out.cols()]) }
+    }
+}
+
+pub(super) fn suite() -> Suite {
+    let bias = Case::new("add", ROUNDED, |lab| {
+        let (x, out) = (lab.random_as(1, 72, Dtype::F32, 1.0)?, lab.random(9, 72)?);
+        lab.stream.run(Add { x: &x, out: &out })?;
+        Ok(vec![out])
+    });
+    Suite { checks: vec![bias], benches: vec![], modules: vec![module()] }
+}

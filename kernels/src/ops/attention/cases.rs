@@ -1,0 +1,90 @@
+//! Attention's checks and benchmarks.
+
+use super::cuda::{FORWARD, KEY_GRADIENT, Kernel, QUERY_GRADIENT};
+use super::{Attention, AttentionBackward, Span, Visibility};
+use crate::Dtype;
+use crate::cuda::Module;
+use crate::harness::{Case, ROUNDED, Suite, Work};
+
+/// The spans, and the number of keys, of blocks at evenly spread anchors in rows of (tokens, anchors).
+pub(super) fn anchored(rows: &[(usize, usize)], block: usize, window: Option<usize>) -> (Vec<Span>, usize) {
+    let tokens: usize = rows.iter().map(|row| row.0).sum();
+    let (mut spans, mut start) = (Vec::new(), 0);
+    for &(length, anchors) in rows {
+        for anchor in (0..anchors).map(|i| i * length / anchors) {
+            let own = tokens + spans.len();
+            spans.extend((0..block).map(|slot| match window {
+                Some(window) => Span {
+                    context: start + (anchor + slot + 1).saturating_sub(window)..start + anchor,
+                    block: own..own + slot + 1,
+                },
+                None => Span { context: start..start + anchor, block: own..own + block },
+            }));
+        }
+        start += length;
+    }
+    let keys = tokens + spans.len();
+    (spans, keys)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Forward,
+    Gated,
+    Backward,
+}
+
+fn case(name: &str, (spans, keys): (Vec<Span>, usize), (heads, kv_heads, head_dim): (usize, usize, usize), pass: Pass) -> Case {
+    let name = format!("attention {name}, {heads}/{kv_heads} heads of {head_dim}");
+    Case::new(name, ROUNDED, move |lab| {
+        let (queries, wide, narrow) = (spans.len(), heads * head_dim, kv_heads * head_dim);
+        let visibility = &Visibility::new(&lab.stream, &lab.arena, &spans, keys)?;
+        let (q, k, v) = (&lab.random(queries, wide)?, &lab.random(keys, narrow)?, &lab.random(keys, narrow)?);
+        let (other, out) = (&lab.random(queries, wide)?, &lab.output(queries, wide)?);
+        let numbers = || lab.output_as(kv_heads, queries * heads / kv_heads, Dtype::F32);
+        let (log_sums, gate) = (&numbers()?, (pass == Pass::Gated).then_some(other));
+        let forward = Attention { q, k, v, head_dim, visibility, gate, out, log_sums: Some(log_sums) };
+        let product = 2 * wide * spans.iter().map(|span| span.context.len() + span.block.len()).sum::<usize>();
+        if pass != Pass::Backward {
+            lab.measure(forward, Work::Flops(2 * product))?;
+            return Ok(vec![out.clone(), log_sums.clone()]);
+        }
+        lab.stream.run(forward)?;
+        let (d_q, d_k, d_v) = (&lab.output(queries, wide)?, &lab.output(keys, narrow)?, &lab.output(keys, narrow)?);
+        let backward = AttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
+        lab.measure(backward, Work::Flops(5 * product))?;
+        Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
+    })
+}
+
+fn modules<const PASS: usize>((heads, kv_heads, head_dim): (usize, usize, usize)) -> Vec<Module> {
+    /// What a Hopper card gives a block.
+    const MOST_SHARED_MEMORY: usize = 227 * 1024;
+    let kernel = Kernel::<PASS> { heads, kv_heads, head_dim, anchored: true, queries: 0 };
+    let tilings = kernel.tilings().filter(|tiling| kernel.shared_memory(tiling) <= MOST_SHARED_MEMORY);
+    tilings.map(|tiling| kernel.module_of(&tiling)).collect()
+}
+
+pub(crate) fn suite() -> Suite {
+    let causal = |lengths: &[usize], window| (Span::causal(lengths, window), lengths.iter().sum());
+    let (small, usual, wide) = ((9, 3, 64), (8, 2, 128), (6, 1, 256));
+    let checks = vec![
+        case("causal, packed rows", causal(&[1, 63, 64, 65, 300], None), small, Pass::Forward),
+        case("causal, packed rows", causal(&[517, 2, 130], None), usual, Pass::Forward),
+        case("causal, window 100", causal(&[400, 90], Some(100)), usual, Pass::Forward),
+        case("causal, gated", causal(&[200, 71], None), wide, Pass::Gated),
+        case("anchored, blocks of 16", anchored(&[(600, 40), (33, 1), (150, 8)], 16, None), usual, Pass::Backward),
+        case("anchored, window 200, blocks of 5", anchored(&[(500, 61), (90, 3)], 5, Some(200)), usual, Pass::Backward),
+        case("anchored, blocks of 2", anchored(&[(200, 150), (2, 1)], 2, None), small, Pass::Backward),
+        case("anchored, window 32, blocks of 32", anchored(&[(140, 9)], 32, Some(32)), small, Pass::Backward),
+    ];
+    let benches = vec![
+        case("causal 4096", causal(&[4096], None), (32, 8, 128), Pass::Forward),
+        case("causal 4096", causal(&[4096], None), (24, 4, 256), Pass::Forward),
+        case("anchored 4096 with 512 blocks of 16", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Forward),
+        case("anchored backward", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Backward),
+    ];
+    let forward = [small, usual, wide].map(modules::<FORWARD>).concat();
+    let backward = [[small, usual].map(modules::<QUERY_GRADIENT>), [small, usual].map(modules::<KEY_GRADIENT>)];
+    Suite { checks, benches, modules: [forward, backward.concat().concat()].concat() }
+}

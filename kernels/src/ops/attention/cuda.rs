@@ -1,0 +1,172 @@
+//! The three CUDA kernels' tilings, launches and tuning.
+
+use std::fmt;
+
+use super::{Attention, AttentionBackward, Span, Visibility, cases};
+use crate::cuda::{Argument, Grid, Module};
+use crate::ops::Fill;
+use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
+use crate::{Arena, Device, Dtype, Error, Result, Stream, Tensor};
+
+pub(super) const FORWARD: usize = 0;
+pub(super) const QUERY_GRADIENT: usize = 1;
+pub(super) const KEY_GRADIENT: usize = 2;
+
+const NAMES: [&str; 3] = ["attention", "attention query gradient", "attention key gradient"];
+
+macro_rules! source {
+    ($file:literal) => {
+        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("shared.cuh"), include_str!($file))
+    };
+}
+const SOURCES: [&str; 3] = [source!("forward.cu"), source!("query_gradient.cu"), source!("key_gradient.cu")];
+
+/// A block owns 16 rows per warp, and walks the other operand `step` rows at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Tiling {
+    wgmma: bool,
+    warps: usize,
+    step: usize,
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} x {}", if self.wgmma { "wgmma" } else { "mma" }, self.warps * 16, self.step)
+    }
+}
+
+/// One of the three kernels at some sizes.
+#[derive(Clone, Copy)]
+pub(super) struct Kernel<const PASS: usize> {
+    pub(super) heads: usize,
+    pub(super) kv_heads: usize,
+    pub(super) head_dim: usize,
+    pub(super) anchored: bool,
+    pub(super) queries: usize,
+}
+
+impl<const PASS: usize> Kernel<PASS> {
+    fn of(op: &Attention<'_>) -> Self {
+        let (heads, kv_heads, head_dim) = (op.q.cols() / op.head_dim, op.k.cols() / op.head_dim, op.head_dim);
+        Self { heads, kv_heads, head_dim, anchored: op.visibility.reach.is_some(), queries: bucket(op.q.rows()) }
+    }
+
+    /// The tilings whose sums fit the registers, the default first.
+    pub(super) fn tilings(&self) -> impl Iterator<Item = Tiling> {
+        let portable = [(4, 32), (4, 64), (8, 32), (8, 64)].map(|(warps, step)| Tiling { wgmma: false, warps, step });
+        let hopper = [(4, 64), (8, 64), (8, 128), (12, 64)].map(|(warps, step)| Tiling { wgmma: true, warps, step });
+        let head = self.head_dim;
+        portable.into_iter().chain(hopper).filter(move |tiling| {
+            let sums = [head / 2 + tiling.step * 3 / 4, head / 2 + tiling.step, head + tiling.step][PASS];
+            sums + 40 <= (65536 / (tiling.warps * 32)).min(255)
+        })
+    }
+
+    pub(super) fn shared_memory(&self, tiling: &Tiling) -> usize {
+        let owned = tiling.warps * 16 * if PASS == FORWARD { 1 } else { 2 };
+        (owned + 4 * tiling.step) * self.head_dim * 2 + if PASS == KEY_GRADIENT { 16 * tiling.step } else { 0 }
+    }
+
+    pub(super) fn module_of(&self, tiling: &Tiling) -> Module {
+        Module::new(NAMES[PASS], SOURCES[PASS])
+            .define("HEAD", self.head_dim)
+            .define("GROUP", self.heads / self.kv_heads)
+            .define("WGMMA", tiling.wgmma.into())
+            .define("WARPS", tiling.warps)
+            .define("STEP", tiling.step)
+    }
+
+    fn launch(&self, tiling: &Tiling, op: &Attention<'_>, rest: &[&dyn Argument], stream: &Stream) -> Result<()> {
+        let owned = if PASS == KEY_GRADIENT { op.k.rows() } else { op.q.rows() * op.group() };
+        let blocks = [self.kv_heads, owned.div_ceil(tiling.warps * 16)];
+        let grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
+        let common: [&dyn Argument; _] = [op.q, op.k, op.v, &op.visibility.spans, &op.q.rows(), &op.scale()];
+        // SAFETY: the shapes were validated, the spans were checked against the keys, and callers pass each kernel's
+        // own further arguments.
+        unsafe { stream.launch(&self.module_of(tiling), "attend", grid, &[&common[..], rest].concat()) }
+    }
+
+    fn launch_forward(&self, tiling: &Tiling, op: &Attention<'_>, stream: &Stream) -> Result<()> {
+        self.launch(tiling, op, &[&op.gate, op.out, &op.log_sums], stream)
+    }
+
+    fn launch_backward(&self, tiling: &Tiling, op: &AttentionBackward<'_>, stream: &Stream) -> Result<()> {
+        let AttentionBackward { ref forward, d_out, offsets, d_q, d_k, d_v } = *op;
+        if PASS == QUERY_GRADIENT {
+            return self.launch(tiling, forward, &[forward.out, &forward.log_sums, d_out, offsets, d_q], stream);
+        }
+        let reach = forward.visibility.reach.as_ref();
+        let reach = reach.ok_or_else(|| Error::Unsupported("attention without blocks has no backward pass".into()))?;
+        self.launch(tiling, forward, &[reach, &d_k.rows(), &forward.log_sums, d_out, offsets, d_k, d_v], stream)
+    }
+}
+
+pub(super) fn forward(op: &Attention<'_>, stream: &Stream) -> Result<()> {
+    crate::ops::require_head("head_dim", op.head_dim, &[64, 128, 256])?;
+    let kernel = Kernel::<FORWARD>::of(op);
+    stream.choose(kernel)?.map_or(Ok(()), |tiling| kernel.launch_forward(&tiling, op, stream))
+}
+
+pub(super) fn backward(op: &AttentionBackward<'_>, stream: &Stream) -> Result<()> {
+    crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
+    let (queries, keys) = (Kernel::<QUERY_GRADIENT>::of(&op.forward), Kernel::<KEY_GRADIENT>::of(&op.forward));
+    stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, stream))?;
+    stream.choose(keys)?.map_or(Ok(()), |tiling| keys.launch_backward(&tiling, op, stream))
+}
+
+impl<const PASS: usize> Tunable for Kernel<PASS> {
+    const KERNEL: &'static str = NAMES[PASS];
+    const SOURCE: &'static str = SOURCES[PASS];
+    type Candidate = Tiling;
+
+    fn key(&self) -> String {
+        let Self { heads, kv_heads, head_dim, anchored, queries } = *self;
+        format!("{} {queries} x {heads}/{kv_heads} heads of {head_dim}", if anchored { "anchored" } else { "causal" })
+    }
+
+    fn smaller(&self) -> Option<Self> {
+        Some(Self { queries: smaller_bucket(self.queries)?, ..*self })
+    }
+
+    fn candidates(&self, device: &Device) -> Result<Vec<Tiling>> {
+        let fits = |tiling: &Tiling| device.card().is_some_and(|card| card.fits(tiling.wgmma, self.shared_memory(tiling)));
+        Ok(self.tilings().filter(fits).collect())
+    }
+
+    fn module(&self, tiling: &Tiling) -> Option<Module> {
+        Some(self.module_of(tiling))
+    }
+
+    fn scratch(&self, stream: &Stream) -> Result<Scratch> {
+        let Self { heads, kv_heads, head_dim, anchored, queries } = *self;
+        let (spans, keys) = match anchored {
+            true => cases::anchored(&[(queries / 2, queries / 16)], 16, None),
+            false => (Span::causal(&[queries], None), queries),
+        };
+        let visibility = Visibility::new(stream, &Arena::new(stream, 32 * keys + 1024)?, &spans, keys)?;
+        let (wide, narrow) = ((queries, heads * head_dim), (keys, kv_heads * head_dim));
+        let mut inputs = Vec::new();
+        for (seed, (rows, cols)) in (1..).zip([wide, narrow, narrow, wide, wide]) {
+            let input = stream.alloc(rows, cols, Dtype::Bf16)?;
+            stream.run(Fill::normal(&input, seed, 1.0))?;
+            inputs.push(input);
+        }
+        let numbers = stream.alloc(2 * kv_heads, queries * heads / kv_heads, Dtype::F32)?;
+        stream.run(Fill::constant(&numbers, 8.0))?;
+        inputs.extend([numbers, visibility.spans].into_iter().chain(visibility.reach));
+        let (rows, cols) = if PASS == KEY_GRADIENT { (keys, 2 * narrow.1) } else { wide };
+        Ok(Scratch { inputs, output: stream.alloc(rows, cols, Dtype::Bf16)? })
+    }
+
+    fn run(&self, tiling: &Tiling, scratch: &Scratch, stream: &Stream) -> Result<()> {
+        let [q, k, v, out, d_out, numbers, spans]: [&Tensor; 7] = std::array::from_fn(|i| &scratch.inputs[i]);
+        let visibility = &Visibility { spans: spans.clone(), reach: scratch.inputs.get(7).cloned(), keys: k.rows() };
+        let [log_sums, offsets] = &[0, self.kv_heads].map(|first| numbers.slice_rows(first..first + self.kv_heads));
+        let forward = Attention { q, k, v, head_dim: self.head_dim, visibility, gate: None, out, log_sums: Some(log_sums) };
+        if PASS == FORWARD {
+            return self.launch_forward(tiling, &Attention { out: &scratch.output, ..forward }, stream);
+        }
+        let [d_k, d_v] = &scratch.output.split([scratch.output.cols() / 2; 2]);
+        self.launch_backward(tiling, &AttentionBackward { forward, d_out, offsets, d_q: &scratch.output, d_k, d_v }, stream)
+    }
+}

@@ -1,0 +1,79 @@
+// Softmax attention with a running maximum. Each round multiplies the round before's probabilities by their values
+// while it takes the exponentials of its own scores.
+extern "C" __global__ void __launch_bounds__(THREADS)
+attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
+       Rows<const bf16> gate, Rows<bf16> out, Rows<float> log_sums) {
+    const int rows = queries * GROUP, first = first_packed_row();
+    const Owned q_tile{0};
+    auto k_tile = [](int round) { return Walked{Owned::BYTES + round % 2 * Walked::BYTES}; };
+    auto v_tile = [](int round) { return Walked{Owned::BYTES + (2 + round % 2) * Walked::BYTES}; };
+    fetch_packed(q_tile, q, first, rows);
+    const KeyWalk walk(spans, first, rows);
+    walk.fetch(k_tile(0), k, 0);
+    commit_copies();
+
+    float result[HEAD / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {}, shrink[2];
+    u32 probabilities[STEP / 4];
+    scale *= LOG2_E;
+    auto prefetch = [&](int round) {
+        if (round + 1 < walk.rounds) walk.fetch(k_tile(round + 1), k, round + 1);
+        walk.fetch(v_tile(round), v, round);
+        commit_copies();
+    };
+    auto exponentiate = [&](int round) {
+        walk.mask(scores, round);
+        float here[2] = {MINUS_INFINITY, MINUS_INFINITY};
+        UNROLL for (int i = 0; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
+        UNROLL for (int h = 0; h < 2; h++) {
+            const float higher = fmaxf(top[h], lanes_max<4>(here[h]) * scale);
+            shrink[h] = fast_exp2(top[h] - higher);
+            top[h] = higher;
+            sum[h] *= shrink[h];
+        }
+        UNROLL for (int i = 0; i < STEP / 2; i++) {
+            scores[i] = fast_exp2(scores[i] * scale - top[half_of(i)]);
+            sum[half_of(i)] += scores[i];
+        }
+    };
+
+    await_copies<0>();
+    times_transposed(scores, q_tile, k_tile(0));
+    prefetch(0);
+    await_products<0>(scores);
+    exponentiate(0);
+    pack_all(probabilities, scores);
+    for (int round = 1; round < walk.rounds; round++) {
+        await_copies<0>();
+        if (!WGMMA) prefetch(round);
+        times_transposed(scores, q_tile, k_tile(round));
+        add_times(result, probabilities, v_tile(round - 1));
+        if (WGMMA) prefetch(round);
+        await_products<1>(scores);
+        exponentiate(round);
+        await_products<0>(result);
+        UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= shrink[half_of(i)];
+        pack_all(probabilities, scores);
+    }
+    await_copies<0>();
+    add_times(result, probabilities, v_tile(walk.rounds - 1));
+    await_products<0>(result);
+
+    UNROLL for (int h = 0; h < 2; h++) {
+        sum[h] = lanes_sum<4>(sum[h]);
+        const int row = first + warp_id() * 16 + lane_id() / 4 + 8 * h;
+        if (log_sums && row < rows && lane_id() % 4 == 0) log_sums[blockIdx.x][row] = top[h] + log2f(sum[h]);
+        sum[h] = 1.f / sum[h];
+    }
+    UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= sum[half_of(i)];
+    q_tile.drain(result, [&](int row, int col, uint4 raw) {
+        if (first + row >= rows) return;
+        bf16* to = packed_row(out, first + row) + col;
+        if (gate) {
+            Eight gated = load(packed_row(gate, first + row) + col), value = unpack(raw);
+            EACH(i) gated[i] = value[i] * sigmoid(gated[i]);
+            store(to, gated);
+        } else {
+            *(uint4*)to = raw;
+        }
+    });
+}

@@ -1,0 +1,107 @@
+//! Grouped-query attention in which each query sees its own [`Span`] of keys. That covers a target's causal and
+//! windowed attention over packed rows, and the drafter's anchored attention. No score matrix exists in memory.
+
+mod cases;
+mod cpu;
+mod cuda;
+mod visibility;
+
+pub(super) use cases::suite;
+pub use visibility::{Span, Visibility};
+
+use crate::{Dtype, Op, Result, Stream, Tensor};
+
+/// `out = softmax(q kᵀ / sqrt(head_dim)) v` per head, over the visible keys.
+#[derive(Clone, Copy)]
+pub struct Attention<'a> {
+    /// A row per query, heads side by side.
+    pub q: &'a Tensor,
+    /// A row per key; each head serves a group of neighbouring query heads.
+    pub k: &'a Tensor,
+    /// Like `k`.
+    pub v: &'a Tensor,
+    /// Dimensions in a head.
+    pub head_dim: usize,
+    /// What each query sees.
+    pub visibility: &'a Visibility,
+    /// Like `q`; its sigmoid multiplies the result.
+    pub gate: Option<&'a Tensor>,
+    /// Like `q`.
+    pub out: &'a Tensor,
+    /// Kept for the backward pass: f32, a row per key head and a column per query and head of the group.
+    pub log_sums: Option<&'a Tensor>,
+}
+
+/// The gradients of an ungated [`Attention`] with blocks.
+#[derive(Clone, Copy)]
+pub struct AttentionBackward<'a> {
+    /// The forward pass as it was run, with its `log_sums`.
+    pub forward: Attention<'a>,
+    /// The gradient of its output.
+    pub d_out: &'a Tensor,
+    /// Working memory like `log_sums`.
+    pub offsets: &'a Tensor,
+    /// Receives the queries' gradient.
+    pub d_q: &'a Tensor,
+    /// Receives the keys' gradient.
+    pub d_k: &'a Tensor,
+    /// Receives the values' gradient.
+    pub d_v: &'a Tensor,
+}
+
+impl Attention<'_> {
+    fn group(&self) -> usize {
+        self.q.cols() / self.k.cols()
+    }
+
+    fn scale(&self) -> f32 {
+        (self.head_dim as f32).sqrt().recip()
+    }
+
+    fn expect_numbers(&self, name: &'static str, tensor: &Tensor) -> Result<()> {
+        tensor.expect(name, self.k.cols() / self.head_dim, self.q.rows() * self.group(), Dtype::F32)
+    }
+}
+
+impl Op for Attention<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Self { q, k, v, head_dim, visibility, gate, out, log_sums } = *self;
+        k.expect("the keys", visibility.keys, k.cols().next_multiple_of(head_dim), dtype)?;
+        q.expect("the queries", visibility.spans.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
+        v.expect_like("the values", k)?;
+        gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", q))?;
+        log_sums.map_or(Ok(()), |log_sums| self.expect_numbers("attention's log sums", log_sums))?;
+        out.expect_like("attention's output", q)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        stream.threads(|| cpu::forward(self))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        cuda::forward(self, stream)
+    }
+}
+
+impl Op for AttentionBackward<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let forward = &self.forward;
+        if forward.gate.is_some() || forward.log_sums.is_none() {
+            return Err(crate::Error::Unsupported("attention's backward pass takes log sums and no gate".into()));
+        }
+        forward.validate(dtype)?;
+        forward.expect_numbers("attention's offsets", self.offsets)?;
+        self.d_out.expect_like("the gradient of attention's output", forward.q)?;
+        self.d_q.expect_like("the queries' gradient", forward.q)?;
+        self.d_k.expect_like("the keys' gradient", forward.k)?;
+        self.d_v.expect_like("the values' gradient", forward.k)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        stream.threads(|| cpu::backward(self))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        cuda::backward(self, stream)
+    }
+}

@@ -1,0 +1,91 @@
+//! Which keys each query sees.
+
+use std::ops::Range;
+
+use crate::{Arena, Dtype, Error, Result, Stream, Tensor};
+
+/// Keys per entry of the backward pass's table.
+const KEY_GROUP: usize = 64;
+
+/// The keys of one query: two ranges that do not overlap, not both empty. Causal attention uses only the first.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Span {
+    /// Tokens of the row.
+    pub context: Range<usize>,
+    /// Slots of the query's own block.
+    pub block: Range<usize>,
+}
+
+impl Span {
+    /// The spans of causal attention over rows packed one after another, each token seeing at most `window`.
+    pub fn causal(lengths: &[usize], window: Option<usize>) -> Vec<Self> {
+        let mut spans = Vec::new();
+        for &length in lengths {
+            let start = spans.len();
+            let seen = |position: usize| window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
+            spans.extend((0..length).map(seen).map(|seen| Self { context: start + seen.start..start + seen.end, block: 0..0 }));
+        }
+        spans
+    }
+
+    pub(super) fn read(spans: &Tensor, query: usize) -> Self {
+        let [a, b, c, d] = [0, 1, 2, 3].map(|i| spans.row::<u32>(query)[i] as usize);
+        Self { context: a..b, block: c..d }
+    }
+
+    pub(super) fn ranges(&self) -> [Range<usize>; 2] {
+        [self.context.clone(), self.block.clone()]
+    }
+}
+
+/// A micro-batch's [`Span`]s on the device.
+#[derive(Clone)]
+pub struct Visibility {
+    pub(super) spans: Tensor,
+    /// Per group of keys, the queries that see some of them and a run that sees all. Only blocks are trained, so only
+    /// spans with blocks have it.
+    pub(super) reach: Option<Tensor>,
+    pub(super) keys: usize,
+}
+
+impl Visibility {
+    /// Checks a span per query against the number of keys, and uploads them.
+    pub fn new(stream: &Stream, arena: &Arena, spans: &[Span], keys: usize) -> Result<Self> {
+        let fits = |span: &&Span| {
+            let ordered = span.ranges().iter().all(|range| range.start <= range.end && range.end <= keys);
+            ordered && span.context.len() + span.block.len() > 0 && (span.block.is_empty() || span.context.end <= span.block.start)
+        };
+        if let Some(span) = spans.iter().find(|span| !fits(span)) {
+            return Err(Error::Shape { name: "a span", expected: format!("some of {keys} keys"), found: format!("{span:?}") });
+        }
+        let upload = |ranges: Vec<[Range<usize>; 2]>| -> Result<Tensor> {
+            let table = arena.take_as(ranges.len(), 4, Dtype::U32)?;
+            let bounds: Vec<_> = ranges.iter().flatten().flat_map(|range| [range.start as u32, range.end as u32]).collect();
+            stream.write(&table, &bounds)?;
+            Ok(table)
+        };
+        let anchored = spans.iter().any(|span| !span.block.is_empty());
+        let reach = anchored.then(|| upload(reach(spans, keys))).transpose()?;
+        Ok(Self { spans: upload(spans.iter().map(Span::ranges).collect())?, reach, keys })
+    }
+}
+
+fn reach(spans: &[Span], keys: usize) -> Vec<[Range<usize>; 2]> {
+    let mut groups = vec![[0..0, 0..0]; keys.div_ceil(KEY_GROUP)];
+    let mut first = 0;
+    // The slots of a block mostly share their span, so they are entered together.
+    for equal in spans.chunk_by(|a, b| a == b) {
+        let queries = first..first + equal.len();
+        first = queries.end;
+        for seen in equal[0].ranges().into_iter().filter(|range| !range.is_empty()) {
+            let touched = seen.start / KEY_GROUP..seen.end.div_ceil(KEY_GROUP);
+for (group, [some, all]) in touched.clone().zip(&mut groups[touched]) {
+                *some = if some.start == some.end { queries.clone() } else { some.start..queries.end };
+                if seen.start <= group * KEY_GROUP && (group + 1) * KEY_GROUP <= seen.end {
+                    *all = if all.end == queries.start { all.start..queries.end } else { queries.clone() };
+                }
+            }
+        }
+    }
+    groups
+}

@@ -1,0 +1,164 @@
+//! The gated delta rule over packed rows: token by token on the CPU, in chunks on a GPU's matrix units.
+
+mod cuda;
+
+use rayon::prelude::*;
+
+use crate::harness::{Case, ROUNDED, Suite, Work};
+use crate::{Arena, Dtype, Op, Result, Stream, Tensor, cpu};
+
+const CHUNK: usize = 64;
+
+/// Where a micro-batch's rows and chunks lie, with the working memory that all its gated delta layers share.
+pub struct Segments {
+    /// (first token, length) of each row.
+    rows: Tensor,
+    /// The same for each chunk.
+    chunks: Tensor,
+    mixers: Tensor,
+    decays: Tensor,
+}
+
+impl Segments {
+    /// The segments of rows packed one after another, for a layer with `heads` value heads.
+    pub fn new(stream: &Stream, arena: &Arena, lengths: &[usize], heads: usize) -> Result<Self> {
+        let (mut rows, mut chunks, mut tokens) = (Vec::new(), Vec::new(), 0);
+        for &length in lengths.iter().filter(|&&length| length > 0) {
+            rows.push([tokens as u32, length as u32]);
+            chunks.extend((0..length).step_by(CHUNK).map(|at| [(tokens + at) as u32, CHUNK.min(length - at) as u32]));
+            tokens += length;
+        }
+        // Each table gets room for the worst case, so that the memory taken depends on the tokens alone.
+        let upload = |pairs: &[[u32; 2]]| -> Result<Tensor> {
+            let table = arena.take_as(tokens, 2, Dtype::U32)?.slice_rows(0..pairs.len());
+            stream.write(&table, pairs.as_flattened())?;
+            Ok(table)
+        };
+        Ok(Self {
+            rows: upload(&rows)?,
+            chunks: upload(&chunks)?,
+            mixers: arena.take(tokens, heads * 2 * CHUNK)?,
+            decays: arena.take_as(heads, 2 * tokens, Dtype::F32)?,
+        })
+    }
+}
+
+/// Per value head and from a zero state `S` at each row's start: `S *= exp(g)`, `S += k ⊗ (beta (v - Sᵀk))`,
+/// `out = Sᵀq`, with `beta = sigmoid(b)` and `g = -exp(a_log) softplus(a + dt_bias)`.
+#[derive(Clone, Copy)]
+pub struct GatedDelta<'a> {
+    /// Normalised queries; each head serves a group of neighbouring value heads.
+    pub q: &'a Tensor,
+    /// Normalised keys, like `q`.
+    pub k: &'a Tensor,
+    /// Values.
+    pub v: &'a Tensor,
+    /// Dimensions in a head of `q` and `k`.
+    pub key_dim: usize,
+    /// A column per value head.
+    pub a: &'a Tensor,
+    /// Like `a`.
+    pub b: &'a Tensor,
+    /// One f32 per value head.
+    pub a_log: &'a Tensor,
+    /// Like `a_log`.
+    pub dt_bias: &'a Tensor,
+    /// The rows.
+    pub segments: &'a Segments,
+    /// Like `v`.
+    pub out: &'a Tensor,
+}
+
+impl GatedDelta<'_> {
+    fn heads(&self) -> usize {
+        self.a.cols()
+    }
+
+    fn key_heads(&self) -> usize {
+        self.q.cols() / self.key_dim
+    }
+
+    fn value_dim(&self) -> usize {
+        self.v.cols() / self.heads()
+    }
+
+    #[inline(always)]
+    fn scan(&self, tokens: std::ops::Range<usize>, head: usize) {
+        let (key_dim, value_dim) = (self.key_dim, self.value_dim());
+        let key_col = head / (self.heads() / self.key_heads()) * key_dim;
+        let out = self.out.slice_cols(head * value_dim..(head + 1) * value_dim);
+        let (mut state, mut update) = (vec![0.0; key_dim * value_dim], vec![0.0; value_dim]);
+        for token in tokens {
+            let [q, k] = [self.q, self.k].map(|tensor| &tensor.row::<f32>(token)[key_col..][..key_dim]);
+            let x = self.a.row::<f32>(token)[head] + self.dt_bias.row::<f32>(0)[head];
+            let softplus = if x > 20.0 { x } else { x.exp().ln_1p() };
+            let decay = cpu::exp(-self.a_log.row::<f32>(0)[head].exp() * softplus);
+            let beta = cpu::sigmoid(self.b.row(token)[head]);
+            update.copy_from_slice(&self.v.row(token)[head * value_dim..][..value_dim]);
+            for (state, &k) in state.chunks_mut(value_dim).zip(k) {
+                state.iter_mut().for_each(|state| *state *= decay);
+                cpu::add_scaled(&mut update, -k, state);
+            }
+            // SAFETY: this head of this token belongs to this task alone.
+            let out = unsafe { out.row_mut::<f32>(token) };
+            out.fill(0.0);
+            for (state, (&q, &k)) in state.chunks_mut(value_dim).zip(q.iter().zip(k)) {
+                cpu::add_scaled(state, beta * k, &update);
+                cpu::add_scaled(out, q, state);
+            }
+        }
+    }
+}
+
+impl Op for GatedDelta<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let (tokens, heads) = (self.segments.mixers.rows(), self.segments.decays.rows());
+        self.q.expect("the delta rule's queries", tokens, self.q.cols().next_multiple_of(self.key_dim), dtype)?;
+        self.k.expect_like("the delta rule's keys", self.q)?;
+        self.a.expect("the delta rule's decay gates", tokens, heads.next_multiple_of(self.key_heads()), dtype)?;
+        self.b.expect("the delta rule's update gates", tokens, heads, dtype)?;
+        self.v.expect("the delta rule's values", tokens, self.v.cols().next_multiple_of(heads), dtype)?;
+        self.a_log.expect("A_log", 1, heads, Dtype::F32)?;
+        self.dt_bias.expect("dt_bias", 1, heads, Dtype::F32)?;
+        self.out.expect_like("the delta rule's output", self.v)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let (rows, heads) = (&self.segments.rows, self.heads());
+        stream.threads(|| {
+            (0..rows.rows() * heads).into_par_iter().for_each(|task| {
+                let [first, length] = [0, 1].map(|i| rows.row::<u32>(task / heads)[i] as usize);
+                cpu::vectorised(|| self.scan(first..first + length, task % heads));
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        cuda::run(self, stream)
+    }
+}
+
+/// With a `rate` of -5 the state lasts for hundreds of tokens, so a fault at a chunk's or a row's edge shows.
+fn case(lengths: &'static [usize], (key_heads, heads, dim): (usize, usize, usize), rate: f32) -> Case {
+    Case::new(format!("gated_delta {lengths:?} x {key_heads}/{heads} heads of {dim}"), ROUNDED, move |lab| {
+        let tokens = lengths.iter().sum();
+        let unit = || lab.refill(lab.output(tokens, key_heads * dim)?, (dim as f32).sqrt().recip());
+        let (q, k, v, out) = (&unit()?, &unit()?, &lab.random(tokens, heads * dim)?, &lab.output(tokens, heads * dim)?);
+        let (a, b, dt_bias) = (&lab.random(tokens, heads)?, &lab.random(tokens, heads)?, &lab.random_as(1, heads, Dtype::F32, 1.0)?);
+        let a_log = &lab.stream.tensor(1, heads, &vec![rate; heads])?;
+        let arena = Arena::new(&lab.stream, tokens * (heads * (8 * CHUNK + 8) + 16) + 4096)?;
+        let segments = &Segments::new(&lab.stream, &arena, lengths, heads)?;
+        let op = GatedDelta { q, k, v, key_dim: dim, a, b, a_log, dt_bias, segments, out };
+        lab.measure(op, Work::Flops(6 * tokens * heads * dim * dim))?;
+        Ok(vec![out.clone()])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    let kernel = cuda::Kernel { key_heads: 16, key_dim: 128, heads: 48, value_dim: 128, tokens: 0 };
+    Suite {
+        checks: vec![case(&[1, 63, 64, 65, 200], (2, 6, 128), -5.0), case(&[330, 7], (3, 3, 64), -5.0), case(&[150], (1, 2, 128), 2.5)],
+        benches: vec![case(&[4096], (16, 48, 128), -2.0)],
+        modules: kernel.slicings().map(|slicing| kernel.module_of(&slicing)).collect(),
+    }
+}

@@ -1,0 +1,146 @@
+//! Matrix products: `gemm` on the CPU, cuBLASLt on a GPU, both through the tuner.
+
+mod tuning;
+
+use tuning::{Sizes, Way};
+
+use crate::cpu::{self, Strided};
+use crate::cuda::blas::Product;
+use crate::harness::{Case, Lab, ROUNDED, Suite, Work};
+use crate::{Dtype, Op, Result, Stream, Tensor};
+
+/// The three products of a linear layer, whose weight is (out, in).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Form {
+    /// `x Wᵀ`.
+    Forward,
+    /// `dy W`.
+    InputGradient,
+    /// `dyᵀ x`.
+    WeightGradient,
+}
+
+/// One product of a linear layer, with an optional term added on the way out.
+#[derive(Clone, Copy)]
+pub struct Matmul<'a> {
+    form: Form,
+    a: &'a Tensor,
+    b: &'a Tensor,
+    add: Option<&'a Tensor>,
+    out: &'a Tensor,
+}
+
+impl<'a> Matmul<'a> {
+    /// `out = x weightᵀ`.
+    pub fn linear(x: &'a Tensor, weight: &'a Tensor, out: &'a Tensor) -> Self {
+        Self { form: Form::Forward, a: x, b: weight, add: None, out }
+    }
+
+    /// `d_x = d_out weight`.
+    pub fn input_gradient(d_out: &'a Tensor, weight: &'a Tensor, d_x: &'a Tensor) -> Self {
+        Self { form: Form::InputGradient, a: d_out, b: weight, add: None, out: d_x }
+    }
+
+    /// `d_weight += d_outᵀ x`, in f32.
+    pub fn weight_gradient(d_out: &'a Tensor, x: &'a Tensor, d_weight: &'a Tensor) -> Self {
+        Self { form: Form::WeightGradient, a: d_out, b: x, add: Some(d_weight), out: d_weight }
+    }
+
+    /// Adds `term`, such as the residual stream, to the product. It may be the output itself.
+    pub fn plus(self, term: &'a Tensor) -> Self {
+        Self { add: Some(term), ..self }
+    }
+
+    /// The layer's (tokens, inputs, outputs).
+    fn sizes(&self) -> (usize, usize, usize) {
+        match self.form {
+            Form::Forward => (self.a.rows(), self.a.cols(), self.b.rows()),
+            Form::InputGradient | Form::WeightGradient => (self.a.rows(), self.b.cols(), self.a.cols()),
+        }
+    }
+
+    fn product(&self) -> Product<'a> {
+        let Self { form, a, b, add, out } = *self;
+        Product { a: (a, form == Form::WeightGradient), b: (b, form == Form::Forward), add, out }
+    }
+
+    fn tuned(&self, stream: &Stream) -> Result<()> {
+        stream.choose(Sizes::of(self, stream))?.map_or(Ok(()), |way| self.run_as(way, stream))
+    }
+
+    fn run_as(&self, way: Way, stream: &Stream) -> Result<()> {
+        let product = self.product();
+        let threads = match way {
+            Way::Blas(algorithm) => {
+                let queue = stream.gpu()?;
+                return queue.card().blas()?.multiply(queue, &product, algorithm);
+            }
+            Way::OneThread => gemm::Parallelism::None,
+            Way::AllThreads => gemm::Parallelism::Rayon(0),
+        };
+        let read = |(tensor, transposed)| if transposed { Strided::of(tensor).transposed() } else { Strided::of(tensor) };
+        stream.threads(|| {
+            if let Some(add) = self.add.filter(|add| add.address() != self.out.address()) {
+                cpu::for_rows::<f32>(self.out, |i, out| out.copy_from_slice(add.row(i)));
+            }
+            // SAFETY: the tensors are alive, and the output is this operation's alone.
+            unsafe { cpu::multiply(Strided::of(self.out), self.add.is_some(), read(product.a), read(product.b), threads) }
+        })
+    }
+}
+
+impl Form {
+    /// The shapes of `a`, `b` and the output for a layer's (tokens, inputs, outputs).
+    fn shapes(self, (tokens, inputs, outputs): (usize, usize, usize)) -> [(usize, usize); 3] {
+        let (x, weight, y) = ((tokens, inputs), (outputs, inputs), (tokens, outputs));
+        match self {
+            Self::Forward => [x, weight, y],
+            Self::InputGradient => [y, weight, x],
+            Self::WeightGradient => [y, x, weight],
+        }
+    }
+
+    fn output_type(self, dtype: Dtype) -> Dtype {
+        if self == Self::WeightGradient { Dtype::F32 } else { dtype }
+    }
+}
+
+impl Op for Matmul<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let [a, b, out] = self.form.shapes(self.sizes());
+        self.a.expect("a product's left factor", a.0, a.1, dtype)?;
+        self.b.expect("a product's right factor", b.0, b.1, dtype)?;
+        self.out.expect("a product's result", out.0, out.1, self.form.output_type(dtype))?;
+        self.add.map_or(Ok(()), |add| add.expect_like("the term added to a product", self.out))
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        self.tuned(stream)
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.tuned(stream)
+    }
+}
+
+fn case(form: Form, sizes: (usize, usize, usize), residual: bool) -> Case {
+    let (tokens, inputs, outputs) = sizes;
+    let name = format!("matmul {form:?} {tokens} x {inputs} -> {outputs}{}", if residual { " + residual" } else { "" });
+    Case::new(name, ROUNDED, move |lab: &Lab| {
+        let [a, b, out] = form.shapes(sizes);
+        let (a, b, term) = (lab.random(a.0, a.1)?, lab.random(b.0, b.1)?, lab.random(out.0, out.1)?);
+        let out = lab.random_as(out.0, out.1, form.output_type(lab.stream.dtype()), 4.0)?;
+        let add = if form == Form::WeightGradient { Some(&out) } else { residual.then_some(&term) };
+        lab.measure(Matmul { form, a: &a, b: &b, add, out: &out }, Work::Flops(2 * tokens * inputs * outputs))?;
+        Ok(vec![out])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    let forms = [Form::Forward, Form::InputGradient, Form::WeightGradient];
+    let mut checks: Vec<_> = forms.iter().flat_map(|&f| [case(f, (301, 136, 264), false), case(f, (1, 64, 72), false)]).collect();
+    checks.push(case(Form::Forward, (77, 520, 128), true));
+    // A vocabulary need not be a multiple of anything.
+    checks.extend([case(Form::Forward, (50, 64, 1001), false), case(Form::InputGradient, (50, 64, 1001), false)]);
+    Suite { checks, benches: forms.map(|form| case(form, (8192, 4096, 24576), false)).into(), modules: vec![] }
+}

@@ -1,0 +1,94 @@
+//! The ways to run a product, for the tuner.
+
+use std::fmt;
+
+use super::{Form, Matmul};
+use crate::cuda::blas::Algorithm;
+use crate::memory::Block;
+use crate::ops::Fill;
+use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
+use crate::{Device, Dtype, Result, Stream, Tensor};
+
+/// How many of cuBLASLt's suggestions compete.
+const ALGORITHMS: usize = 8;
+/// From this many multiplications on, threads always pay, and timing them would only delay the start.
+const ALWAYS_THREADED: usize = 1 << 28;
+
+#[derive(Clone, Copy)]
+pub(super) enum Way {
+    AllThreads,
+    OneThread,
+    Blas(Algorithm),
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllThreads => f.write_str("all threads"),
+            Self::OneThread => f.write_str("one thread"),
+            Self::Blas(algorithm) => algorithm.fmt(f),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    form: Form,
+    tokens: usize,
+    inputs: usize,
+    outputs: usize,
+    adds: bool,
+    dtype: Dtype,
+}
+
+impl Sizes {
+    pub(super) fn of(matmul: &Matmul<'_>, stream: &Stream) -> Self {
+        let ((tokens, inputs, outputs), adds) = (matmul.sizes(), matmul.add.is_some());
+        Self { form: matmul.form, tokens: bucket(tokens), inputs, outputs, adds, dtype: stream.dtype() }
+    }
+
+    fn operands(&self, make: impl Fn(usize, usize, Dtype) -> Result<Tensor>) -> Result<Scratch> {
+        let [a, b, out] = self.form.shapes((self.tokens, self.inputs, self.outputs));
+        let inputs = vec![make(a.0, a.1, self.dtype)?, make(b.0, b.1, self.dtype)?];
+        Ok(Scratch { inputs, output: make(out.0, out.1, self.form.output_type(self.dtype))? })
+    }
+
+    fn on<'a>(&self, scratch: &'a Scratch) -> Matmul<'a> {
+        let (a, b, out) = (&scratch.inputs[0], &scratch.inputs[1], &scratch.output);
+        Matmul { form: self.form, a, b, add: self.adds.then_some(out), out }
+    }
+}
+
+impl Tunable for Sizes {
+    const KERNEL: &'static str = "matmul";
+    const SOURCE: &'static str = "gemm 0.19, cuBLASLt";
+    type Candidate = Way;
+
+    fn key(&self) -> String {
+        let Self { form, tokens, inputs, outputs, adds, dtype } = *self;
+        format!("{form:?} {tokens} x {inputs} -> {outputs} {dtype:?}{}", if adds { " adding" } else { "" })
+    }
+
+    fn smaller(&self) -> Option<Self> {
+        Some(Self { tokens: smaller_bucket(self.tokens)?, ..*self })
+    }
+
+    fn candidates(&self, device: &Device) -> Result<Vec<Way>> {
+        let Some(card) = device.card() else {
+            let small = self.tokens * self.inputs * self.outputs < ALWAYS_THREADED;
+            return Ok([Way::AllThreads].into_iter().chain(small.then_some(Way::OneThread)).collect());
+        };
+        let shapes = self.operands(|rows, cols, dtype| Ok(Tensor::over(Block::phantom(usize::MAX), 0, rows, cols, dtype)))?;
+        Ok(card.blas()?.algorithms(&self.on(&shapes).product(), ALGORITHMS)?.into_iter().map(Way::Blas).collect())
+    }
+
+    fn scratch(&self, stream: &Stream) -> Result<Scratch> {
+        let scratch = self.operands(|rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        (1..).zip(&scratch.inputs).try_for_each(|(seed, input)| stream.run(Fill::normal(input, seed, 0.5)))?;
+        Ok(scratch)
+    }
+
+    fn run(&self, way: &Way, scratch: &Scratch, stream: &Stream) -> Result<()> {
+        self.on(scratch).run_as(*way, stream)
+    }
+}

@@ -1,0 +1,70 @@
+//! The fused operations. Each has a folder with its arguments, CPU twin, CUDA source, candidates and cases.
+
+use crate::cuda::Grid;
+use crate::harness::Suite;
+use crate::{Error, Result, Stream};
+
+macro_rules! operations {
+    ($($name:ident),* $(,)?) => {
+        $(
+            mod $name;
+            pub use $name::*;
+        )*
+
+        /// Every operation's checks, benchmarks and modules.
+        pub fn suites() -> Vec<Suite> {
+            vec![$($name::suite()),*]
+        }
+    };
+}
+
+operations!(
+    adamw,
+    add,
+    attention,
+    convert,
+    cross_entropy,
+    delta_conv,
+    fill,
+    gated_delta,
+    gated_norm,
+    gather,
+    matmul,
+    rms_norm,
+    rotary,
+    sum_squares,
+    swiglu,
+    tally,
+);
+
+/// An index that points at no row.
+pub const NO_ROW: u32 = u32::MAX;
+
+/// The grid of a kernel that walks `count` items with `GRID_LOOP`.
+fn spread(count: usize) -> Grid {
+    Grid::line(count.div_ceil(256).min(1 << 20), 256)
+}
+
+/// A grid of as many blocks as stay on the card at once, for a kernel that keeps sums while it walks `count` rows.
+fn resident(stream: &Stream, count: usize, per_processor: usize, threads: usize) -> Grid {
+    let processors = stream.device().card().map_or(1, |card| card.processors());
+    Grid::line(count.min(processors * per_processor), threads)
+}
+
+/// Refuses rows that the CUDA kernels cannot read 16 bytes at a time.
+fn require_vectors(width: usize) -> Result<()> {
+    if width.is_multiple_of(8) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!(
+        "on a GPU a model's widths must be multiples of 8, not {width}; use the device cpu"
+    )))
+}
+
+/// Refuses a head size that the CUDA kernels are not written for.
+fn require_head(what: &str, size: usize, supported: &[usize]) -> Result<()> {
+    if supported.contains(&size) {
+        return Ok(());
+    }
+    Err(Error::Unsupported(format!("on a GPU {what} must be one of {supported:?}, not {size}; use the device cpu")))
+}

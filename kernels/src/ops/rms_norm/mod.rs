@@ -1,0 +1,134 @@
+//! The root-mean-square norm of whole rows, forward and backward.
+
+use crate::cuda::{Grid, Module};
+use crate::harness::{Case, ROUNDED, Suite, Work};
+use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+
+const THREADS: usize = 256;
+
+/// `out = x / sqrt(mean(x²) + eps) * weight`, row by row.
+#[derive(Clone, Copy)]
+pub struct RmsNorm<'a> {
+    /// The rows.
+    pub x: &'a Tensor,
+    /// One f32 row.
+    pub weight: &'a Tensor,
+    /// Keeps the root away from zero.
+    pub eps: f32,
+    /// Like `x`.
+    pub out: &'a Tensor,
+}
+
+/// The gradients of [`RmsNorm`].
+#[derive(Clone, Copy)]
+pub struct RmsNormBackward<'a> {
+    /// The forward pass's rows.
+    pub x: &'a Tensor,
+    /// Its weight.
+    pub weight: &'a Tensor,
+    /// Its `eps`.
+    pub eps: f32,
+    /// The gradient of its output.
+    pub d_out: &'a Tensor,
+    /// Receives the gradient of `x`.
+    pub d_x: &'a Tensor,
+    /// Whether that is added to what `d_x` holds, which is the residual stream's own gradient.
+    pub accumulate: bool,
+    /// The weight's gradient is added to this f32 row.
+    pub d_weight: &'a Tensor,
+}
+
+fn module(width: usize) -> Module {
+    Module::new("rms_norm", include_str!("rms_norm.cu")).define("WIDTH", width).define("THREADS", THREADS)
+}
+
+/// Writes the norm of `x`, times `weight`, to `out`.
+#[inline(always)]
+pub(super) fn normalise(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
+    let scale = cpu::inverse_rms(x, eps);
+    out.iter_mut().zip(x.iter().zip(weight)).for_each(|(out, (x, weight))| *out = x * scale * weight);
+}
+
+/// Adds the gradients of [`normalise`] to `d_x` and `d_weight`.
+#[inline(always)]
+pub(super) fn normalise_backward(x: &[f32], weight: &[f32], eps: f32, d_out: &[f32], d_x: &mut [f32], d_weight: &mut [f32]) {
+    let scale = cpu::inverse_rms(x, eps);
+    let d_normed: Vec<_> = d_out.iter().zip(weight).map(|(d, weight)| d * weight).collect();
+    let along = cpu::dot(&d_normed, x) * scale * scale / x.len() as f32;
+    d_x.iter_mut().zip(d_normed.iter().zip(x)).for_each(|(d_x, (d, x))| *d_x += scale * (d - x * along));
+    d_weight.iter_mut().zip(d_out.iter().zip(x)).for_each(|(d_weight, (d, x))| *d_weight += d * x * scale);
+}
+
+impl Op for RmsNorm<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        self.x.expect("a norm's input", self.out.rows(), self.out.cols(), dtype)?;
+        self.weight.expect("a norm's weight", 1, self.x.cols(), Dtype::F32)?;
+        self.out.expect_like("a norm's output", self.x)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { x, weight, eps, out } = *self;
+        stream.threads(|| cpu::for_rows(out, |i, out| normalise(x.row(i), weight.row(0), eps, out)))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { x, weight, eps, out } = *self;
+        super::require_vectors(x.cols())?;
+        // SAFETY: the shapes were validated, and the module is compiled for their width.
+        unsafe { stream.launch(&module(x.cols()), "forward", Grid::line(x.rows(), THREADS), &[x, weight, out, &eps]) }
+    }
+}
+
+impl Op for RmsNormBackward<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        RmsNorm { x: self.x, weight: self.weight, eps: self.eps, out: self.d_out }.validate(dtype)?;
+        self.d_x.expect_like("the gradient of a norm's input", self.x)?;
+        self.d_weight.expect_like("the gradient of a norm's weight", self.weight)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { x, weight, eps, d_out, d_x, accumulate, d_weight } = *self;
+        stream.threads(|| {
+            cpu::for_rows_summing(d_x, d_weight, |i, d_x, d_weight| {
+                if !accumulate {
+                    d_x.fill(0.0);
+                }
+                normalise_backward(x.row(i), weight.row(0), eps, d_out.row(i), d_x, d_weight);
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { x, weight, eps, d_out, d_x, accumulate, d_weight } = *self;
+        super::require_vectors(x.cols())?;
+        let (grid, accumulate) = (super::resident(stream, x.rows(), 2, THREADS), usize::from(accumulate));
+        // SAFETY: the shapes were validated, and the module is compiled for their width.
+        unsafe {
+            stream.launch(&module(x.cols()), "backward", grid, &[x, weight, d_out, d_x, &accumulate, d_weight, &x.rows(), &eps])
+        }
+    }
+}
+
+fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
+    let forward = Case::new(format!("rms_norm {rows} x {cols}"), ROUNDED, move |lab| {
+        let (x, weight, out) = (lab.random(rows, cols)?, lab.random_as(1, cols, Dtype::F32, 2.0)?, lab.output(rows, cols)?);
+        lab.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out }, Work::moving(&[&x, &out]))?;
+        Ok(vec![out])
+    });
+    let backward = Case::new(format!("rms_norm backward {rows} x {cols}"), ROUNDED, move |lab| {
+        let (x, d_out, d_x) = (&lab.random(rows, cols)?, &lab.random(rows, cols)?, &lab.random(rows, cols)?);
+        let (weight, d_weight) = (&lab.random_as(1, cols, Dtype::F32, 2.0)?, &lab.random_as(1, cols, Dtype::F32, 9.0)?);
+        let op = RmsNormBackward { x, weight, eps: 0.1, d_out, d_x, accumulate, d_weight };
+        lab.measure(op, Work::moving(&[x, d_out, d_x, d_x]))?;
+        Ok(vec![d_x.clone(), d_weight.clone()])
+    });
+    [forward, backward]
+}
+
+pub(super) fn suite() -> Suite {
+    Suite {
+        checks: [cases(700, 576, true), cases(3, 5120, false)].into_iter().flatten().collect(),
+        benches: cases(8192, 4096, true).into(),
+        modules: vec![module(576), module(5120)],
+    }
+}

@@ -1,0 +1,83 @@
+// A row of the table holds ROTARY / 2 cosines, then as many sines. The precise sincosf keeps far positions right.
+extern "C" __global__ void table(Rows<const u32> positions, Rows<const float> frequencies, float scale, Rows<float> out,
+                                 i64 rows) {
+    GRID_LOOP(i, rows * (ROTARY / 2)) {
+        const i64 row = i / (ROTARY / 2), pair = i % (ROTARY / 2);
+        float sine, cosine;
+        sincosf(__fmul_rn(*positions[row], frequencies.first[pair]), &sine, &cosine);
+        out[row][pair] = cosine * scale;
+        out[row][pair + ROTARY / 2] = sine * scale;
+    }
+}
+
+#ifdef HEAD
+
+// Eight dimensions go to a lane, and a head to LANES neighbouring lanes.
+constexpr int LANES = HEAD / 8, HEADS_AT_ONCE = THREADS / LANES;
+
+// A lane's share of one token's rotation. Dimensions past ROTARY get the identity.
+struct Turn {
+    Eight cosine, sine;
+
+    INLINE Turn(const float* angles, int col, float direction) {
+        EACH(i) cosine[i] = 1.f, sine[i] = 0.f;
+        if (col >= ROTARY) return;
+        cosine = load(angles + col % (ROTARY / 2));
+        sine = load(angles + col % (ROTARY / 2) + ROTARY / 2);
+        EACH(i) sine[i] *= col < ROTARY / 2 ? -direction : direction;
+    }
+
+    INLINE Eight operator()(Eight x) const {
+        EACH(i) x[i] = x[i] * cosine[i] + __shfl_xor_sync(ALL_LANES, x[i], ROTARY / 16) * sine[i];
+        return x;
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> out, i64 heads, float eps) {
+    const int col = threadIdx.x % LANES * 8;
+    const Turn turn(angles[blockIdx.x], col, 1.f);
+    const Eight w = weight ? load(weight.first + col) : Eight{};
+    for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
+        const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
+        Eight v = head < heads ? load(x[blockIdx.x] + at) : Eight{};
+        if (weight) {
+            const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
+            EACH(i) v[i] *= scale * w[i];
+        }
+        v = turn(v);
+        if (head < heads) store(out[blockIdx.x] + at, v);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+backward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> gradient,
+         Rows<float> d_weight, i64 rows, i64 heads, float eps) {
+    __shared__ float shares[HEADS_AT_ONCE][HEAD];
+    const int col = threadIdx.x % LANES * 8;
+    const Eight w = load(weight.first + col);
+    Eight d_w = {};
+    for (i64 row = blockIdx.x; row < rows; row += gridDim.x) {
+        const Turn back(angles[row], col, -1.f);
+        for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
+            const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
+            const Eight v = head < heads ? load(x[row] + at) : Eight{};
+            Eight d = back(head < heads ? load(gradient[row] + at) : Eight{});
+            const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
+            if (head < heads) EACH(i) d_w[i] += d[i] * v[i] * scale;
+            EACH(i) d[i] *= w[i];
+            const float along = lanes_sum<LANES>(dot(d, v)) * scale * scale / HEAD;
+            EACH(i) d[i] = scale * (d[i] - v[i] * along);
+            if (head < heads) store(gradient[row] + at, d);
+        }
+    }
+    EACH(i) shares[threadIdx.x / LANES][col + i] = d_w[i];
+    __syncthreads();
+    for (int dim = threadIdx.x; dim < HEAD; dim += THREADS) {
+        float sum = 0.f;
+        for (int share = 0; share < HEADS_AT_ONCE; share++) sum += shares[share][dim];
+        atomicAdd(d_weight.first + dim, sum);
+    }
+}
+
+#endif

@@ -1,0 +1,118 @@
+//! A step's metrics, summed on the device so that they are reduced with the gradients and read once.
+
+use super::NO_ROW;
+use crate::cuda::{Grid, Module};
+use crate::harness::{Case, PRECISE, Suite};
+use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+
+/// The sums that [`Tally`] keeps, in the order of its tensor.
+#[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Totals {
+    /// Weight times loss, over the slots that count.
+    pub loss: f32,
+    /// Their weights.
+    pub weight: f32,
+    /// How many of them were right.
+    pub correct: f32,
+    /// How many there were.
+    pub counted: f32,
+    /// Each block's run of right slots from slot 1.
+    pub accepted: f32,
+    /// Blocks.
+    pub blocks: f32,
+    /// Rows of data.
+    pub rows: f32,
+    /// Their tokens.
+    pub tokens: f32,
+}
+
+impl Totals {
+    /// The number of sums.
+    pub const WIDTH: usize = size_of::<Self>() / size_of::<f32>();
+
+    /// The element of a tensor of totals that holds [`Totals::weight`].
+    pub fn weight_in(totals: &Tensor) -> Tensor {
+        let index = std::mem::offset_of!(Self, weight) / size_of::<f32>();
+        totals.slice_cols(index..index + 1)
+    }
+}
+
+/// Adds a micro-batch to the [`Totals`].
+#[derive(Clone, Copy)]
+pub struct Tally<'a> {
+    /// From [`CrossEntropy`](super::CrossEntropy), for the slots that count.
+    pub outcomes: &'a Tensor,
+    /// Those slots' weights.
+    pub weights: &'a Tensor,
+    /// For every slot its row in `outcomes`, or [`NO_ROW`].
+    pub ranks: &'a Tensor,
+    /// Slots in a block.
+    pub block_size: usize,
+    /// Rows of data in the micro-batch.
+    pub rows: usize,
+    /// Their tokens.
+    pub tokens: usize,
+    /// One f32 row of [`Totals::WIDTH`].
+    pub totals: &'a Tensor,
+}
+
+fn module() -> Module {
+    Module::new("tally", include_str!("tally.cu"))
+}
+
+impl Op for Tally<'_> {
+    fn validate(&self, _: Dtype) -> Result<()> {
+        self.outcomes.expect("the slots' outcomes", self.weights.rows(), 2, Dtype::F32)?;
+        self.weights.expect("the slots' weights", self.outcomes.rows(), 1, Dtype::F32)?;
+        self.ranks.expect("the slots' ranks", self.ranks.rows().next_multiple_of(self.block_size), 1, Dtype::U32)?;
+        self.totals.expect("the totals", 1, Totals::WIDTH, Dtype::F32)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { outcomes, weights, ranks, block_size, rows, tokens, totals } = *self;
+        stream.threads(|| {
+            let sum = |term: &dyn Fn(&[f32], f32) -> f32| {
+                (0..outcomes.rows()).map(|i| f64::from(term(outcomes.row(i), weights.row(i)[0]))).sum::<f64>() as f32
+            };
+            let is_right = |slot: &usize| {
+                let rank = ranks.row::<u32>(*slot)[0];
+                rank != NO_ROW && outcomes.row::<f32>(rank as usize)[1] != 0.0
+            };
+            let starts = (0..ranks.rows()).step_by(block_size);
+            let sums = Totals {
+                loss: sum(&|outcome, weight| weight * outcome[0]),
+                weight: sum(&|_, weight| weight),
+                correct: sum(&|outcome, _| outcome[1]),
+                counted: outcomes.rows() as f32,
+                blocks: starts.len() as f32,
+                accepted: starts.flat_map(|start| (start + 1..start + block_size).take_while(is_right)).count() as f32,
+                rows: rows as f32,
+                tokens: tokens as f32,
+            };
+            cpu::for_rows(totals, |_, totals| cpu::add_scaled(totals, 1.0, bytemuck::cast_slice(&[sums])));
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { outcomes, weights, ranks, block_size, rows, tokens, totals } = *self;
+        let (counted, blocks, rows, tokens) = (outcomes.rows(), ranks.rows() / block_size, rows as f32, tokens as f32);
+        let args: [&dyn crate::cuda::Argument; _] = [outcomes, &counted, weights, ranks, &blocks, &block_size, &rows, &tokens, totals];
+        // SAFETY: the shapes were validated, and the kernel checks each rank.
+        unsafe { stream.launch(&module(), "tally", Grid::line(1, 1024), &args) }
+    }
+}
+
+pub(super) fn suite() -> Suite {
+    let sums = Case::new("tally", PRECISE, |lab| {
+        let outcomes: Vec<_> = (0..3000).flat_map(|i| [(i % 13) as f32, f32::from(i % 5 != 0)]).collect();
+        let mut counted = 0..3000;
+        let ranks = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
+        let ranks = &lab.column(ranks.map(|rank| rank.unwrap_or(NO_ROW as usize)))?;
+        let (outcomes, weights) = (&lab.stream.tensor(3000, 2, &outcomes)?, &lab.random_as(3000, 1, Dtype::F32, 1.0)?);
+        let totals = &lab.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
+        lab.stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 3, tokens: 900, totals })?;
+        Ok((0..Totals::WIDTH).map(|i| totals.slice_cols(i..i + 1)).collect())
+    });
+    Suite { checks: vec![sums], benches: vec![], modules: vec![module()] }
+}

@@ -1,0 +1,68 @@
+//! What the nodes on one physical memory share: frozen tensors, and the plan of who holds how much.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use parking_lot::Mutex;
+
+use crate::{Error, Result, Tensor};
+
+pub(crate) struct Store {
+    /// Bytes that were free when the device was opened.
+    free: u64,
+    frozen: Mutex<HashMap<String, Arc<Mutex<Option<Tensor>>>>>,
+    planned_frozen: Mutex<HashSet<String>>,
+    plan: Mutex<BTreeMap<String, u64>>,
+}
+
+impl Store {
+    pub(crate) fn new(free: u64) -> Arc<Self> {
+        Arc::new(Self { free, frozen: Mutex::default(), planned_frozen: Mutex::default(), plan: Mutex::default() })
+    }
+
+    /// The tensor under `key`, made by the first caller while others wait for it.
+    pub(crate) fn frozen<E>(&self, key: String, make: impl FnOnce() -> Result<Tensor, E>) -> Result<Tensor, E> {
+        let entry = self.frozen.lock().entry(key).or_default().clone();
+        let mut entry = entry.lock();
+        Ok(match &*entry {
+            Some(tensor) => tensor.clone(),
+            None => entry.insert(make()?).clone(),
+        })
+    }
+
+    pub(crate) fn reserve(&self, purpose: &str, bytes: usize) {
+        *self.plan.lock().entry(purpose.to_owned()).or_default() += bytes as u64;
+    }
+
+    /// Reserves a frozen tensor once, however many nodes borrow it.
+    pub(crate) fn reserve_frozen(&self, key: String, bytes: usize) {
+        if self.planned_frozen.lock().insert(key) {
+            self.reserve("frozen weights", bytes);
+        }
+    }
+
+    pub(crate) fn plan(&self) -> BTreeMap<String, u64> {
+        self.plan.lock().clone()
+    }
+
+    pub(crate) fn check_fit(&self, device: String) -> Result<()> {
+        let plan = self.plan();
+        let needed = plan.values().sum();
+        if needed <= self.free {
+            return Ok(());
+        }
+        let purposes: Vec<_> = plan.iter().map(|(purpose, &bytes)| format!("{purpose}: {}", ByteSize(bytes))).collect();
+        Err(Error::DoesNotFit { device, needed, free: self.free, purposes: purposes.join(", ") })
+    }
+}
+
+/// Host memory that can be had without swapping; unlimited where the system does not say.
+pub(crate) fn free_host_memory() -> u64 {
+    let available = || {
+        let text = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
+        Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+    };
+    available().unwrap_or(u64::MAX)
+}

@@ -1,0 +1,225 @@
+//! An ordered queue of work on one device.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rayon::prelude::*;
+
+use crate::cuda::{Argument, Grid, Module, Queue};
+use crate::device::Backend;
+use crate::memory::Block;
+use crate::tuner::Tunable;
+use crate::{Device, Dtype, Error, Result, Tensor};
+
+/// A fused operation, written once for each back end. Its fields are its arguments.
+pub trait Op {
+    /// Refuses arguments that do not fit together. `dtype` is the device's activation type.
+    fn validate(&self, dtype: Dtype) -> Result<()>;
+
+    /// The CPU twin, which touches memory only inside [`Stream::threads`].
+    fn cpu(&self, stream: &Stream) -> Result<()>;
+
+    /// Launches the CUDA kernels.
+    fn cuda(&self, stream: &Stream) -> Result<()>;
+}
+
+type Tuning = Box<dyn Fn(&Stream) -> Result<()> + Send>;
+
+/// What a rehearsal has met so far.
+#[derive(Default)]
+struct Agenda {
+    modules: HashSet<Module>,
+    keys: HashSet<(&'static str, String)>,
+    tunings: Vec<Tuning>,
+}
+
+/// Makes tuned kernels take one candidate, so that each can be checked.
+pub(crate) struct Forced {
+    pub(crate) index: usize,
+    /// The longest list of candidates met.
+    pub(crate) available: usize,
+}
+
+/// Work given to a stream runs in order: at once on a CPU, and later on a GPU.
+pub struct Stream {
+    device: Device,
+    pub(crate) queue: Option<Queue>,
+    rehearsal: Option<(String, Mutex<Agenda>)>,
+    pub(crate) forced: Mutex<Option<Forced>>,
+    /// Set during a tuning, whose memory is freed in stream order, since a plain free waits for the whole card.
+    pub(crate) scratch: AtomicBool,
+}
+
+impl Stream {
+    pub(crate) fn new(device: Device, rehearsal: Option<String>) -> Result<Self> {
+        let queue = device.card().filter(|_| rehearsal.is_none()).map(Queue::new).transpose()?;
+        let rehearsal = rehearsal.map(|purpose| (purpose, Mutex::default()));
+        Ok(Self { device, queue, rehearsal, forced: Mutex::default(), scratch: AtomicBool::new(false) })
+    }
+
+    /// The device that the work runs on.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The device's activation type.
+    pub fn dtype(&self) -> Dtype {
+        self.device.dtype()
+    }
+
+    /// Whether this stream came from [`Device::rehearsal`].
+    pub fn is_rehearsal(&self) -> bool {
+        self.rehearsal.is_some()
+    }
+
+    /// Runs an operation.
+    pub fn run(&self, op: impl Op) -> Result<()> {
+        op.validate(self.dtype())?;
+        if self.device.is_gpu() { op.cuda(self) } else { op.cpu(self) }
+    }
+
+    /// A matrix of zeros.
+    pub fn alloc(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+        Ok(Tensor::over(self.block(dtype.bytes(rows, cols))?, 0, rows, cols, dtype))
+    }
+
+    pub(crate) fn block(&self, bytes: usize) -> Result<Arc<Block>> {
+        if let Some((purpose, _)) = &self.rehearsal {
+            self.device.reserve(purpose, bytes);
+            return Ok(Block::phantom(bytes));
+        }
+        match &self.queue {
+            Some(queue) => queue.zeros(bytes, self.scratch.load(Ordering::Relaxed)),
+            None => Block::host(bytes),
+        }
+    }
+
+    /// Borrows a tensor that nobody writes from the device's store. Only the first caller's `fill` runs.
+    pub fn frozen<E: From<Error>>(
+        &self,
+        key: &str,
+        (rows, cols): (usize, usize),
+        dtype: Dtype,
+        fill: impl FnOnce(&Tensor) -> Result<(), E>,
+    ) -> Result<Tensor, E> {
+        let (store, key, bytes) = (&self.device.0.store, format!("{key} {dtype:?}"), dtype.bytes(rows, cols));
+        if self.is_rehearsal() {
+            store.reserve_frozen(key, bytes);
+            let tensor = Tensor::over(Block::phantom(bytes), 0, rows, cols, dtype);
+            fill(&tensor)?;
+            return Ok(tensor);
+        }
+        store.frozen(key, || {
+            let tensor = self.alloc(rows, cols, dtype)?;
+            fill(&tensor)?;
+            self.synchronize()?;
+            Ok(tensor)
+        })
+    }
+
+    /// Runs `work` where rayon means this CPU device's threads. A rehearsal skips it.
+    pub fn threads(&self, work: impl FnOnce() + Send) -> Result<()> {
+        match &self.device.0.backend {
+            _ if self.is_rehearsal() => {}
+            Backend::Cpu(threads) => threads.install(work),
+            Backend::Cuda(_) => return Err(Error::Unsupported("a CPU kernel cannot run on a GPU's stream".into())),
+        }
+        Ok(())
+    }
+
+    /// Launches the kernel `function` of a CUDA module.
+    ///
+    /// # Safety
+    /// The arguments must match the kernel's parameters, and the kernel must stay inside the tensors it is given.
+    pub unsafe fn launch(
+        &self,
+        module: &Module,
+        function: &'static str,
+        grid: Grid,
+        args: &[&dyn Argument],
+    ) -> Result<()> {
+        if let Some((_, agenda)) = &self.rehearsal {
+            agenda.lock().modules.insert(module.clone());
+            return Ok(());
+        }
+        let queue = self.gpu()?;
+        let function = queue.card().function(module, function, self.device.0.tuner.cache())?;
+        // SAFETY: passed on to the caller.
+        unsafe { queue.launch(function, grid, args) }
+    }
+
+    pub(crate) fn gpu(&self) -> Result<&Queue> {
+        self.queue.as_ref().ok_or_else(|| Error::Unsupported("a CUDA kernel needs a GPU's stream".into()))
+    }
+
+    /// The fastest candidate of a kernel for these sizes, tuned on first use. A rehearsal notes the kernel for
+    /// [`Stream::warm_up`], with every smaller size, and gets `None`.
+    pub fn choose<T: Tunable>(&self, kernel: T) -> Result<Option<T::Candidate>> {
+        if let Some((_, agenda)) = &self.rehearsal {
+            let mut agenda = agenda.lock();
+            for kernel in std::iter::successors(Some(kernel), T::smaller) {
+                if agenda.keys.insert((T::KERNEL, kernel.key())) {
+                    agenda.modules.extend(self.device.0.tuner.modules(&kernel, &self.device));
+                    agenda
+                        .tunings
+                        .push(Box::new(move |stream| stream.device.0.tuner.choose(&kernel, stream).map(drop)));
+                }
+            }
+            return Ok(None);
+        }
+        if let Some(forced) = &mut *self.forced.lock() {
+            let candidates = kernel.candidates(&self.device)?;
+            forced.available = forced.available.max(candidates.len());
+            return Ok(candidates.get(forced.index % candidates.len().max(1)).cloned());
+        }
+        self.device.0.tuner.choose(&kernel, self).map(Some)
+    }
+
+    /// Loads every module and tunes every kernel that this rehearsal met, reporting (done, total) as it goes.
+    pub fn warm_up(&self, progress: &dyn Fn(usize, usize)) -> Result<()> {
+        let Some((_, agenda)) = &self.rehearsal else { return Ok(()) };
+        let Agenda { modules, tunings, .. } = std::mem::take(&mut *agenda.lock());
+        if let Some(card) = self.device.card() {
+            modules.par_iter().try_for_each(|module| card.load(module, self.device.0.tuner.cache()).map(drop))?;
+        }
+        let stream = self.device.stream()?;
+        for (done, tuning) in tunings.iter().enumerate() {
+            tuning(&stream)?;
+            progress(done + 1, tunings.len());
+        }
+        stream.synchronize()
+    }
+
+    /// Waits until all work given so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.queue.as_ref().map_or(Ok(()), Queue::synchronize)
+    }
+
+    /// Keeps a tensor alive until the work given up to the next [`Stream::pace`] is done.
+    pub fn hold(&self, tensor: &Tensor) {
+        if let Some(queue) = &self.queue {
+            queue.hold(tensor.clone());
+        }
+    }
+
+    /// Ends a batch of work, and holds the caller back while the GPU has more than two batches before it. The GPU
+    /// never runs dry over this, and the memory that the batches hold stays bounded.
+    pub fn pace(&self) -> Result<()> {
+        self.queue.as_ref().map_or(Ok(()), Queue::pace)
+    }
+
+    /// How long the device takes for `work`.
+    pub fn time(&self, work: impl FnOnce() -> Result<()>) -> Result<Duration> {
+        let Some(queue) = &self.queue else {
+            let start = Instant::now();
+            work()?;
+            return Ok(start.elapsed());
+        };
+        let start = queue.timestamp()?;
+        work()?;
+        queue.timestamp()?.since(&start)
+    }
+}

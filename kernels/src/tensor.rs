@@ -1,0 +1,192 @@
+//! Matrices in a device's memory.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::memory::{Block, Place};
+use crate::{Error, Result};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Dtype {
+    /// 32-bit float.
+    F32,
+    /// Brain float, the activations' type on a GPU.
+    Bf16,
+    /// Token ids, positions and indices.
+    U32,
+}
+
+impl Dtype {
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        if self == Self::Bf16 { 2 } else { 4 }
+    }
+
+    /// Elements from one row to the next. The matrix units load bf16 rows 16 bytes at a time.
+    pub(crate) fn stride(self, cols: usize) -> usize {
+        if self == Self::Bf16 { cols.next_multiple_of(8) } else { cols }
+    }
+
+    /// Bytes that a matrix of this type takes.
+    pub fn bytes(self, rows: usize, cols: usize) -> usize {
+        rows * self.stride(cols) * self.size()
+    }
+}
+
+/// A Rust type that a tensor can hold.
+pub trait Element: bytemuck::Pod + Send + Sync {
+    /// The matching tensor type.
+    const DTYPE: Dtype;
+}
+
+impl Element for f32 {
+    const DTYPE: Dtype = Dtype::F32;
+}
+
+impl Element for half::bf16 {
+    const DTYPE: Dtype = Dtype::Bf16;
+}
+
+impl Element for u32 {
+    const DTYPE: Dtype = Dtype::U32;
+}
+
+/// A row-major view of device memory. Clones and slices share that memory, which lives as long as any of them.
+///
+/// As on a GPU, order comes from the stream: a tensor is written by one stream at a time, and another stream reads it
+/// only after it was handed over in a [`Parcel`](crate::Parcel) or the writer was synchronised.
+#[derive(Clone)]
+pub struct Tensor {
+    block: Arc<Block>,
+    offset: usize,
+    rows: usize,
+    cols: usize,
+    stride: usize,
+    dtype: Dtype,
+}
+
+impl Tensor {
+    /// A matrix that starts `offset` bytes into `block`.
+    pub(crate) fn over(block: Arc<Block>, offset: usize, rows: usize, cols: usize, dtype: Dtype) -> Self {
+        assert!(offset + dtype.bytes(rows, cols) <= block.bytes, "a tensor must lie inside its block");
+        Self { block, offset, rows, cols, stride: dtype.stride(cols), dtype }
+    }
+
+    /// The number of rows.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    /// The number of columns.
+    pub fn cols(&self) -> usize {
+        self.cols
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// The number of elements.
+    pub fn count(&self) -> usize {
+        self.rows * self.cols
+    }
+
+    /// The bytes that the elements take.
+    pub fn bytes(&self) -> usize {
+        self.count() * self.dtype.size()
+    }
+
+    /// A range of the rows. Panics outside the tensor, as a slice does.
+    pub fn slice_rows(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.rows, "rows {range:?} of {self:?}");
+        Self { offset: self.offset + range.start * self.pitch(), rows: range.len(), ..self.clone() }
+    }
+
+    /// A range of the columns. Panics outside the tensor, as a slice does.
+    pub fn slice_cols(&self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.cols, "columns {range:?} of {self:?}");
+        Self { offset: self.offset + range.start * self.dtype.size(), cols: range.len(), ..self.clone() }
+    }
+
+    /// The columns cut into consecutive parts of the given widths.
+    pub fn split<const N: usize>(&self, widths: [usize; N]) -> [Self; N] {
+        let mut end = 0;
+        widths.map(|width| {
+            end += width;
+            self.slice_cols(end - width..end)
+        })
+    }
+
+    /// The same elements in another shape. Panics unless they are contiguous and as many.
+    pub fn reshape(&self, rows: usize, cols: usize) -> Self {
+        assert!(self.is_contiguous() && rows * cols == self.count(), "{self:?} as {rows} x {cols}");
+        Self { rows, cols, stride: cols, ..self.clone() }
+    }
+
+    /// Refuses a tensor of another shape or type, naming it.
+    pub fn expect(&self, name: &'static str, rows: usize, cols: usize, dtype: Dtype) -> Result<()> {
+        if (self.rows, self.cols, self.dtype) == (rows, cols, dtype) {
+            return Ok(());
+        }
+        Err(Error::Shape { name, expected: format!("{rows} x {cols} {dtype:?}"), found: format!("{self:?}") })
+    }
+
+    /// Refuses a tensor whose shape or type is not that of `other`.
+    pub fn expect_like(&self, name: &'static str, other: &Self) -> Result<()> {
+        self.expect(name, other.rows, other.cols, other.dtype)
+    }
+
+    pub(crate) fn is_contiguous(&self) -> bool {
+        self.stride == self.cols || self.rows <= 1
+    }
+
+    pub(crate) fn stride(&self) -> usize {
+        self.stride
+    }
+
+    /// Bytes from one row to the next.
+    pub(crate) fn pitch(&self) -> usize {
+        self.stride * self.dtype.size()
+    }
+
+    pub(crate) fn place(&self) -> Place {
+        self.block.place
+    }
+
+    pub(crate) fn address(&self) -> usize {
+        self.block.address + self.offset
+    }
+
+    /// The first element, which must be a `T` in host memory.
+    pub(crate) fn host<T: Element>(&self) -> *mut T {
+        assert!(self.place().is_host() && self.dtype == T::DTYPE, "the CPU cannot use {self:?} as {:?}", T::DTYPE);
+        self.address() as *mut T
+    }
+
+    /// One row of a tensor in host memory.
+    pub(crate) fn row<T: Element>(&self, index: usize) -> &[T] {
+        assert!(index < self.rows);
+        // SAFETY: the row lies in the block, which `self` keeps alive; no operation writes what it reads this way.
+        unsafe { std::slice::from_raw_parts(self.host::<T>().add(index * self.stride), self.cols) }
+    }
+
+    /// One row of a tensor in host memory, for writing.
+    ///
+    /// # Safety
+    /// Nothing else may refer to the row while the slice lives.
+    #[allow(clippy::mut_from_ref)]
+    pub(crate) unsafe fn row_mut<T: Element>(&self, index: usize) -> &mut [T] {
+        assert!(index < self.rows);
+        // SAFETY: the row lies in the block, which `self` keeps alive; the caller has it alone.
+        unsafe { std::slice::from_raw_parts_mut(self.host::<T>().add(index * self.stride), self.cols) }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} x {} {:?} in {}", self.rows, self.cols, self.dtype, self.place())
+    }
+}

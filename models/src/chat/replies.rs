@@ -1,0 +1,130 @@
+//! Finds the text that the model would generate in a rendered chat.
+//!
+//! Comparing the renderings of ever longer chats does not work, because templates rewrite earlier turns (they drop old
+//! reasoning), and it costs the square of the turns. Instead the chat is rendered once more with a flag at each end of
+//! every message that is not the assistant's. Between two such messages lies the template's header, then the reply up
+//! to the last end-of-turn token. Nothing that a user wrote can pose as either.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::ops::Range;
+
+use serde_json::Value;
+
+use super::Template;
+use crate::{Error, Result};
+
+/// Noncharacters, which Unicode keeps for a program's own use. A flag is a number between them.
+const OPEN: char = '\u{fdd0}';
+const CLOSE: char = '\u{fdd1}';
+
+/// What finding replies takes from the tokenizer.
+pub(super) struct Vocabulary<'a> {
+    /// The texts of the tokens that end a turn.
+    pub(super) terminators: &'a [String],
+    /// The bytes of a text at which its tokens start.
+    pub(super) token_starts: &'a dyn Fn(&str) -> Result<Vec<usize>>,
+}
+
+fn is_reply(message: &Value) -> bool {
+    message["role"] == "assistant"
+}
+
+/// Puts flags `2i` and `2i + 1` into message `i`, and returns the text after the second. They go inside white space
+/// and inside an enclosing tag, since templates trim messages and test them for `<tool_response>`.
+fn flag(message: &mut Value, index: usize) -> String {
+    let text = message["content"].as_str().unwrap_or_default().to_owned();
+    let mut inner = text.trim();
+    if let Some(tagged) = inner.strip_prefix("<tool_response>").and_then(|rest| rest.strip_suffix("</tool_response>")) {
+        inner = tagged;
+    }
+    let start = inner.as_ptr() as usize - text.as_ptr() as usize;
+    let (before, after) = (&text[..start], &text[start + inner.len()..]);
+    message["content"] =
+        format!("{before}{OPEN}{}{CLOSE}{inner}{OPEN}{}{CLOSE}{after}", 2 * index, 2 * index + 1).into();
+    after.into()
+}
+
+/// The text without its flags, and where each stood.
+fn strip(flagged: &str) -> (String, HashMap<usize, usize>) {
+    let mut pieces = flagged.split(OPEN);
+    let (mut text, mut places) = (pieces.next().unwrap_or_default().to_owned(), HashMap::new());
+    for piece in pieces {
+        let (number, rest) = piece.split_once(CLOSE).unwrap_or(("", piece));
+        places.extend(number.parse().ok().map(|number| (number, text.len())));
+        text += rest;
+    }
+    (text, places)
+}
+
+/// The byte ranges of `text`, the rendering of `messages`, that are supervised.
+pub(super) fn find(
+    text: &str,
+    messages: &[Value],
+    tools: &Value,
+    template: &Template,
+    vocabulary: &Vocabulary<'_>,
+) -> Result<Vec<Range<usize>>> {
+    let lost =
+        || Error::Row("its replies cannot be told from the rest of the template's text; is a message empty?".into());
+    let mut flagged = messages.to_vec();
+    let tails: Vec<_> =
+        flagged.iter_mut().enumerate().map(|(i, m)| if is_reply(m) { String::new() } else { flag(m, i) }).collect();
+    let (stripped, places) = strip(&template.render(&flagged, tools, false)?);
+    if stripped != text {
+        return Err(lost());
+    }
+    let (mut replies, mut headers, mut next) = (Vec::new(), HashMap::new(), 0);
+    for run in messages.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
+        let (first, end) = (next, next + run.len());
+        next = end;
+        if !is_reply(&run[0]) {
+            continue;
+        }
+        let before = first.checked_sub(1);
+        let place =
+            |places: &HashMap<_, usize>| before.map_or(Some(0), |i| places.get(&(2 * i + 1)).copied()).ok_or_else(lost);
+        // All that the template writes between the message before and a reply. It depends on that message's role.
+        let header: &String = match headers.entry(before.map(|i| (messages[i]["role"].as_str(), &tails[i]))) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(entry) => {
+                let (prompt, places) = strip(&template.render(&flagged[..first], tools, true)?);
+                entry.insert(prompt[place(&places)?..].to_owned())
+            }
+        };
+        let from = place(&places)?;
+        let until = (end..messages.len()).find_map(|i| places.get(&(2 * i)).copied().filter(|&place| place > from));
+        let mut start = from + shared_tokens(header, &text[from..], vocabulary)?;
+        let region = text.get(start..until.unwrap_or(text.len())).ok_or_else(lost)?;
+        let ends = vocabulary
+            .terminators
+            .iter()
+            .flat_map(|end| region.match_indices(end).map(|(at, end)| start + at + end.len()));
+        let mut ends: Vec<_> = ends.collect();
+        ends.sort_unstable();
+        let last = ends.pop().unwrap_or(start + region.len());
+        // Replies that follow each other have a separator and a header between them.
+        let closed = vocabulary
+            .terminators
+            .iter()
+            .filter_map(|end| header.split_once(end))
+            .map(|(_, rest)| rest)
+            .max_by_key(|rest| rest.len());
+        for end in ends.into_iter().rev().take(run.len() - 1).rev() {
+            replies.push(start..end);
+            start = end + closed.map_or(Ok(0), |header| shared_tokens(header, &text[end..], vocabulary))?;
+        }
+        replies.push(start..last);
+    }
+    Ok(replies)
+}
+
+/// How many bytes of whole tokens of `header` start `text`. A header may go on to open a reasoning block that an
+/// earlier turn does not have.
+fn shared_tokens(header: &str, text: &str, vocabulary: &Vocabulary<'_>) -> Result<usize> {
+    if text.starts_with(header) {
+        return Ok(header.len());
+    }
+    let shared = header.bytes().zip(text.bytes()).take_while(|(a, b)| a == b).count();
+    Ok((vocabulary.token_starts)(header)?.into_iter().filter(|&start| start <= shared).max().unwrap_or(0))
+}

@@ -1,0 +1,132 @@
+//! Anchors, and the blocks that they start.
+
+use std::ops::Range;
+
+use dflash_kernels::ops::Span;
+use rand::SeedableRng;
+use rand::seq::SliceRandom;
+use rand_chacha::ChaCha8Rng;
+
+/// The positions that can be anchors: those supervised together with the next.
+pub fn can_anchor(mask: &[bool]) -> impl Iterator<Item = usize> {
+    mask.windows(2).enumerate().filter(|(_, pair)| pair[0] && pair[1]).map(|(position, _)| position)
+}
+
+/// Up to `most` anchors in ascending order, drawn from the seed, the epoch and the row's number alone.
+pub fn draw_anchors(mask: &[bool], most: usize, [seed, epoch, row]: [u64; 3]) -> Vec<usize> {
+    let mut random = ChaCha8Rng::from_seed(bytemuck::cast([seed, epoch, row, 1].map(u64::to_le)));
+    let mut possible: Vec<_> = can_anchor(mask).collect();
+    let mut anchors = possible.partial_shuffle(&mut random, most).0.to_vec();
+    anchors.sort_unstable();
+    anchors
+}
+
+/// A row with the anchors drawn for it.
+pub struct AnchoredRow<'a> {
+    /// Its tokens.
+    pub ids: &'a [u32],
+    /// Which of them are supervised.
+    pub mask: &'a [bool],
+    /// In ascending order.
+    pub anchors: Vec<usize>,
+}
+
+#[derive(Clone, Debug)]
+struct Block {
+    /// Where its row starts in the pass's context.
+    row_start: usize,
+    anchor: usize,
+    token: u32,
+}
+
+/// The blocks that go through the drafter together.
+#[derive(Clone, Debug)]
+pub struct Pass {
+    /// The rows of the micro-batch's features that they need.
+    pub context: Range<usize>,
+    /// The slots that count, numbered over all blocks.
+    pub counted: Vec<u32>,
+    /// The token that each of those should predict.
+    pub labels: Vec<u32>,
+    /// The rows of data, and their tokens, that this pass answers for in the metrics.
+    pub(super) data: (usize, usize),
+    pub(super) block_size: usize,
+    /// Of the context's tokens, then of all slots.
+    pub(super) positions: Vec<u32>,
+    blocks: Vec<Block>,
+}
+
+impl Pass {
+    /// Cuts a micro-batch's blocks into the fewest equal passes of at most `most_blocks`. So the drafter's memory is
+    /// bounded whatever the anchors; a row that is cut has its context projected twice.
+    pub fn lay_out(rows: &[AnchoredRow<'_>], block_size: usize, most_blocks: usize) -> Vec<Self> {
+        let positions: Vec<u32> = rows.iter().flat_map(|row| 0..row.ids.len() as u32).collect();
+        let (mut all, mut start) = (Vec::new(), 0);
+        for row in rows {
+            all.extend(row.anchors.iter().map(|&anchor| (row, start, anchor)));
+            start += row.ids.len();
+        }
+        let size = all.len().div_ceil(all.len().div_ceil(most_blocks).max(1)).max(1);
+        let mut data = (rows.len(), positions.len());
+        let pass = |blocks: &[(&AnchoredRow<'_>, usize, usize)]| {
+            let (first, last) = (blocks[0], blocks[blocks.len() - 1]);
+            let mut pass = Self::empty(first.1..last.1 + last.2 + 1, block_size);
+            pass.data = std::mem::take(&mut data);
+            pass.positions = positions[pass.context.clone()].to_vec();
+            blocks.iter().for_each(|&(row, start, anchor)| pass.push(row, start - first.1, anchor));
+            pass
+        };
+        all.chunks(size).map(pass).collect()
+    }
+
+    /// A pass that takes as much memory as any within these limits.
+    pub(super) fn largest(tokens: usize, blocks: usize, block_size: usize) -> Self {
+        let row = AnchoredRow { ids: &[0; 32], mask: &[true; 32], anchors: Vec::new() };
+        let mut pass = Self { positions: vec![0; tokens], ..Self::empty(0..tokens, block_size) };
+        (0..blocks).for_each(|_| pass.push(&row, 0, 0));
+        pass
+    }
+
+    fn empty(context: Range<usize>, block_size: usize) -> Self {
+        Self { context, counted: vec![], labels: vec![], data: (0, 0), block_size, positions: vec![], blocks: vec![] }
+    }
+
+    fn push(&mut self, row: &AnchoredRow<'_>, row_start: usize, anchor: usize) {
+        for slot in (1..self.block_size).filter(|slot| row.mask.get(anchor + slot) == Some(&true)) {
+            self.counted.push((self.slots() + slot) as u32);
+            self.labels.push(row.ids[anchor + slot]);
+        }
+        self.positions.extend((anchor..anchor + self.block_size).map(|position| position as u32));
+        self.blocks.push(Block { row_start, anchor, token: row.ids[anchor] });
+    }
+
+    /// The number of slots.
+    pub fn slots(&self) -> usize {
+        self.blocks.len() * self.block_size
+    }
+
+    /// The memory that the layout takes.
+    pub fn bytes(&self) -> usize {
+        4 * (self.positions.len() + 2 * self.counted.len()) + size_of_val(&self.blocks[..])
+    }
+
+    /// Each slot's input token.
+    pub(super) fn tokens(&self, mask_token: u32) -> Vec<u32> {
+        let masks = std::iter::repeat_n(mask_token, self.block_size - 1);
+        self.blocks.iter().flat_map(|block| std::iter::once(block.token).chain(masks.clone())).collect()
+    }
+
+    /// What each slot sees, among keys that are the context's tokens followed by all slots.
+    pub(super) fn spans(&self, window: Option<usize>, causal: bool) -> Vec<Span> {
+        let starts = (self.context.len()..).step_by(self.block_size);
+        let of_block = |(block, own): (&Block, usize)| {
+            let Block { row_start, anchor, .. } = *block;
+            (0..self.block_size).map(move |slot| Span {
+                context: row_start + window.map_or(0, |window| (anchor + slot + 1).saturating_sub(window))
+                    ..row_start + anchor,
+                block: own..own + if causal { slot + 1 } else { self.block_size },
+            })
+        };
+        self.blocks.iter().zip(starts).flat_map(of_block).collect()
+    }
+}

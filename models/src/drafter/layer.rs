@@ -1,0 +1,199 @@
+//! One layer of the drafter, forward beside backward.
+//!
+//! Tensors with a row per key hold the context's tokens first and then the slots.
+
+use dflash_kernels::ops::{
+    Attention, AttentionBackward, Gather, Matmul, RmsNorm, RmsNormBackward, Rotary, RotaryBackward, SwiGlu,
+    SwiGluBackward, Visibility,
+};
+use dflash_kernels::{Arena, Dtype, Stream, Tensor};
+
+use super::parameters::LayerTensors;
+use crate::Result;
+use crate::target::Shape;
+
+/// The slots that count. After the last attention nothing reads the others, so they are dropped there.
+pub(super) struct Counted {
+    /// Their numbers.
+    pub(super) slots: Tensor,
+    /// For each slot its place among them, if it has one.
+    pub(super) ranks: Tensor,
+}
+
+/// A layer with all that it works on in one pass.
+pub(super) struct Layer<'a> {
+    pub(super) weights: &'a LayerTensors,
+    pub(super) shape: &'a Shape,
+    /// `hidden_norm(fc(features))`.
+    pub(super) context: &'a Tensor,
+    pub(super) angles: &'a Tensor,
+    pub(super) visibility: &'a Visibility,
+    /// Set for the last layer.
+    pub(super) counted: Option<&'a Counted>,
+    pub(super) stream: &'a Stream,
+    pub(super) arena: &'a Arena,
+}
+
+/// What the backward pass needs of the forward pass.
+pub(super) struct Saved {
+    x: Tensor,
+    normed: Tensor,
+    /// Queries, keys and values as projected.
+    projected: Tensor,
+    /// Queries and keys after their norms and the rotary embedding.
+    turned: [Tensor; 2],
+    attended: Tensor,
+    log_sums: Tensor,
+    /// `attended` at the slots that go on.
+    kept: Tensor,
+    between: Tensor,
+    mlp_normed: Tensor,
+    gate_up: Tensor,
+    activation: Tensor,
+}
+
+/// A tensor of queries, keys and values with a row per key, in the parts that the layer works on.
+struct Parts {
+    /// The slots' queries, keys and values.
+    of_slots: Tensor,
+    /// The context's keys and values. It has no queries.
+    of_context: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+}
+
+impl Layer<'_> {
+    /// Returns the slots after the layer.
+    pub(super) fn forward(&self, x: Tensor) -> Result<(Tensor, Saved)> {
+        let Self { weights: w, stream, arena, .. } = *self;
+        let (Shape { hidden, intermediate, head_dim, heads, kv_heads, eps, .. }, (wide, narrow)) =
+            (*self.shape, self.shape.attention_widths());
+        let (slots, keys) = (x.rows(), self.angles.rows());
+
+        let normed = arena.take(slots, hidden)?;
+        stream.run(RmsNorm { x: &x, weight: &w.input_norm, eps, out: &normed })?;
+        let projected = arena.take(keys, wide + 2 * narrow)?;
+        let parts = self.parts(&projected);
+        stream.run(Matmul::linear(&normed, &w.qkv, &parts.of_slots))?;
+        stream.run(Matmul::linear(self.context, &self.key_value_rows(&w.qkv), &parts.of_context))?;
+        let turned = [arena.take(slots, wide)?, arena.take(keys, narrow)?];
+        for ((x, weight), out) in [(&parts.q, &w.q_norm), (&parts.k, &w.k_norm)].into_iter().zip(&turned) {
+            stream.run(Rotary { x, head_dim, weight: Some(weight), eps, angles: &self.angles_of(x), out })?;
+        }
+        let (attended, log_sums) =
+            (arena.take(slots, wide)?, arena.take_as(kv_heads, slots * heads / kv_heads, Dtype::F32)?);
+        stream.run(self.attention(&turned, &parts.v, &attended, &log_sums))?;
+
+        let picks = self.counted.map(|counted| &counted.slots);
+        let (kept, residual) = (self.pick(&attended, picks)?, self.pick(&x, picks)?);
+        let take = |cols| arena.take(kept.rows(), cols);
+        let (between, mlp_normed, out) = (take(hidden)?, take(hidden)?, take(hidden)?);
+        let (gate_up, activation) = (take(2 * intermediate)?, take(intermediate)?);
+        stream.run(Matmul::linear(&kept, &w.output, &between).plus(&residual))?;
+        stream.run(RmsNorm { x: &between, weight: &w.mlp_norm, eps, out: &mlp_normed })?;
+        stream.run(Matmul::linear(&mlp_normed, &w.gate_up, &gate_up))?;
+        stream.run(SwiGlu { gate_up: &gate_up, out: &activation })?;
+        stream.run(Matmul::linear(&activation, &w.down, &out).plus(&between))?;
+        Ok((
+            out,
+            Saved { x, normed, projected, turned, attended, log_sums, kept, between, mlp_normed, gate_up, activation },
+        ))
+    }
+
+    /// Takes the gradient of the layer's output to that of its input, and adds to the gradients of the weights and of
+    /// the context. Saved tensors are overwritten with their own gradients once nothing else needs them.
+    pub(super) fn backward(
+        &self,
+        saved: &Saved,
+        d_out: Tensor,
+        gradients: &LayerTensors,
+        d_context: &Tensor,
+    ) -> Result<Tensor> {
+        let Self { weights: w, stream, arena, .. } = *self;
+        let (
+            Saved { x, normed, projected, turned, attended, log_sums, kept, between, mlp_normed, gate_up, activation },
+            g,
+        ) = (saved, gradients);
+        let (eps, picks) = (self.shape.eps, self.counted.map(|counted| &counted.ranks));
+        let linear = |d_out: &Tensor, x, weight, d_weight| {
+            stream.run(Matmul::weight_gradient(d_out, x, d_weight))?;
+            stream.run(Matmul::input_gradient(d_out, weight, x))
+        };
+        let norm = |x, weight, d_out, d_x, d_weight| {
+            stream.run(RmsNormBackward { x, weight, eps, d_out, d_x, accumulate: true, d_weight })
+        };
+
+        linear(&d_out, activation, &w.down, &g.down)?;
+        stream.run(SwiGluBackward { gate_up, d_out: activation })?;
+        linear(gate_up, mlp_normed, &w.gate_up, &g.gate_up)?;
+        norm(between, &w.mlp_norm, mlp_normed, &d_out, &g.mlp_norm)?;
+        let d_x = self.pick(&d_out, picks)?;
+
+        arena.scope(|| -> Result<()> {
+            let d_projected = self.parts(&arena.take(projected.rows(), projected.cols())?);
+            let (parts, d_kept) = (self.parts(projected), &arena.take(kept.rows(), kept.cols())?);
+            stream.run(Matmul::weight_gradient(&d_out, kept, &g.output))?;
+            stream.run(Matmul::input_gradient(&d_out, &w.output, d_kept))?;
+            let Parts { q: d_q, k: d_k, v: d_v, .. } = &d_projected;
+            let (forward, d_out) = (self.attention(turned, &parts.v, attended, log_sums), &self.pick(d_kept, picks)?);
+            let offsets = &arena.take_as(log_sums.rows(), log_sums.cols(), Dtype::F32)?;
+            stream.run(AttentionBackward { forward, d_out, offsets, d_q, d_k, d_v })?;
+            for (x, weight, gradient, d_weight) in
+                [(&parts.q, &w.q_norm, d_q, &g.q_norm), (&parts.k, &w.k_norm, d_k, &g.k_norm)]
+            {
+                stream.run(RotaryBackward { x, weight, eps, angles: &self.angles_of(x), gradient, d_weight })?;
+            }
+            let Parts { of_slots, of_context, .. } = &d_projected;
+            stream.run(Matmul::weight_gradient(of_context, self.context, &self.key_value_rows(&g.qkv)))?;
+            stream.run(Matmul::input_gradient(of_context, &self.key_value_rows(&w.qkv), d_context).plus(d_context))?;
+            Ok(linear(of_slots, normed, &w.qkv, &g.qkv)?)
+        })?;
+        norm(x, &w.input_norm, normed, &d_x, &g.input_norm)?;
+        Ok(d_x)
+    }
+
+    fn parts(&self, all: &Tensor) -> Parts {
+        let ((wide, narrow), tokens) = (self.shape.attention_widths(), self.context.rows());
+        let [q, k, v] = all.split([wide, narrow, narrow]);
+        let (of_slots, of_context) =
+            (all.slice_rows(tokens..all.rows()), all.slice_rows(0..tokens).slice_cols(wide..all.cols()));
+        Parts { of_slots, of_context, q: q.slice_rows(tokens..all.rows()), k, v }
+    }
+
+    fn key_value_rows(&self, qkv: &Tensor) -> Tensor {
+        qkv.slice_rows(self.shape.attention_widths().0..qkv.rows())
+    }
+
+    /// The angles for a tensor with a row per key, or per slot.
+    fn angles_of(&self, x: &Tensor) -> Tensor {
+        self.angles.slice_rows(self.angles.rows() - x.rows()..self.angles.rows())
+    }
+
+    fn attention<'t>(
+        &'t self,
+        [q, k]: &'t [Tensor; 2],
+        v: &'t Tensor,
+        out: &'t Tensor,
+        log_sums: &'t Tensor,
+    ) -> Attention<'t> {
+        Attention {
+            q,
+            k,
+            v,
+            head_dim: self.shape.head_dim,
+            visibility: self.visibility,
+            gate: None,
+            out,
+            log_sums: Some(log_sums),
+        }
+    }
+
+    /// The rows at `indices`, or with none all rows as they are.
+    fn pick(&self, table: &Tensor, indices: Option<&Tensor>) -> Result<Tensor> {
+        let Some(indices) = indices else { return Ok(table.clone()) };
+        let out = self.arena.take(indices.rows(), table.cols())?;
+        self.stream.run(Gather { table, indices, out: &out })?;
+        Ok(out)
+    }
+}

@@ -1,0 +1,19 @@
+//! The DFlash drafter: its shape, its blocks, its forward and backward pass, its training and its export.
+
+mod blocks;
+mod config;
+mod export;
+mod layer;
+mod mask_token;
+mod model;
+mod parameters;
+mod schedule;
+mod trainer;
+
+pub use blocks::{AnchoredRow, Pass, can_anchor, draw_anchors};
+pub use config::{DrafterConfig, LayerType, Overrides, default_gamma};
+pub use mask_token::choose_mask_token;
+pub use model::Drafter;
+pub use parameters::Start;
+pub use schedule::Schedule;
+pub use trainer::{Recipe, StepMetrics, Trainer};

@@ -1,0 +1,124 @@
+//! Where a model's files come from: a folder, or the Hugging Face Hub by way of its usual cache.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientSync, HFError};
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+/// Receives (what, bytes done, bytes in all) during slow work, and returns whether to go on.
+pub type Progress = Arc<dyn Fn(&str, u64, u64) -> bool + Send + Sync>;
+
+/// A model by the name that the user gave.
+#[derive(Clone)]
+pub struct Source {
+    name: String,
+    hub: Option<Arc<HFClientSync>>,
+    pub(crate) progress: Progress,
+}
+
+struct Download(String, Progress);
+
+impl ProgressHandler for Download {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let (done, total) = match event {
+            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
+                files.iter().fold((0, 0), |(done, total), file| (done + file.bytes_completed, total + file.total_bytes))
+            }
+            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
+                (*bytes_completed, *total_bytes)
+            }
+            _ => return,
+        };
+        (self.1)(&self.0, done, total);
+    }
+}
+
+impl Source {
+    /// The folder of that name if there is one, else the Hub's model. Nothing is fetched yet.
+    pub fn new(name: &str) -> Result<Self> {
+        let mut source = Self { name: name.into(), hub: None, progress: Arc::new(|_, _, _| true) };
+        if Path::new(name).is_dir() {
+            return Ok(source);
+        }
+        let plain = |part: &str| {
+            part.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        };
+        if name.split('/').count() > 2 || !name.split('/').all(plain) || Path::new(name).exists() {
+            return Err(source.missing(
+                "not a folder; give the folder that holds config.json, or a Hugging Face id such as Qwen/Qwen3-8B",
+            ));
+        }
+        source.hub = Some(Arc::new(HFClientSync::new().map_err(|error| source.missing(error))?));
+        Ok(source)
+    }
+
+    /// Reports downloads and the loading of weights to `progress`.
+    pub fn with_progress(self, progress: Progress) -> Self {
+        Self { progress, ..self }
+    }
+
+    /// The name that the user gave.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn missing(&self, reason: impl fmt::Display) -> Error {
+        Error::Missing { model: self.name.clone(), reason: reason.to_string() }
+    }
+
+    /// The path of one of the model's files, fetched if need be; `None` if the model has no such file.
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        let Some(hub) = &self.hub else {
+            return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
+        };
+        let (owner, name) = hf_hub::split_id(&self.name);
+        let download = hub.model(owner, name);
+        let download = download.download_file().filename(file).local_files_only(is_offline());
+        match download.progress(Download(format!("downloading {file}"), self.progress.clone())).send() {
+            Ok(path) => Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(self.missing(format!(
+                "it is not a folder, and {file} could not be fetched from the Hugging Face Hub ({error}). Check the \
+                 name, set HF_TOKEN for a gated model, or set HF_HUB_OFFLINE=1 to use only the cache"
+            ))),
+        }
+    }
+
+    /// Like [`Source::find`], for a file that the model must have.
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.ok_or_else(|| match self.hub {
+            Some(_) if is_offline() => {
+                self.missing(format!("{file} is not in the Hugging Face cache; unset HF_HUB_OFFLINE to fetch it"))
+            }
+            Some(_) => {
+                self.missing(format!("it is not a folder, and the Hugging Face Hub has no {file} under that name"))
+            }
+            None => self.missing(format!("the folder has no {file}")),
+        })
+    }
+
+    /// The contents of a JSON file that the model may have.
+    pub(crate) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+        self.find(file)?.map(|path| read_json(&path)).transpose()
+    }
+}
+
+fn is_offline() -> bool {
+    std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
+}
+
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    Ok(std::fs::read_to_string(path).map_err(Error::in_file(path))?.trim_start_matches('\u{feff}').to_owned())
+}
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(&read_text(path)?))
+        .map_err(Error::in_file(path))
+}

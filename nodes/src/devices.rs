@@ -1,0 +1,121 @@
+//! What the kernel nodes have in common: devices, precision, warm-up and the sizes of buffer pools.
+
+use std::sync::Arc;
+
+use dflash_engine::{Context, DeviceName, Event, NodeResult, Outlet};
+use dflash_kernels::{Device, DeviceId, Devices, Options, Stream};
+use dflash_models::Source;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// The items that a replica may hold: the one it works on, and those that its GPU has yet to finish.
+pub(crate) const HELD_PER_REPLICA: usize = 4;
+
+/// The devices, and with them the tuner registry, that all nodes of a stage share.
+pub fn stage_devices(context: &Context) -> Arc<Devices> {
+    context.shared(|| Devices::new(Options::from_env()))
+}
+
+/// The device that a name in a pipeline file means on this machine.
+pub fn device_id(name: DeviceName) -> DeviceId {
+    match name {
+        DeviceName::Auto => DeviceId::auto(),
+        DeviceName::Cpu(number) => DeviceId::Cpu(number),
+        DeviceName::Cuda(number) => DeviceId::Cuda(number),
+    }
+}
+
+/// A device for each of the node's replicas.
+pub(crate) fn open(context: &Context) -> NodeResult<Vec<Device>> {
+    let devices = stage_devices(context);
+    Ok(context.devices.iter().map(|&name| devices.open(device_id(name))).collect::<Result<_, _>>()?)
+}
+
+pub(crate) fn names(devices: &[Device]) -> Vec<DeviceName> {
+    let name = |device: &Device| match device.id() {
+        DeviceId::Cpu(number) => DeviceName::Cpu(number),
+        DeviceId::Cuda(number) => DeviceName::Cuda(number),
+    };
+    devices.iter().map(name).collect()
+}
+
+/// The number type that a node computes in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Precision {
+    #[default]
+    Auto,
+    F32,
+    Bf16,
+    Fp8,
+}
+
+impl Precision {
+    pub(crate) fn fault(self) -> Option<(&'static str, String)> {
+        (self == Self::Fp8).then(|| ("precision", "this version has no fp8; use auto".into()))
+    }
+
+    /// What `auto` means on these devices. Each back end has one precision, and asking for the other is refused.
+    pub(crate) fn on(self, devices: &[Device]) -> NodeResult<Self> {
+        let native = |device: &Device| if device.is_gpu() { Self::Bf16 } else { Self::F32 };
+        match devices.iter().find(|device| self != Self::Auto && native(device) != self) {
+            Some(device) => {
+                Err(format!("{} computes in {:?}, not {self:?}; set precision to auto", device.id(), native(device))
+                    .to_lowercase()
+                    .into())
+            }
+            None if devices.iter().all(|device| native(device) == native(&devices[0])) => Ok(native(&devices[0])),
+            None => Ok(Self::Auto),
+        }
+    }
+}
+
+/// A model whose downloads and loading show as the run's tasks, and give up when the run fails.
+pub(crate) fn source(name: &str, context: &Context) -> NodeResult<Source> {
+    let context = context.clone();
+    Ok(Source::new(name)?.with_progress(Arc::new(move |label, done, total| {
+        context.notify(Event::Task { label, done, total, bytes: true });
+        !context.is_stopping()
+    })))
+}
+
+/// One replica's dry run: the kernels that it met, and the arena that it needs.
+pub(crate) struct Rehearsed {
+    stream: Stream,
+    pub(crate) arena_bytes: usize,
+}
+
+impl Rehearsed {
+    /// Rehearses each replica, and enters its memory in its device's plan.
+    pub(crate) fn all(
+        devices: &[Device],
+        context: &Context,
+        rehearse: impl Fn(&Stream) -> dflash_models::Result<usize>,
+    ) -> NodeResult<Vec<Self>> {
+        let one = |device: &Device| {
+            let stream = device.rehearsal(&format!("{}'s state", context.name))?;
+            let arena_bytes = rehearse(&stream)?;
+            device.reserve(&format!("{}'s activations", context.name), arena_bytes);
+            Ok(Self { stream, arena_bytes })
+        };
+        devices.iter().map(one).collect()
+    }
+
+    /// Refuses a stage that does not fit its devices, then compiles and tunes.
+    pub(crate) fn warm_up(&self, context: &Context) -> NodeResult {
+        stage_devices(context).check_fit()?;
+        let label = &format!("tuning {} on {}", context.name, self.stream.device().id());
+        Ok(self.stream.warm_up(&|done, total| {
+            context.notify(Event::Task { label, done: done as u64, total: total as u64, bytes: false })
+        })?)
+    }
+}
+
+/// How many buffers of `bytes` each of `replicas` producers needs, to cover these edges and what their ends hold.
+pub(crate) fn buffers_for(outlets: &[Outlet], bytes: usize, replicas: usize) -> usize {
+    let on_edge = |outlet: &Outlet| {
+        let by_bytes = outlet.bounds.bytes.map_or(usize::MAX, |most| most as usize / bytes.max(1));
+        outlet.bounds.capacity.min(by_bytes) + outlet.producers * outlet.consumers + outlet.consumers * HELD_PER_REPLICA
+    };
+    outlets.iter().map(on_edge).sum::<usize>().div_ceil(replicas).max(HELD_PER_REPLICA)
+}

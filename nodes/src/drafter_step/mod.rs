@@ -1,0 +1,186 @@
+//! The `drafter-step` node.
+
+mod params;
+mod replica;
+
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use dflash_engine::{
+    Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Steps, Worker,
+};
+
+use dflash_kernels::{Arena, Courier, Device, Group, Member, Ranks, Stream};
+use dflash_models::drafter::{Drafter, DrafterConfig, Recipe, Start, Trainer, choose_mask_token, default_gamma};
+use params::Params;
+
+use crate::devices::{self, HELD_PER_REPLICA, Rehearsed};
+use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, need};
+
+/// What is settled once the nodes upstream have described themselves.
+struct Setup {
+    config: DrafterConfig,
+    recipe: Recipe,
+    features: FeaturesInfo,
+    most_tokens: usize,
+    most_blocks: usize,
+    steps: u64,
+}
+
+pub(crate) struct DrafterStep {
+    params: Params,
+    context: Context,
+    devices: Vec<Device>,
+    group: Arc<Group>,
+    bootstrap_id: OnceLock<Result<Vec<u8>, String>>,
+    start: Start,
+    /// The config of `init`.
+    given: Option<DrafterConfig>,
+    setup: Option<Setup>,
+    rehearsed: Vec<Rehearsed>,
+}
+
+impl DrafterStep {
+    fn setup(&self) -> &Setup {
+        self.setup.as_ref().expect("the engine describes a node before it plans or loads it")
+    }
+
+    fn trainer(&self, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
+        let Setup { config, recipe, features, .. } = self.setup();
+        Trainer::new(Drafter::new(config, &self.start, &features.model, stream)?, *recipe, member, stream)
+    }
+
+    /// The buffers for features that arrive from another memory.
+    fn buffers(&self, device: &Device) -> usize {
+        let copies = self.setup().features.devices.iter().any(|origin| !origin.shares_memory_with(device));
+        if copies { HELD_PER_REPLICA } else { 0 }
+    }
+
+    fn join(&self, replica: usize) -> NodeResult<Member> {
+        let broadcast = || self.context.broadcast(|| Ok(Group::bootstrap_id()?)).map_err(|error| error.to_string());
+        let id = if self.group.uses_nccl() { self.bootstrap_id.get_or_init(broadcast).clone()? } else { Vec::new() };
+        Ok(self.group.join(replica, &id)?)
+    }
+
+    /// The config of `init`, unless a parameter contradicts it.
+    fn warm_config(&self, given: &DrafterConfig) -> NodeResult<DrafterConfig> {
+        let (asked, has) =
+            (serde_json::to_value(self.params.overrides())?, serde_json::to_value(given.as_overrides())?);
+        match asked.as_object().into_iter().flatten().find(|(key, value)| !value.is_null() && has[key] != **value) {
+            Some((key, value)) => {
+                Err(format!("{key} is {value}, but the drafter in init has {}; leave {key} out", has[key]).into())
+            }
+            None => Ok(given.clone()),
+        }
+    }
+}
+
+impl Node for DrafterStep {
+    type Params = Params;
+
+    fn declare() -> Declaration {
+        Declaration {
+            kind: "drafter-step",
+            about: "Trains the drafter, updating it at each mark, and exports it at the end. Replicas are data parallel.",
+            inputs: vec![Port::of::<Blocks>("blocks")],
+            outputs: vec![],
+            placement: Placement::Replicas,
+        }
+    }
+
+    fn check(params: &Params) -> Vec<(&'static str, String)> {
+        params.faults()
+    }
+
+    fn new(mut params: Params, context: Context) -> NodeResult<Self> {
+        let devices = devices::open(&context)?;
+        params.precision = params.precision.on(&devices)?;
+        let group = Group::new(&devices, Ranks { rank: context.rank.index, count: context.rank.count })?;
+        let to_abort = group.clone();
+        context.on_stop(move || to_abort.abort());
+        let init = params.init.as_ref().map(|name| devices::source(name, &context)).transpose()?;
+        let given = init.as_ref().map(DrafterConfig::load).transpose()?;
+        let start = init.map_or(Start::Random(context.seed), Start::From);
+        Ok(Self {
+            params,
+            context,
+            devices,
+            group,
+            bootstrap_id: OnceLock::new(),
+            start,
+            given,
+            setup: None,
+            rehearsed: vec![],
+        })
+    }
+
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        let Some(given) = &self.given else { return Ok(()) };
+        needs.require(need::TAPS, &given.taps)?;
+        needs.require(need::BLOCK_SIZE, given.block_size)
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?.clone());
+        let (&BlocksInfo { block_size, most_blocks }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
+        let (target, overrides) = (&features.model.config, self.params.overrides());
+        self.given.iter().try_for_each(|given| given.check_fits(target))?;
+        let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id);
+        let mask_token = choose_mask_token(wanted, target, rows.chat.as_deref())?;
+        let config = match &self.given {
+            Some(given) => self.warm_config(given)?,
+            None => DrafterConfig::for_target(target, &features.taps, block_size, mask_token, &overrides)?,
+        };
+        self.params.adopt(&config);
+        let gamma = *self.params.gamma.get_or_insert(default_gamma(block_size));
+        let clip = if self.params.clip > 0.0 { self.params.clip } else { f32::INFINITY };
+        let recipe = Recipe { gamma, clip, weight_decay: self.params.weight_decay };
+        self.setup = Some(Setup { config, recipe, features, most_tokens: rows.most_tokens, most_blocks, steps });
+        Ok(Description::default())
+    }
+
+    fn params(&self) -> &Params {
+        &self.params
+    }
+
+    fn devices(&self) -> Option<Vec<DeviceName>> {
+        Some(devices::names(&self.devices))
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        let Setup { most_tokens, most_blocks, ref features, .. } = *self.setup();
+        self.devices
+            .iter()
+            .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
+        self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
+            Member::rehearse(stream)?;
+            self.trainer(None, stream)?.rehearse(most_tokens, most_blocks, stream)
+        })?;
+        Ok(())
+    }
+
+    fn warm_up(&self, replica: usize) -> NodeResult {
+        self.rehearsed[replica].warm_up(&self.context)
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        let (device, setup) = (&self.devices[replica], self.setup());
+        let (stream, courier) = (device.stream()?, Courier::new(device, &setup.features.devices));
+        let trainer = self.trainer(Some(self.join(replica)?), &stream)?;
+        courier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
+        let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
+        stream.synchronize()?;
+        let (reports, last_step) = (replica == 0, Instant::now());
+        Ok(Box::new(replica::Replica {
+            stream,
+            node: self,
+            setup,
+            trainer,
+            arena,
+            courier,
+            reports,
+            has_learned: false,
+            last_step,
+        }))
+    }
+}

@@ -1,0 +1,125 @@
+//! The parameters of `drafter-step`.
+
+use dflash_models::drafter::{DrafterConfig, LayerType, Overrides, Schedule};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::devices::Precision;
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub(crate) struct Params {
+    /// The drafter's layers. By default 5.
+    #[schemars(range(min = 1, max = 1024))]
+    layers: Option<usize>,
+    /// The peak learning rate.
+    #[schemars(range(min = 0))]
+    pub(super) lr: f64,
+    /// What the rate does after the warm-up.
+    pub(super) schedule: Schedule,
+    /// The share of all steps over which the rate rises.
+    #[schemars(range(min = 0, max = 1))]
+    pub(super) warmup: f64,
+    /// The largest norm of a step's gradient; 0 turns clipping off.
+    #[schemars(range(min = 0))]
+    pub(super) clip: f32,
+    /// AdamW's decoupled decay.
+    #[schemars(range(min = 0))]
+    pub(super) weight_decay: f32,
+    /// Slot k weighs exp(-(k - 1) / gamma) in the loss. By default 7 for blocks of 16, 5 for 10 and 4 for 8.
+    pub(super) gamma: Option<f64>,
+    /// f32 on a CPU, bf16 on a GPU. Master weights and the optimizer are f32 on both.
+    pub(super) precision: Precision,
+    /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps, block size and mask token apply.
+    pub(super) init: Option<String>,
+    /// The token in the slots after the anchor. By default one that the target's chats never hold.
+    mask_token_id: Option<u32>,
+    /// Each layer's full_attention or sliding_attention. By default all full; with a window, all but the last slide.
+    layer_types: Option<Vec<LayerType>>,
+    /// The sliding layers' window. By default 2048 for the Qwen3.5 family, and none for others.
+    #[schemars(range(min = 2, max = 1_048_576))]
+    sliding_window: Option<usize>,
+    /// Query heads. By default the target's, or 32 for the Qwen3.5 family.
+    #[schemars(range(min = 1, max = 1024))]
+    heads: Option<usize>,
+    /// Key and value heads. By default the target's, or 8 for the Qwen3.5 family.
+    #[schemars(range(min = 1, max = 1024))]
+    kv_heads: Option<usize>,
+    /// Dimensions in a head; 64 or 128 on a GPU. By default the target's, or 128 for the Qwen3.5 family.
+    #[schemars(range(min = 2, max = 1024))]
+    head_dim: Option<usize>,
+    /// The MLP's width. By default the target's.
+    #[schemars(range(min = 2, max = 1_048_576))]
+    intermediate_size: Option<usize>,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self {
+            layers: None,
+            lr: 6e-4,
+            schedule: Schedule::Cosine,
+            warmup: 0.04,
+            clip: 1.0,
+            weight_decay: 0.0,
+            gamma: None,
+            precision: Precision::Auto,
+            init: None,
+            mask_token_id: None,
+            layer_types: None,
+            sliding_window: None,
+            heads: None,
+            kv_heads: None,
+            head_dim: None,
+            intermediate_size: None,
+        }
+    }
+}
+
+impl Params {
+    pub(super) fn faults(&self) -> Vec<(&'static str, String)> {
+        let mut faults: Vec<_> = self.precision.fault().into_iter().collect();
+        if self.gamma.is_some_and(|gamma| gamma <= 0.0) {
+            faults.push(("gamma", "must be above 0".into()));
+        }
+        if let Some((types, layers)) =
+            self.layer_types.as_ref().zip(self.layers).filter(|(types, layers)| types.len() != *layers)
+        {
+            faults.push(("layer_types", format!("has {} entries for {layers} layers", types.len())));
+        }
+        if let Some((heads, kv_heads)) = self.heads.zip(self.kv_heads).filter(|(heads, kv_heads)| heads % kv_heads != 0)
+        {
+            faults.push(("kv_heads", format!("must divide heads, and {kv_heads} does not divide {heads}")));
+        }
+        faults
+    }
+
+    pub(super) fn overrides(&self) -> Overrides {
+        let Self {
+            layers,
+            layer_types,
+            sliding_window,
+            heads,
+            kv_heads,
+            head_dim,
+            intermediate_size,
+            mask_token_id,
+            ..
+        } = self.clone();
+        Overrides { layers, layer_types, sliding_window, heads, kv_heads, head_dim, intermediate_size, mask_token_id }
+    }
+
+    /// Fills in the shape that the drafter turned out to have.
+    pub(super) fn adopt(&mut self, config: &DrafterConfig) {
+        Overrides {
+            layers: self.layers,
+            layer_types: self.layer_types,
+            sliding_window: self.sliding_window,
+            heads: self.heads,
+            kv_heads: self.kv_heads,
+            head_dim: self.head_dim,
+            intermediate_size: self.intermediate_size,
+            mask_token_id: self.mask_token_id,
+        } = config.as_overrides();
+    }
+}

@@ -1,0 +1,118 @@
+//! What the built-in nodes pass each other, and how they describe it beforehand.
+
+use std::sync::Arc;
+
+use dflash_engine::Item;
+use dflash_kernels::{Device, Parcel};
+use dflash_models::chat::{Chat, Tokens};
+use dflash_models::drafter::Pass;
+use dflash_models::target::TargetModel;
+
+/// The names of the needs that travel upstream.
+pub mod need {
+    /// The target's layers to tap.
+    pub const TAPS: &str = "taps";
+    /// Slots in a block.
+    pub const BLOCK_SIZE: &str = "block_size";
+    /// The number of token ids that the target knows.
+    pub const VOCABULARY: &str = "vocabulary";
+    /// Further edges on which the target's own feature buffers will wait.
+    pub const OUTLETS: &str = "outlets";
+}
+
+/// One usable row of data.
+#[derive(Clone, Debug)]
+pub struct Row {
+    /// The epoch, from 0.
+    pub epoch: u64,
+    /// Its number over all data files, from 1.
+    pub number: u64,
+    /// Its ids and mask.
+    pub tokens: Tokens,
+}
+
+/// A micro-batch.
+#[derive(Clone)]
+pub struct Rows(pub Arc<[Row]>);
+
+impl Rows {
+    /// The tokens of all rows.
+    pub fn tokens(&self) -> usize {
+        self.0.iter().map(|row| row.tokens.ids.len()).sum()
+    }
+}
+
+impl Item for Rows {
+    const TYPE: &'static str = "rows";
+
+    fn bytes(&self) -> usize {
+        self.tokens() * (size_of::<u32>() + size_of::<bool>())
+    }
+}
+
+/// Describes [`Rows`].
+#[derive(Clone)]
+pub struct RowsInfo {
+    /// The model whose tokens they are.
+    pub model: String,
+    /// Its tokenizer, if it has one and the rows are real.
+    pub chat: Option<Arc<Chat>>,
+    /// The most tokens in a micro-batch.
+    pub most_tokens: usize,
+    /// The most rows in one.
+    pub most_rows: usize,
+}
+
+/// A micro-batch with the target's features.
+pub struct Features {
+    /// The micro-batch.
+    pub rows: Rows,
+    /// A row per token, the taps side by side.
+    pub values: Parcel,
+}
+
+impl Item for Features {
+    const TYPE: &'static str = "features";
+
+    fn bytes(&self) -> usize {
+        self.rows.bytes() + self.values.bytes()
+    }
+}
+
+/// Describes [`Features`], also inside [`Blocks`].
+#[derive(Clone)]
+pub struct FeaturesInfo {
+    /// The target.
+    pub model: Arc<TargetModel>,
+    /// Its tapped layers.
+    pub taps: Vec<usize>,
+    /// The devices that features may lie on.
+    pub devices: Vec<Device>,
+    /// The most bytes that a micro-batch's features take.
+    pub most_bytes: usize,
+}
+
+/// Features with the blocks that the drafter learns from.
+pub struct Blocks {
+    /// As in [`Features`].
+    pub features: Parcel,
+    /// The blocks, in groups of bounded size.
+    pub passes: Vec<Pass>,
+}
+
+impl Item for Blocks {
+    const TYPE: &'static str = "blocks";
+
+    fn bytes(&self) -> usize {
+        self.features.bytes() + self.passes.iter().map(Pass::bytes).sum::<usize>()
+    }
+}
+
+/// Describes [`Blocks`].
+#[derive(Clone, Copy)]
+pub struct BlocksInfo {
+    /// Slots in a block.
+    pub block_size: usize,
+    /// The most blocks in a pass.
+    pub most_blocks: usize,
+}

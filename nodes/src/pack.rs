@@ -1,0 +1,138 @@
+//! The `pack` node.
+
+use dflash_engine::{
+    Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Outputs, Placement, Port, Work, Worker,
+};
+use dflash_kernels::{Courier, Device};
+use dflash_models::drafter::{AnchoredRow, Pass, draw_anchors};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::devices;
+use crate::items::{Blocks, BlocksInfo, Features, FeaturesInfo, Row, RowsInfo, need};
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub(crate) struct Params {
+    /// Slots in a block, the anchor included. By default that of the drafter's init, or 16.
+    #[schemars(range(min = 2, max = 32))]
+    block_size: Option<usize>,
+    /// Anchors per row, at most.
+    #[schemars(range(min = 1, max = 1_048_576))]
+    anchors: usize,
+    /// The most slots that go through the drafter at once, which bounds its memory. It does not change the loss.
+    #[schemars(range(min = 32, max = 262_144))]
+    pass_slots: usize,
+}
+
+impl Default for Params {
+    fn default() -> Self {
+        Self { block_size: None, anchors: 512, pass_slots: 8192 }
+    }
+}
+
+pub(crate) struct Pack {
+    params: Params,
+    context: Context,
+    /// Where features wait. With none they stay where they are.
+    destinations: Vec<Device>,
+    origins: Vec<Device>,
+    blocks: BlocksInfo,
+    most_bytes: usize,
+}
+
+impl Pack {
+    /// The buffers that a replica takes at the start, since pinned and GPU memory are slow to get.
+    fn buffers(&self, destination: &Device) -> usize {
+        let copies = self.origins.iter().any(|origin| !origin.shares_memory_with(destination));
+        if copies { devices::buffers_for(&self.context.outlets, self.most_bytes, self.destinations.len()) } else { 0 }
+    }
+}
+
+impl Node for Pack {
+    type Params = Params;
+
+    fn declare() -> Declaration {
+        Declaration {
+            kind: "pack",
+            about: "Draws anchors and lays out blocks. Bound to a device, it also moves the features there to wait.",
+            inputs: vec![Port::of::<Features>("features")],
+            outputs: vec![Port::of::<Blocks>("blocks")],
+            placement: Placement::Replicas,
+        }
+    }
+
+    fn new(params: Params, context: Context) -> NodeResult<Self> {
+        let stays = context.devices.iter().all(|&device| device == DeviceName::Auto);
+        let destinations = if stays { Vec::new() } else { devices::open(&context)? };
+        Ok(Self {
+            params,
+            context,
+            destinations,
+            origins: vec![],
+            blocks: BlocksInfo { block_size: 0, most_blocks: 0 },
+            most_bytes: 0,
+        })
+    }
+
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        self.params.block_size.iter().try_for_each(|size| needs.require(need::BLOCK_SIZE, size))?;
+        self.blocks.block_size = *self.params.block_size.insert(needs.take(need::BLOCK_SIZE)?.unwrap_or(16));
+        let may_stay_on_card = self.destinations.is_empty() || self.destinations.iter().any(Device::is_gpu);
+        if may_stay_on_card { needs.add(need::OUTLETS, &self.context.outlets) } else { Ok(()) }
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?);
+        let Params { anchors, pass_slots, .. } = self.params;
+        self.blocks.most_blocks =
+            (pass_slots / self.blocks.block_size).min(rows.most_rows * anchors).min(rows.most_tokens);
+        (self.origins, self.most_bytes) = (features.devices.clone(), features.most_bytes);
+        let devices = if self.destinations.is_empty() { &self.origins } else { &self.destinations }.clone();
+        Ok(inputs[0].clone().with(self.blocks).with(FeaturesInfo { devices, ..features.clone() }))
+    }
+
+    fn params(&self) -> &Params {
+        &self.params
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        self.destinations
+            .iter()
+            .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes));
+        Ok(())
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        let courier = self.destinations.get(replica).map(|destination| {
+            let courier = Courier::new(destination, &self.origins);
+            courier.pool().stock(self.buffers(destination), self.most_bytes).map(|()| courier)
+        });
+        Ok(Box::new(Replica { pack: self, courier: courier.transpose()? }))
+    }
+}
+
+struct Replica<'a> {
+    pack: &'a Pack,
+    courier: Option<Courier>,
+}
+
+impl Replica<'_> {
+    fn anchored<'r>(&self, row: &'r Row) -> AnchoredRow<'r> {
+        let anchors =
+            draw_anchors(&row.tokens.mask, self.pack.params.anchors, [self.pack.context.seed, row.epoch, row.number]);
+        AnchoredRow { ids: &row.tokens.ids, mask: &row.tokens.mask, anchors }
+    }
+}
+
+impl Worker for Replica<'_> {
+    fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
+        let (BlocksInfo { block_size, most_blocks }, mut outputs) = (self.pack.blocks, Outputs::default());
+        for Features { rows, values } in work.items(0) {
+            let features = self.courier.as_mut().map_or(Ok(values.clone()), |courier| courier.bring(values))?;
+            let rows: Vec<_> = rows.0.iter().map(|row| self.anchored(row)).collect();
+            outputs.push(0, Blocks { features, passes: Pass::lay_out(&rows, block_size, most_blocks) });
+        }
+        Ok(outputs)
+    }
+}

@@ -1,0 +1,186 @@
+//! The `target-forward` node.
+
+use std::sync::Arc;
+
+use dflash_engine::{
+    Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Outlet, Outputs, Placement, Port, Work,
+    Worker,
+};
+use dflash_kernels::{Arena, Device, Parcel, Pool, Stream};
+use dflash_models::target::{Target, TargetModel};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::devices::{self, Precision, Rehearsed};
+use crate::items::{Features, FeaturesInfo, Rows, RowsInfo, need};
+
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+enum Weights {
+    #[default]
+    Pretrained,
+    Random,
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+pub(crate) struct Params {
+    /// The target: a folder or a Hugging Face id.
+    model: String,
+    /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or five spread evenly.
+    taps: Option<Vec<usize>>,
+    /// f32 on a CPU, bf16 on a GPU.
+    #[serde(default)]
+    precision: Precision,
+    /// With random, only config.json is needed. For timing.
+    #[serde(default)]
+    weights: Weights,
+}
+
+pub(crate) struct TargetForward {
+    params: Params,
+    context: Context,
+    model: Arc<TargetModel>,
+    devices: Vec<Device>,
+    taps: Vec<usize>,
+    /// Every edge on which its buffers wait.
+    outlets: Vec<Outlet>,
+    most_tokens: usize,
+    rehearsed: Vec<Rehearsed>,
+}
+
+impl TargetForward {
+    fn most_bytes(&self, device: &Device) -> usize {
+        device.dtype().bytes(self.most_tokens, self.taps.len() * self.model.config.shape.hidden)
+    }
+
+    /// The feature buffers that a replica takes at the start. Host memory is quick to get, so it is taken as needed.
+    fn buffers(&self, device: &Device) -> usize {
+        if device.is_gpu() {
+            devices::buffers_for(&self.outlets, self.most_bytes(device), self.devices.len())
+        } else {
+            0
+        }
+    }
+}
+
+impl Node for TargetForward {
+    type Params = Params;
+
+    fn declare() -> Declaration {
+        Declaration {
+            kind: "target-forward",
+            about: "Runs the frozen target up to its last tap, and adds the features to each micro-batch.",
+            inputs: vec![Port::of::<Rows>("rows")],
+            outputs: vec![Port::of::<Features>("features")],
+            placement: Placement::Replicas,
+        }
+    }
+
+    fn check(params: &Params) -> Vec<(&'static str, String)> {
+        let disordered = params.taps.as_ref().filter(|taps| taps.is_empty() || !taps.is_sorted_by(|a, b| a < b));
+        let taps = disordered.map(|_| ("taps", "must name at least one layer, in ascending order".into()));
+        taps.into_iter().chain(params.precision.fault()).collect()
+    }
+
+    fn new(mut params: Params, context: Context) -> NodeResult<Self> {
+        let devices = devices::open(&context)?;
+        params.precision = params.precision.on(&devices)?;
+        let random = (params.weights == Weights::Random).then_some(context.seed);
+        let model = Arc::new(TargetModel::open(devices::source(&params.model, &context)?, random)?);
+        Ok(Self {
+            params,
+            outlets: context.outlets.clone(),
+            context,
+            model,
+            devices,
+            taps: vec![],
+            most_tokens: 0,
+            rehearsed: vec![],
+        })
+    }
+
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        self.params.taps.iter().try_for_each(|taps| needs.require(need::TAPS, taps))?;
+        self.taps = needs.take(need::TAPS)?.unwrap_or_else(|| self.model.config.default_taps());
+        self.model.config.check_taps(&self.taps)?;
+        self.params.taps = Some(self.taps.clone());
+        self.outlets.extend(needs.take_all::<Vec<Outlet>>(need::OUTLETS)?.concat());
+        needs.require(need::VOCABULARY, self.model.config.shape.vocabulary)
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        let rows = inputs[0].get::<RowsInfo>()?;
+        if rows.model != self.params.model {
+            tracing::warn!(
+                "rows are tokenised for {} but run through {}; the drafter is useless unless both have one tokenizer",
+                rows.model,
+                self.params.model
+            );
+        }
+        self.most_tokens = rows.most_tokens;
+        let most_bytes = self.devices.iter().map(|device| self.most_bytes(device)).max().unwrap_or_default();
+        Ok(inputs[0].clone().with(FeaturesInfo {
+            model: self.model.clone(),
+            taps: self.taps.clone(),
+            devices: self.devices.clone(),
+            most_bytes,
+        }))
+    }
+
+    fn params(&self) -> &Params {
+        &self.params
+    }
+
+    fn devices(&self) -> Option<Vec<DeviceName>> {
+        Some(devices::names(&self.devices))
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
+            Target::rehearse(&self.model, &self.taps, self.most_tokens, stream)
+        })?;
+        self.devices
+            .iter()
+            .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes(device)));
+        Ok(())
+    }
+
+    fn warm_up(&self, replica: usize) -> NodeResult {
+        self.rehearsed[replica].warm_up(&self.context)
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        let device = &self.devices[replica];
+        let (stream, pool) = (device.stream()?, device.pool());
+        let target = Target::load(&self.model, &self.taps, &stream)?;
+        pool.stock(self.buffers(device), self.most_bytes(device))?;
+        let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
+        stream.synchronize()?;
+        Ok(Box::new(Replica { stream, target, arena, pool }))
+    }
+}
+
+struct Replica {
+    stream: Stream,
+    target: Target,
+    arena: Arena,
+    pool: Pool,
+}
+
+impl Worker for Replica {
+    fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
+        let (stream, mut outputs) = (&self.stream, Outputs::default());
+        for rows in work.items::<Rows>(0) {
+            let ids: Vec<_> = rows.0.iter().map(|row| &row.tokens.ids[..]).collect();
+            let features = self.pool.take(rows.tokens(), self.target.feature_width(), stream.dtype())?;
+            self.target.forward(&ids, &features, stream, &self.arena)?;
+            outputs.push(0, Features { rows: rows.clone(), values: Parcel::new(stream, features)? });
+            stream.pace()?;
+        }
+        Ok(outputs)
+    }
+
+    fn finish(&mut self) -> NodeResult {
+        Ok(self.stream.synchronize()?)
+    }
+}

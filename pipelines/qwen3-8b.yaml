@@ -1,0 +1,43 @@
+# The recipe of the DFlash paper (arXiv 2602.06036) for Qwen3-8B. It fits one 80 GB card; list more for data parallel.
+# The paper trains on 800K prompts that the target has answered itself.
+version: 1
+vars:
+  model: Qwen/Qwen3-8B
+  data: ${here}/data/sample.jsonl # replace it: --set data=my-conversations.jsonl
+  devices: [cuda:0]
+output: runs/qwen3-8b
+seed: 0
+
+nodes:
+  loader:
+    kind: loader
+    params:
+      model: ${model}
+      data: ${data}
+      batch_size: 32
+      max_length: 4096
+      epochs: 6
+  target:
+    kind: target-forward
+    devices: ${devices}
+    params:
+      model: ${model}
+      taps: [1, 9, 17, 25, 33]
+  pack:
+    kind: pack
+    params: {block_size: 16, anchors: 512}
+  drafter:
+    kind: drafter-step
+    devices: ${devices}
+    params:
+      layers: 5
+      lr: 6.0e-4
+      schedule: cosine
+      warmup: 0.04
+      clip: 1.0
+      gamma: 7
+
+edges:
+  - {from: loader, to: target}
+  - {from: target, to: pack}
+  - {from: pack, to: drafter}

@@ -1,0 +1,69 @@
+"""Runs dflash-flow and its probe, as built by `cargo test --release --workspace`."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).parents[2]
+BUILD = Path(os.environ.get("DFLASH_FLOW_BUILD", ROOT / "target" / "release"))
+BINARY, PROBE = BUILD / "dflash-flow", BUILD / "examples" / "probe"
+DATA = Path(os.environ.get("DFLASH_FLOW_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+def numbers(model: Path | str, taps: list[int], rows: list[dict[str, Any]], **request: Any) -> dict[str, torch.Tensor]:
+    """Flat tensors by name: `features`, and with a `drafter` its logits, metrics and gradients."""
+    with tempfile.TemporaryDirectory() as folder:
+        asked, answered = Path(folder, "request.json"), Path(folder, "numbers.safetensors")
+        asked.write_text(json.dumps({"model": str(model), "device": "cpu", "taps": taps, "rows": rows, **request}))
+        subprocess.run([PROBE, "numbers", asked, answered], check=True)
+        return {name: tensor.clone() for name, tensor in load_file(answered).items()}
+
+
+def tokens(model: Path | str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Each row's `ids` and `mask`, or the `cause` of its rejection."""
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_lines(Path(folder, "rows.jsonl"), rows)
+        printed = subprocess.run([PROBE, "tokens", model, data], check=True, capture_output=True).stdout
+        return [json.loads(line) for line in printed.splitlines()]
+
+
+def write_lines(path: Path, rows: list[dict[str, Any]]) -> Path:
+    """Writes JSON Lines."""
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def command(pipeline: str, output: Path, settings: dict[str, Any]) -> list[str]:
+    """The command that runs a shipped pipeline. A setting such as `drafter.lr` is a node's parameter."""
+
+    def argument(key: str, value: Any) -> str:
+        node, _, name = key.partition(".")
+        key = f"nodes.{key}" if name == "devices" else f"nodes.{node}.params.{name}" if name else key
+        return f"--set={key}={json.dumps(value, default=str)}"
+
+    arguments = [argument(key, value) for key, value in {"output": output, **settings}.items()]
+    return [str(BINARY), "run", str(ROOT / "pipelines" / pipeline), *arguments]
+
+
+def train(output: Path, settings: dict[str, Any], pipeline: str = "dflash.yaml") -> list[dict[str, Any]]:
+    """Runs a shipped pipeline and returns its metrics."""
+    subprocess.run(command(pipeline, output, settings), check=True)
+    return metrics(output)
+
+
+def metrics(output: Path) -> list[dict[str, Any]]:
+    """The lines of a run's metrics.jsonl."""
+    return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+
+
+def distance(found: torch.Tensor, expected: torch.Tensor) -> float:
+    """The norm of the difference, relative to the norm of what was expected."""
+    found, expected = (tensor.detach().flatten().double().cpu() for tensor in (found, expected))
+    assert found.shape == expected.shape
+    return float((found - expected).norm() / expected.norm())

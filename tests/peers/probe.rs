@@ -1,0 +1,105 @@
+//! Gives the comparisons in this folder what no command prints.
+//!
+//! `probe numbers REQUEST OUT` writes features, and with a drafter its logits, loss and gradients, as safetensors.
+//! `probe tokens MODEL DATA [TEMPLATE]` prints each row's ids and mask, or the cause of its rejection.
+
+use std::error::Error;
+use std::path::Path;
+
+use dflash_flow::kernels::{Arena, Devices, Options};
+use dflash_flow::models::Source;
+use dflash_flow::models::chat::Chat;
+use dflash_flow::models::drafter::{AnchoredRow, Drafter, DrafterConfig, Pass, Recipe, Start, Trainer};
+use dflash_flow::models::target::{Target, TargetModel};
+use safetensors::tensor::{Dtype, TensorView};
+use serde::Deserialize;
+use serde_json::json;
+
+#[derive(Deserialize)]
+struct Request {
+    model: String,
+    device: dflash_flow::engine::DeviceName,
+    taps: Vec<usize>,
+    rows: Vec<Row>,
+    drafter: Option<Training>,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    ids: Vec<u32>,
+    #[serde(default)]
+    mask: Vec<bool>,
+    #[serde(default)]
+    anchors: Vec<usize>,
+}
+
+#[derive(Deserialize)]
+struct Training {
+    folder: String,
+    gamma: f64,
+    most_blocks: usize,
+}
+
+type Named = Vec<(String, Vec<f32>)>;
+
+fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
+    let stream = &Devices::new(Options::from_env()).open(dflash_flow::nodes::device_id(request.device))?.stream()?;
+    let (model, arena) = (TargetModel::open(Source::new(&request.model)?, None)?, &Arena::new(stream, 4 << 30)?);
+    let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
+    let target = Target::load(&model, &request.taps, stream)?;
+    let features = &stream.alloc(ids.concat().len(), target.feature_width(), stream.dtype())?;
+    target.forward(&ids, features, stream, arena)?;
+    let mut results = vec![("features".to_owned(), stream.read(features)?)];
+    let Some(Training { folder, gamma, most_blocks }) = &request.drafter else { return Ok(results) };
+
+    let source = Source::new(folder)?;
+    let config = DrafterConfig::load(&source)?;
+    let drafter = Drafter::new(&config, &Start::From(source), &model, stream)?;
+    let mut trainer = Trainer::new(drafter, Recipe { gamma: *gamma, clip: 1.0, weight_decay: 0.0 }, None, stream)?;
+    let rows: Vec<_> = request
+        .rows
+        .iter()
+        .map(|row| AnchoredRow { ids: &row.ids, mask: &row.mask, anchors: row.anchors.clone() })
+        .collect();
+    let mut logits = Vec::new();
+    for pass in Pass::lay_out(&rows, config.block_size, *most_blocks) {
+        logits.extend(trainer.drafter().logits(&pass, features, stream, arena)?);
+        trainer.accumulate(&pass, features, false, stream, arena)?;
+    }
+    results.extend(trainer.gradients(stream)?);
+    let metrics = trainer.update(0.0, stream)?;
+    let scalars = [
+        ("loss", metrics.loss),
+        ("accuracy", metrics.accuracy),
+        ("acceptance", metrics.acceptance),
+        ("grad_norm", metrics.grad_norm),
+    ];
+    results.extend(scalars.map(|(name, value)| (name.to_owned(), vec![value as f32])));
+    results.push(("logits".to_owned(), logits));
+    Ok(results)
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let arguments: Vec<_> = std::env::args().skip(1).collect();
+    match &arguments[..] {
+        [mode, request, out] if mode == "numbers" => {
+            let results = numbers(&serde_json::from_slice(&std::fs::read(request)?)?)?;
+            let mut views = Vec::new();
+            for (name, values) in &results {
+                views.push((name, TensorView::new(Dtype::F32, vec![values.len()], bytemuck::cast_slice(values))?));
+            }
+            Ok(safetensors::serialize_to_file(views, None, Path::new(out))?)
+        }
+        [mode, model, data, template @ ..] if mode == "tokens" => {
+            let chat = Chat::load(&Source::new(model)?, template.first().map(Path::new))?;
+            for line in std::fs::read_to_string(data)?.lines() {
+                match dflash_flow::nodes::parse_row(line.as_bytes(), chat.as_ref()) {
+                    Ok(tokens) => println!("{}", json!({"ids": tokens.ids, "mask": tokens.mask})),
+                    Err(error) => println!("{}", json!({"cause": error.to_string()})),
+                }
+            }
+            Ok(())
+        }
+        _ => Err("usage: probe numbers REQUEST OUT | probe tokens MODEL DATA [TEMPLATE]".into()),
+    }
+}

@@ -1,0 +1,73 @@
+"""The independent references (transformers, SpecForge, z-lab), loaded the way the comparisons need them."""
+
+import importlib.util
+import json
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from dflash import model as zlab
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def specforge() -> tuple[Any, Any]:
+    """SpecForge's drafter class and training wrapper, without the serving stack that its packages import."""
+    spec = importlib.util.find_spec("specforge")
+    assert spec is not None and spec.submodule_search_locations
+    root = Path(spec.submodule_search_locations[0])
+    for folder in ["", "core", "modeling", "modeling/draft", "algorithms", "algorithms/common"]:
+        package = types.ModuleType(".".join(["specforge", *Path(folder).parts]))
+        package.__path__ = [str(root / folder)]
+        package.__spec__ = spec
+        sys.modules.setdefault(package.__name__, package)
+    drafter = importlib.import_module("specforge.modeling.draft.dflash")
+    training = importlib.import_module("specforge.algorithms.common.dflash_family_model")
+    return drafter.DFlashDraftModel, training.OnlineDFlashModel
+
+
+def load_target(model: str | Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Any:
+    """The target as transformers runs it, frozen."""
+    target: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return target.to(device).eval().requires_grad_(False)
+
+
+def load_export(folder: Path, device: str = "cpu") -> Any:
+    """An export through z-lab's loader, which must find every tensor and no other."""
+    drafter, report = zlab.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(report.values()), report
+    return drafter.to(device).eval()
+
+
+@torch.no_grad()
+def features(target: Any, ids: torch.Tensor, taps: list[int]) -> torch.Tensor:
+    """The concatenated taps for a batch of rows."""
+    states = target.model(ids, output_hidden_states=True, use_cache=False).hidden_states
+    return torch.cat([states[tap + 1] for tap in taps], dim=-1)
+
+
+def acceptance_length(drafter: Any, target: Any, tokenizer: Any, questions: list[str], tokens: int = 64) -> float:
+    """Tokens per target pass in z-lab's greedy loop, averaged over all rounds."""
+    if not torch.cuda.is_available():
+        zlab._cuda_time = lambda: 0.0  # its statistics otherwise wait for a GPU
+    rounds: list[int] = []
+    for question in questions:
+        chat = [{"role": "user", "content": question}]
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        stop = [tokenizer.eos_token_id]
+        result = zlab.dflash_generate(drafter, target, ids.to(target.device), tokens, stop, return_stats=True)
+        rounds += result.acceptance_lengths
+    return sum(rounds) / len(rounds)
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The rows of a JSON Lines file."""
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def as_chat(row: dict[str, Any]) -> list[dict[str, str]]:
+    """A GSM8K row as two messages."""
+    return [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}]
