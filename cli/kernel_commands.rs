@@ -87,10 +87,12 @@ fn check(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
     let (cases, device) = (selection.cases(|suite| suite.checks)?, selection.open(terminal)?);
     let twin = Devices::new(Options { threads: usize::from(!device.is_gpu()), ..Options::default() })
         .open(DeviceId::Cpu(0))?;
+    // In parallel, because most of the time goes into compiling.
+    let results: Vec<_> = cases.par_iter().map(|case| case.check(&device, &twin)).collect();
     let mut failed = 0;
-    for case in &cases {
+    for (case, result) in cases.iter().zip(results) {
         let tolerance = if device.is_gpu() { case.tolerance } else { 0.0 };
-        let (passed, detail) = match case.check(&device, &twin) {
+        let (passed, detail) = match result {
             Ok(errors) => {
                 let each: Vec<_> = errors.iter().map(|error| format!("{error:.1e}")).collect();
                 (

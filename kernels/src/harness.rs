@@ -13,7 +13,7 @@ pub(crate) const ROUNDED: f64 = 2e-2;
 /// The same for results that are f32 on both back ends.
 pub(crate) const PRECISE: f64 = 1e-4;
 
-type Body = Box<dyn Fn(&Lab) -> Result<Vec<Tensor>>>;
+type Body = Box<dyn Fn(&Lab) -> Result<Vec<Tensor>> + Sync>;
 
 /// One use of an operation, on values that are the same on every device.
 pub struct Case {
@@ -28,7 +28,7 @@ impl Case {
     pub(crate) fn new(
         name: impl Into<String>,
         tolerance: f64,
-        body: impl Fn(&Lab) -> Result<Vec<Tensor>> + 'static,
+        body: impl Fn(&Lab) -> Result<Vec<Tensor>> + Sync + 'static,
     ) -> Self {
         Self { name: name.into(), tolerance, body: Box::new(body) }
     }

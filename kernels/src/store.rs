@@ -32,7 +32,9 @@ impl Store {
     }
 
     pub(crate) fn reserve(&self, purpose: &str, bytes: usize) {
-        *self.plan.lock().entry(purpose.to_owned()).or_default() += bytes as u64;
+        if bytes > 0 {
+            *self.plan.lock().entry(purpose.to_owned()).or_default() += bytes as u64;
+        }
     }
 
     /// Reserves a frozen tensor once, however many nodes borrow it.

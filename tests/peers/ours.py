@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -14,6 +15,13 @@ ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("DFLASH_FLOW_BUILD", ROOT / "target" / "release"))
 BINARY, PROBE = BUILD / "dflash-flow", BUILD / "examples" / "probe"
 DATA = Path(os.environ.get("DFLASH_FLOW_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+
+def data(name: str) -> Path:
+    """A public file that is not part of this repository. The test is skipped without the folder of them."""
+    if not DATA.is_dir():
+        pytest.skip("needs the public files in DFLASH_FLOW_TEST_DATA")
+    return DATA / name
 
 
 def numbers(model: Path | str, taps: list[int], rows: list[dict[str, Any]], **request: Any) -> dict[str, torch.Tensor]:

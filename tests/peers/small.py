@@ -2,26 +2,23 @@
 
 import argparse
 import json
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-import references
 import torch
 import transformers
 
+import ours
+import references
+
 ROWS, BATCH, QUESTIONS, TAPS = 600, 4, 24, [1, 14, 27]
-PIPELINE = Path(__file__).parents[2] / "pipelines" / "bench-small.yaml"
 
 
-def train_ours(binary: Path, rows: list[dict[str, Any]], seed: int, work: Path) -> tuple[Path, float]:
+def train_ours(rows: list[dict[str, Any]], seed: int, work: Path) -> tuple[Path, float]:
     """Returns the export and the tokens per second."""
-    data = work / "rows.jsonl"
-    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    settings = [f"data={data}", f"output={work / 'run'}", f"seed={seed}"]
-    subprocess.run([binary, "run", PIPELINE, *(f"--set={s}" for s in settings)], check=True)
+    ours.train(work / "run", {"data": ours.write_lines(work / "rows.jsonl", rows), "seed": seed}, "bench-small.yaml")
     return work / "run" / "drafter", json.loads((work / "run" / "summary.json").read_text())["tokens_per_s"]
 
 
@@ -73,7 +70,7 @@ def train_specforge(target: Any, tokenizer: Any, rows: list[dict[str, Any]], wor
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("--binary", type=Path, help="dflash-flow; left out, SpecForge trains")
+    parser.add_argument("trainer", choices=["dflash-flow", "specforge"])
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.manual_seed(args.seed)
@@ -81,8 +78,8 @@ def main() -> None:
     target = references.load_target(references.SMOL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(references.SMOL)
     with tempfile.TemporaryDirectory() as work:
-        if args.binary:
-            export, rate = train_ours(args.binary, rows[:ROWS], args.seed, Path(work))
+        if args.trainer == "dflash-flow":
+            export, rate = train_ours(rows[:ROWS], args.seed, Path(work))
         else:
             export, rate = train_specforge(target, tokenizer, rows[:ROWS], Path(work))
         questions = [row["question"] for row in rows[-QUESTIONS:]]

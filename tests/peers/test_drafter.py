@@ -2,12 +2,13 @@
 
 import json
 
-import ours
 import pytest
-import references
-import tiny
 import torch
 from safetensors.torch import load_file
+
+import ours
+import references
+import tiny
 from test_features import LLAMA3, YARN
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -66,12 +67,22 @@ def specforge_backward(model, target, rows):
 
 @pytest.mark.parametrize(
     ("layer_types", "block_size", "most_blocks"),
-    [([FULL, FULL], 16, 100), ([SLIDING, SLIDING], 4, 3), ([SLIDING, FULL, SLIDING], 5, 100), ([FULL], 2, 7), ([FULL], 32, 4)],
+    [
+        ([FULL, FULL], 16, 100),
+        ([SLIDING, SLIDING], 4, 3),
+        ([SLIDING, FULL, SLIDING], 5, 100),
+        ([FULL], 2, 7),
+        ([FULL], 32, 4),
+    ],
 )
 def test_loss_and_gradients_equal_specforges(layer_types, block_size, most_blocks, tmp_path):
     folder = tiny.target(tmp_path / "target", "qwen3", head_dim=16)
-    rows = supervised([90, 40, 12], [[(0, 30), (36, 90)], [(8, 40)], [(3, 9)]], [[0, 5, 27, 28, 50, 70, 80, 88], [37], [3, 7]])
-    shape = {"layers": len(layer_types), "layer_types": layer_types} | ({"sliding_window": 8} if SLIDING in layer_types else {})
+    rows = supervised(
+        [90, 40, 12], [[(0, 30), (36, 90)], [(8, 40)], [(3, 9)]], [[0, 5, 27, 28, 50, 70, 80, 88], [37], [3, 7]]
+    )
+    shape = {"layers": len(layer_types), "layer_types": layer_types} | (
+        {"sliding_window": 8} if SLIDING in layer_types else {}
+    )
     drafter = scrambled(export(tmp_path, folder, rows, block_size, **shape)[0])
     found = ours.numbers(folder, TAPS, rows, drafter={"folder": str(drafter), "gamma": 3.0, "most_blocks": most_blocks})
     target = references.load_target(folder)
@@ -141,4 +152,6 @@ def test_zlab_decodes_with_the_first_pipelines_drafter(tmp_path):
     target, drafter = references.load_target(references.SMOL), references.load_export(tmp_path / "drafter")
     prompt = torch.tensor([[1, 4093, 198, 4898, 314, 260, 6376, 4461, 47, 2, 198, 1, 520, 9531, 198]])
     assert drafter.mask_token_id == 16
-    assert drafter.spec_generate(target, prompt, 12, [2]).equal(target.generate(prompt, max_new_tokens=12, do_sample=False))
+    assert drafter.spec_generate(target, prompt, 12, [2]).equal(
+        target.generate(prompt, max_new_tokens=12, do_sample=False)
+    )

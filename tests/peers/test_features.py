@@ -2,12 +2,13 @@
 
 import json
 
-import ours
 import pytest
-import references
-import tiny
 import torch
 from huggingface_hub import snapshot_download
+
+import ours
+import references
+import tiny
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -37,8 +38,12 @@ def worst_distance(folder, taps, rows):
     """Ours runs the rows packed together, and transformers each alone."""
     target = references.load_target(folder)
     expected = [references.features(target, torch.tensor([row["ids"]]), taps)[0] for row in rows]
-    found = ours.numbers(folder, taps, rows)["features"].view(-1, expected[0].shape[1]).split([len(e) for e in expected])
-    pairs = (zip(f.chunk(len(taps), 1), e.chunk(len(taps), 1), strict=True) for f, e in zip(found, expected, strict=True))
+    found = (
+        ours.numbers(folder, taps, rows)["features"].view(-1, expected[0].shape[1]).split([len(e) for e in expected])
+    )
+    pairs = (
+        zip(f.chunk(len(taps), 1), e.chunk(len(taps), 1), strict=True) for f, e in zip(found, expected, strict=True)
+    )
     worst = max(ours.distance(*tap) for row in pairs for tap in row)
     print(f"worst row and tap: {worst:.1e}")
     return worst

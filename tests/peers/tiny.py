@@ -42,7 +42,9 @@ def randomise(model: Any) -> Any:
     return model
 
 
-def target(folder: Path, model_type: str, dtype: torch.dtype = torch.float32, shard: str = "1GB", **config: Any) -> Path:
+def target(
+    folder: Path, model_type: str, dtype: torch.dtype = torch.float32, shard: str = "1GB", **config: Any
+) -> Path:
     """Saves a target of a family. `qwen3_5` is the published layout, with a vision tower."""
     torch.manual_seed(0)
     settings = SIZES | (HYBRID if model_type.startswith("qwen3_5") else {}) | config

@@ -32,7 +32,10 @@ pub struct Parameter {
 pub fn nearest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name: String = name.to_lowercase().chars().take(64).collect();
     let scored = known.into_iter().map(|other| (strsim::jaro_winkler(&name, other), other));
-    scored.filter(|(score, _)| *score > 0.75).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, other)| other)
+    scored
+        .filter(|(score, other)| *score > 0.75 || strsim::levenshtein(&name, other) == 1)
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, other)| other)
 }
 
 /// Says that a name is unknown, and which is nearest or else which there are.

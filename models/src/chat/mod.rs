@@ -3,6 +3,7 @@
 mod python;
 mod replies;
 mod template;
+mod tokenizer;
 
 use std::path::Path;
 
@@ -40,9 +41,9 @@ impl Chat {
     /// Reads a model's tokenizer, and its template unless `template_file` replaces it. `None` without `tokenizer.json`.
     pub fn load(source: &Source, template_file: Option<&Path>) -> Result<Option<Self>> {
         let Some(path) = source.find("tokenizer.json")? else { return Ok(None) };
-        let mut tokenizer: Tokenizer = read_text(&path)?.parse().map_err(Error::in_file(&path))?;
-        tokenizer.with_padding(None).with_truncation(None).map_err(Error::in_file(&path))?;
         let config: Value = source.json("tokenizer_config.json")?.unwrap_or_default();
+        let model: Value = source.json("config.json")?.unwrap_or_default();
+        let tokenizer = tokenizer::load(&path, &config, model["model_type"].as_str())?;
         let older: Value = source.json("special_tokens_map.json")?.unwrap_or_default();
         let mut special = Map::new();
         for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {

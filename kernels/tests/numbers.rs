@@ -1,0 +1,171 @@
+//! The CPU twins against values worked out in another way.
+
+use dflash_kernels::ops::*;
+use dflash_kernels::{Arena, DeviceId, Devices, Dtype, Options, Stream, Tensor};
+
+fn stream_with(threads: usize) -> Stream {
+    Devices::new(Options { threads, ..Options::default() }).open(DeviceId::Cpu(0)).unwrap().stream().unwrap()
+}
+
+fn noise(stream: &Stream, rows: usize, cols: usize, seed: u64) -> Tensor {
+    let tensor = stream.alloc(rows, cols, Dtype::F32).unwrap();
+    stream.run(Fill::normal(&tensor, seed, 0.3)).unwrap();
+    tensor
+}
+
+#[test]
+fn every_case_and_candidate_gives_the_same_bits_on_any_number_of_threads() {
+    let (one, several) = (stream_with(1), stream_with(5));
+    for case in suites().into_iter().flat_map(|suite| suite.checks) {
+        assert!(case.check(several.device(), one.device()).unwrap().iter().all(|&error| error == 0.0), "{}", case.name);
+    }
+}
+
+#[test]
+fn products_give_the_same_bits_on_any_number_of_threads() {
+    let streams = [1, 2, 7].map(stream_with);
+    for (tokens, inputs, outputs) in
+        [(1, 700, 900), (2, 64, 3000), (17, 1500, 16), (300, 576, 1536), (1100, 40, 9), (65, 3000, 130)]
+    {
+        let [first, rest @ ..] = streams.each_ref().map(|stream| {
+            let (x, weight, y) = (
+                noise(stream, tokens, inputs, 1),
+                noise(stream, outputs, inputs, 2),
+                noise(stream, tokens, outputs, 3),
+            );
+            stream.run(Matmul::linear(&x, &weight, &y).plus(&y)).unwrap();
+            stream.run(Matmul::input_gradient(&y, &weight, &x)).unwrap();
+            stream.run(Matmul::weight_gradient(&y, &x, &weight)).unwrap();
+            stream.read(&weight).unwrap()
+        });
+        assert!(rest.iter().all(|other| *other == first), "{tokens} x {inputs} -> {outputs}");
+    }
+}
+
+/// Each update is far below bf16's spacing at 1, so only f32 master weights move at all.
+#[test]
+fn a_hundred_small_steps_add_up_in_bf16_across_a_reload() {
+    let mut state = [[1f32; 4], [0.0; 4], [0.0; 4]].map(Vec::from);
+    let mut rounded_weight = 1.0;
+    for updates in [1..=50, 51..=100] {
+        let stream = &stream_with(1);
+        let [weights, mean, square] = &state.each_ref().map(|values| stream.tensor(1, 4, values).unwrap());
+        let (gradients, rounded) = (&stream.alloc(1, 4, Dtype::F32).unwrap(), stream.alloc(1, 4, Dtype::Bf16).unwrap());
+        let (partials, divisor) =
+            (&stream.alloc(1, SumSquares::PARTIALS, Dtype::F32).unwrap(), &stream.tensor(1, 1, &[2f32]).unwrap());
+        for update in updates {
+            stream.run(Fill::constant(gradients, 0.3)).unwrap();
+            stream.run(SumSquares { x: gradients, minus: None, partials }).unwrap();
+            let (rounded, lr) = (Some(&rounded), 1e-4);
+            stream
+                .run(AdamW {
+                    weights,
+                    gradients,
+                    mean,
+                    square,
+                    rounded,
+                    partials,
+                    divisor,
+                    clip: 1.0,
+                    lr,
+                    weight_decay: 0.0,
+                    update,
+                })
+                .unwrap();
+        }
+        state = [weights, mean, square].map(|tensor| stream.read(tensor).unwrap());
+        rounded_weight = stream.read(&rounded).unwrap()[0];
+    }
+    assert!((state[0][0] - 0.99).abs() < 1e-5, "{}", state[0][0]);
+    assert_eq!(rounded_weight, half::bf16::from_f32(0.99).to_f32());
+}
+
+#[test]
+fn rotary_angles_at_position_32000_are_f32() {
+    let stream = stream_with(1);
+    let (positions, frequencies) =
+        (&stream.tensor(2, 1, &[32_000u32, 32_001]).unwrap(), &stream.tensor(1, 1, &[1f32]).unwrap());
+    let out = &stream.alloc(2, 2, Dtype::F32).unwrap();
+    stream.run(RotaryTable { positions, frequencies, scale: 1.0, out }).unwrap();
+    let expected = [32_000f64.cos(), 32_000f64.sin(), 32_001f64.cos(), 32_001f64.sin()];
+    assert!(
+        stream
+            .read(out)
+            .unwrap()
+            .iter()
+            .zip(expected)
+            .all(|(&found, expected)| (f64::from(found) - expected).abs() < 1e-6)
+    );
+    assert!(
+        stream
+            .run(RotaryTable { positions, frequencies, scale: 1.0, out: &stream.alloc(2, 2, Dtype::Bf16).unwrap() })
+            .is_err()
+    );
+}
+
+/// Only the first columns are scored, so that few of the pages are ever touched.
+#[test]
+fn the_last_row_past_two_to_the_31_elements_is_right() {
+    let (stream, rows) = (stream_with(2), 8650);
+    let logits = &stream.alloc(rows, 248_320, Dtype::F32).unwrap().slice_cols(0..2);
+    stream.write(&logits.slice_rows(rows - 1..rows), &[0.0, 3f32.ln()]).unwrap();
+    let (labels, weights) =
+        (&stream.tensor(rows, 1, &vec![1u32; rows]).unwrap(), &stream.tensor(rows, 1, &vec![2f32; rows]).unwrap());
+    let outcomes = &stream.alloc(rows, 2, Dtype::F32).unwrap();
+    stream.run(CrossEntropy { logits, labels, weights, outcomes }).unwrap();
+    let found = [logits, outcomes].map(|tensor| stream.read(&tensor.slice_rows(rows - 2..rows)).unwrap()).concat();
+    let expected = [1.0, -1.0, 0.5, -0.5, 2f32.ln(), 0.0, -0.75f32.ln(), 1.0];
+    assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-6), "{found:?}");
+}
+
+#[test]
+fn acceptance_ends_at_a_wrong_slot_and_at_one_that_does_not_count() {
+    let stream = stream_with(1);
+    // Three blocks of four: all right; right, wrong, right; right, not counted, right.
+    let right = [1, 1, 1, 1, 0, 1, 1, 1].map(|right| [1.5, right as f32]);
+    let ranks = &stream.tensor(12, 1, &[NO_ROW, 0, 1, 2, NO_ROW, 3, 4, 5, NO_ROW, 6, NO_ROW, 7]).unwrap();
+    let (outcomes, weights) =
+        (&stream.tensor(8, 2, right.as_flattened()).unwrap(), &stream.tensor(8, 1, &[0.5f32; 8]).unwrap());
+    let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
+    stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 2, tokens: 9, totals }).unwrap();
+    let expected = Totals {
+        loss: 6.0,
+        weight: 4.0,
+        correct: 7.0,
+        counted: 8.0,
+        accepted: 5.0,
+        blocks: 3.0,
+        rows: 2.0,
+        tokens: 9.0,
+    };
+    assert_eq!(bytemuck::cast_slice::<_, Totals>(&stream.read(totals).unwrap()), [expected]);
+}
+
+#[test]
+fn a_slowly_decaying_state_and_the_convolution_restart_at_each_row() {
+    let stream = &stream_with(2);
+    let (arena, inputs, taps) =
+        (Arena::new(stream, 1 << 20).unwrap(), noise(stream, 100, 26, 1), &noise(stream, 24, 4, 2));
+    let slow = &stream.tensor(1, 1, &[-7f32]).unwrap();
+    let last_row = |lengths: &[usize]| {
+        let positions: Vec<u32> = lengths.iter().flat_map(|&length| 0..length as u32).collect();
+        let (tokens, segments) = (positions.len(), &Segments::new(stream, &arena, lengths, 1).unwrap());
+        let [x, a, b] = &inputs.slice_rows(100 - tokens..100).split([24, 1, 1]);
+        let (mixed, out) = (&arena.take(tokens, 24).unwrap(), &arena.take(tokens, 8).unwrap());
+        stream
+            .run(DeltaConv {
+                x,
+                taps,
+                positions: &stream.tensor(tokens, 1, &positions).unwrap(),
+                key_heads: 1,
+                key_dim: 8,
+                out: mixed,
+            })
+            .unwrap();
+        let [q, k, v] = &mixed.split([8; 3]);
+        stream.run(GatedDelta { q, k, v, key_dim: 8, a, b, a_log: slow, dt_bias: slow, segments, out }).unwrap();
+        stream.read(&out.slice_rows(tokens - 30..tokens)).unwrap()
+    };
+    assert_eq!(last_row(&[70, 30]), last_row(&[30]));
+    assert_ne!(last_row(&[100])[8 * 29..], last_row(&[30])[8 * 29..]);
+}

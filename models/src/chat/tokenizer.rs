@@ -1,0 +1,38 @@
+//! `tokenizer.json`, read as transformers 5 reads it.
+
+use std::path::Path;
+
+use serde_json::Value;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::{NormalizerWrapper, Tokenizer};
+
+use crate::source::read_text;
+use crate::{Error, Result};
+
+/// For two values of `tokenizer_class`, transformers takes only the vocabulary from the file and splits text in that
+/// class's own way. The servers tokenise prompts through transformers, so its ids are the ones to train on.
+pub(super) fn load(path: &Path, config: &Value, model_type: Option<&str>) -> Result<Tokenizer> {
+    let mut tokenizer: Tokenizer = read_text(path)?.parse().map_err(Error::in_file(path))?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::in_file(path))?;
+    // For the other families it trusts the model's type over the class.
+    let class = config["tokenizer_class"].as_str().filter(|_| matches!(model_type, None | Some("llama")));
+    let prefix = config["add_prefix_space"].as_bool();
+    match class.map(|class| class.trim_end_matches("Fast")) {
+        Some("GPT2Tokenizer") => {
+            tokenizer.with_pre_tokenizer(Some(ByteLevel::new(prefix.unwrap_or(false), true, true)))
+        }
+        // Some byte-level models name this class by mistake, and transformers makes exceptions of those.
+        Some("LlamaTokenizer") if tokenizer.token_to_id("▁").is_some() => {
+            let scheme = match (prefix, config["legacy"].as_bool()) {
+                (Some(false), _) => PrependScheme::Never,
+                (_, Some(true)) => PrependScheme::Always,
+                _ => PrependScheme::First,
+            };
+            tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)))
+        }
+        _ => return Ok(tokenizer),
+    };
+    tokenizer.with_normalizer(None::<NormalizerWrapper>).map_err(Error::in_file(path))?;
+    Ok(tokenizer)
+}

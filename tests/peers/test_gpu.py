@@ -1,0 +1,162 @@
+"""All that needs a GPU, apart from `dflash-flow kernels check`. Skipped without one."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import ours
+import references
+import tiny
+import trained
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+# With a host id of its own, each rank may use the same card.
+ONE_CARD = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """GSM8K against a small target trained on it. A step has two or three micro-batches."""
+    folder, rows = tmp_path_factory.mktemp("gsm8k"), references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))
+    return {
+        "model": trained.target(folder / "target", rows[:-24]),
+        "data": ours.write_lines(folder / "rows.jsonl", rows[:-24]),
+        "device": "cuda:0",
+        "steps": 30,
+        "loader.batch_size": 8,
+        "loader.micro_batch_tokens": 768,
+        "drafter.lr": 1e-3,
+        "drafter.sliding_window": 48,
+    }
+
+
+@pytest.fixture(scope="module")
+def plain(settings, tmp_path_factory):
+    return ours.train(tmp_path_factory.mktemp("plain"), settings)
+
+
+def worst_gap(found, expected):
+    assert [(m["rows"], m["tokens"]) for m in found] == [(m["rows"], m["tokens"]) for m in expected]
+    gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(found, expected, strict=True))
+    print(f"largest gap in a step's loss: {gap:.1e}")
+    return gap
+
+
+def test_the_loss_follows_the_cpus_and_zlab_decodes_with_the_export(settings, tmp_path):
+    gpu, cpu = (ours.train(tmp_path / d, settings | {"device": d, "steps": 200}) for d in ["cuda", "cpu"])
+    print(f"loss from {gpu[0]['loss']:.2f} to {gpu[-1]['loss']:.2f}")
+    assert worst_gap(gpu, cpu) < 0.02
+    target, drafter = (
+        references.load_target(settings["model"], "cuda"),
+        references.load_export(tmp_path / "cuda/drafter", "cuda"),
+    )
+    questions = [row["question"] for row in references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[-24:]]
+    length = references.acceptance_length(
+        drafter, target, transformers.AutoTokenizer.from_pretrained(settings["model"]), questions
+    )
+    print(f"acceptance length: {length:.3f}")
+    assert length > 1.1
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"pack.devices": ["cpu"]},
+        {"drafter.devices": ["cuda:0", "cuda:0", "cuda:0"], "target.devices": ["cuda:0", "cuda:0"]},
+        {"target.devices": ["cpu"]},
+        {"drafter.devices": ["cpu"], "pack.devices": ["cpu"]},
+    ],
+)
+def test_other_layouts_follow_the_plain_one(layout, settings, plain, tmp_path):
+    assert worst_gap(ours.train(tmp_path, settings | layout), plain) < 0.005
+
+
+def test_two_target_replicas_start_cold_ten_times_and_tune_each_key_once(settings, plain, tmp_path):
+    def cold(number):
+        output = tmp_path / str(number)
+        environment = os.environ | {"DFLASH_FLOW_CACHE": str(output / "cache"), "RUST_LOG": "dflash_kernels=debug"}
+        command = ours.command("dflash.yaml", output, settings | {"target.devices": ["cuda:0", "cuda:0"]})
+        log = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
+        keys = re.findall(r"tuning\{(.*?)\}: tuned", log)
+        assert len(keys) == len(set(keys)) == len(list((output / "cache" / "winners").iterdir())) > 0
+        assert "tuned" not in log[log.index("step 1/") :]
+        assert worst_gap(ours.metrics(output), plain) < 0.005
+        return len(keys)
+
+    with ThreadPoolExecutor(5) as threads:
+        counts = set(threads.map(cold, range(10)))
+    print(f"keys tuned in each run: {counts}")
+    assert len(counts) == 1
+
+
+def test_two_nccl_ranks_under_torchrun_follow_one_process_also_over_an_old_run(settings, plain, tmp_path):
+    launch = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    own_host = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh"]
+    # The second time every step is one micro-batch, so that one rank or the other has no work.
+    for changes in [{}, {"loader.micro_batch_tokens": 8192, "drafter.devices": ["cuda:0", "cuda:0"]}]:
+        command = [*launch, *own_host, *ours.command("dflash.yaml", tmp_path, settings | changes), "--fresh"]
+        subprocess.run(command, env=os.environ | ONE_CARD, check=True, timeout=100)
+        assert worst_gap(ours.metrics(tmp_path), plain) < 0.005
+        references.load_export(tmp_path / "drafter")
+
+
+def test_a_rank_that_hangs_in_a_reduction_ends_the_other(settings, tmp_path):
+    command = ours.command("dflash.yaml", tmp_path, settings | {"steps": 10**6, "rank_timeout": "3s"})
+    places = [{"RANK": str(rank), "WORLD_SIZE": "2", "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
+    ranks = [
+        subprocess.Popen(command, env=os.environ | ONE_CARD | p, stderr=subprocess.PIPE, text=True) for p in places
+    ]
+    try:
+        assert any(line.startswith("step 1/") for line in ranks[0].stderr)
+        ranks[1].send_signal(19)  # SIGSTOP: its sockets stay open, as those of a machine that vanished do
+        start = time.monotonic()
+        message = ranks[0].communicate(timeout=60)[1]
+        print(f"ended after {time.monotonic() - start:.1f} s")
+        assert ranks[0].returncode == 1 and "rank 1 is lost" in message
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_a_missing_card_and_a_model_too_large_are_refused(settings, tmp_path):
+    def refusal(changes):
+        ran = subprocess.run(ours.command("dflash.yaml", tmp_path, settings | changes), capture_output=True, text=True)
+        assert ran.returncode == 1
+        return ran.stderr
+
+    assert "cuda:64 does not exist: the driver sees" in refusal({"device": "cuda:64"})
+    assert "does not fit on cuda:0" in refusal({"drafter.layers": 64, "drafter.intermediate_size": 2**20})
+    assert "must be one of [64, 128, 256], not 96" in refusal({"drafter.head_dim": 96})
+
+
+def test_the_27b_layers_are_as_close_to_f32_as_transformers_in_bf16(tmp_path):
+    config = json.loads(ours.data("configs/Qwen3.6-27B.config.json").read_text())["text_config"]
+    config |= {"num_hidden_layers": 5, "layer_types": config["layer_types"][:5], "vocab_size": 1024}
+    config |= {"bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.Qwen3_5TextConfig(**config), dtype=torch.bfloat16
+        )
+    tiny.randomise(model).eval().save_pretrained(tmp_path)
+    taps, rows = [0, 2, 3], tiny.rows([1, 63, 64, 65, 200, 2048], 1024)
+
+    def features():
+        return torch.cat([references.features(model, torch.tensor([row["ids"]]).cuda(), taps)[0] for row in rows])
+
+    theirs = features()
+    model.float()
+    expected = features()
+    found = ours.numbers(tmp_path, taps, rows, device="cuda:0")["features"].view(expected.shape)
+    for tap, our_tap, their_tap, exact in zip(taps, *(t.chunk(3, 1) for t in (found, theirs, expected)), strict=True):
+        error, allowed = ours.distance(our_tap, exact), ours.distance(their_tap, exact)
+        print(f"tap {tap}: ours {error:.2e}, transformers {allowed:.2e}")
+        assert error <= 1.5 * allowed
