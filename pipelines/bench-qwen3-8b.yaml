@@ -4,6 +4,7 @@ vars:
   model: Qwen/Qwen3-8B
   device: cuda:0
   steps: 12
+  precision: auto # or fp8
 output: runs/bench-qwen3-8b
 seed: 0
 
@@ -20,6 +21,7 @@ nodes:
     devices: ["${device}"]
     params:
       model: ${model}
+      precision: ${precision}
       taps: [1, 9, 17, 25, 33]
       weights: random
   pack:
@@ -29,6 +31,7 @@ nodes:
     kind: drafter-step
     devices: ["${device}"]
     params:
+      precision: ${precision}
       layers: 5
 
 edges:

@@ -6,6 +6,7 @@ vars:
   device: cuda:0
   queue: auto
   steps: 12
+  precision: auto # or fp8
 output: runs/bench-qwen3.6-27b
 seed: 0
 
@@ -22,6 +23,7 @@ nodes:
     devices: ["${device}"]
     params:
       model: ${model}
+      precision: ${precision}
       taps: [1, 16, 31, 46, 61]
       weights: random
   pack:
@@ -32,6 +34,7 @@ nodes:
     kind: drafter-step
     devices: ["${device}"]
     params:
+      precision: ${precision}
       layers: 5
 
 edges:

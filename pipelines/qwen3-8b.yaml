@@ -5,6 +5,7 @@ vars:
   model: Qwen/Qwen3-8B
   data: ${here}/data/sample.jsonl # replace it: --set data=my-conversations.jsonl
   devices: [cuda:0]
+  precision: auto # or fp8
 output: runs/qwen3-8b
 seed: 0
 
@@ -22,6 +23,7 @@ nodes:
     devices: ${devices}
     params:
       model: ${model}
+      precision: ${precision}
       taps: [1, 9, 17, 25, 33]
   pack:
     kind: pack
@@ -30,6 +32,7 @@ nodes:
     kind: drafter-step
     devices: ${devices}
     params:
+      precision: ${precision}
       layers: 5
       lr: 6.0e-4
       schedule: cosine

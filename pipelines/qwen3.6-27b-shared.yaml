@@ -5,6 +5,7 @@ vars:
   model: Qwen/Qwen3.6-27B
   data: ${here}/data/sample.jsonl # replace it: --set data=my-conversations.jsonl
   devices: [cuda:0, cuda:1, cuda:2, cuda:3]
+  precision: auto # or fp8
 output: runs/qwen3.6-27b-shared
 seed: 0
 
@@ -22,6 +23,7 @@ nodes:
     devices: ${devices}
     params:
       model: ${model}
+      precision: ${precision}
       taps: [1, 16, 31, 46, 61]
   pack:
     kind: pack
@@ -30,6 +32,7 @@ nodes:
     kind: drafter-step
     devices: ${devices}
     params:
+      precision: ${precision}
       layers: 5
       lr: 6.0e-4
       schedule: cosine

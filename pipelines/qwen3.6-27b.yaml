@@ -3,6 +3,7 @@ version: 1
 vars:
   model: Qwen/Qwen3.6-27B
   data: ${here}/data/sample.jsonl # replace it: --set data=my-conversations.jsonl
+  precision: auto # or fp8
 output: runs/qwen3.6-27b
 seed: 0
 
@@ -20,6 +21,7 @@ nodes:
     devices: [cuda:0, cuda:1]
     params:
       model: ${model}
+      precision: ${precision}
       taps: [1, 16, 31, 46, 61]
   pack:
     kind: pack
@@ -29,6 +31,7 @@ nodes:
     kind: drafter-step
     devices: [cuda:2, cuda:3]
     params:
+      precision: ${precision}
       layers: 5
       lr: 6.0e-4
       schedule: cosine

@@ -25,7 +25,7 @@ fn a_wrong_call_or_an_invalid_pipeline_exits_with_two_and_writes_nothing() {
         "drafter.schedule=cosin",
         "pack.block_size=33",
         "loader.data=null",
-        "drafter.precision=fp8",
+        "drafter.gamma=0",
         "edges.2.from=target",
         "drafter.\u{1b}[2J=1",
     ];
@@ -37,7 +37,7 @@ fn a_wrong_call_or_an_invalid_pipeline_exits_with_two_and_writes_nothing() {
             "did you mean \"cosine\"",
             "at most 32",
             "data is missing",
-            "no fp8",
+            "above 0",
             "put a pack node between them",
         ],
     );

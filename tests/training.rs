@@ -135,6 +135,20 @@ fn a_run_that_diverges_fails_and_exports_nothing() {
 }
 
 #[test]
+fn fp8_learns_as_f32_does_and_refuses_widths_that_it_cannot_take() {
+    let project = Project::new(40);
+    let fp8 = ["target.precision=fp8", "drafter.precision=fp8"];
+    project.run("out", &fp8).failed(1, &["multiples of 16, not 30"]);
+    project.configure(json!({"vocab_size": 32}));
+    let [exact, rounded] = [("exact", &[][..]), ("rounded", &fp8)].map(|(output, precision)| {
+        project.run(output, &[precision, &["target.weights=random", "steps=60"]].concat()).succeeded();
+        project.metric(output, "loss")
+    });
+    assert!(exact != rounded && rounded[59] < rounded[0]);
+    assert!(exact.iter().zip(&rounded).all(|(a, b)| (a / b - 1.0).abs() < 0.02), "{exact:?} {rounded:?}");
+}
+
+#[test]
 fn timing_needs_only_a_config() {
     let project = Project::new(0);
     ["model.safetensors", "tokenizer.json"]

@@ -62,7 +62,8 @@ impl Block {
     }
 
     pub(crate) fn phantom(bytes: usize) -> Arc<Self> {
-        Self::new(0, bytes, Place::Nowhere, ())
+        // Not null, since libraries take a null pointer for an absent argument.
+        Self::new(1 << 20, bytes, Place::Nowhere, ())
     }
 }
 

@@ -108,7 +108,7 @@ impl Stream {
         let (store, key, bytes) = (&self.device.0.store, format!("{key} {dtype:?}"), dtype.bytes(rows, cols));
         if self.is_rehearsal() {
             store.reserve_frozen(key, bytes);
-            let tensor = Tensor::over(Block::phantom(bytes), 0, rows, cols, dtype);
+            let tensor = Tensor::phantom(rows, cols, dtype);
             fill(&tensor)?;
             return Ok(tensor);
         }

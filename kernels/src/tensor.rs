@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::memory::{Block, Place};
+use crate::ops::Fp8;
 use crate::{Error, Result};
 
 /// The type of a tensor's elements.
@@ -14,6 +15,8 @@ pub enum Dtype {
     F32,
     /// Brain float, the activations' type on a GPU.
     Bf16,
+    /// An 8-bit float, which only a GPU's products take.
+    Fp8(Fp8),
     /// Token ids, positions and indices.
     U32,
 }
@@ -21,7 +24,11 @@ pub enum Dtype {
 impl Dtype {
     /// Bytes per element.
     pub fn size(self) -> usize {
-        if self == Self::Bf16 { 2 } else { 4 }
+        match self {
+            Self::Fp8(_) => 1,
+            Self::Bf16 => 2,
+            Self::F32 | Self::U32 => 4,
+        }
     }
 
     /// Elements from one row to the next. The matrix units load bf16 rows 16 bytes at a time.
@@ -72,6 +79,11 @@ impl Tensor {
     pub(crate) fn over(block: Arc<Block>, offset: usize, rows: usize, cols: usize, dtype: Dtype) -> Self {
         assert!(offset + dtype.bytes(rows, cols) <= block.bytes, "a tensor must lie inside its block");
         Self { block, offset, rows, cols, stride: dtype.stride(cols), dtype }
+    }
+
+    /// A shape with no memory, to ask a library what it could do with one.
+    pub(crate) fn phantom(rows: usize, cols: usize, dtype: Dtype) -> Self {
+        Self::over(Block::phantom(dtype.bytes(rows, cols)), 0, rows, cols, dtype)
     }
 
     /// The number of rows.

@@ -81,6 +81,19 @@ fn a_hundred_small_steps_add_up_in_bf16_across_a_reload() {
 }
 
 #[test]
+fn fp8_rounds_to_the_nearest_even_value_and_saturates() {
+    let least = 2f32.powi(-9);
+    let e4m3 = [17.0, 19.0, -0.3, 447.0, 1e9, least * 0.5, least * 1.5, least * 0.51];
+    assert_eq!(e4m3.map(|value| Fp8::E4m3.round(value)), [16.0, 20.0, -0.3125, 448.0, 448.0, 0.0, least * 2.0, least]);
+    // E5M2 is the upper byte of an f16.
+    for bits in (0..0x7b00).step_by(0x100) {
+        let [value, just_above, next] =
+            [bits, bits + 0x7f, bits + 0x100].map(|bits| half::f16::from_bits(bits).to_f32());
+        assert_eq!([value, just_above, next * 0.99].map(|value| Fp8::E5m2.round(value)), [value, value, next]);
+    }
+}
+
+#[test]
 fn rotary_angles_at_position_32000_are_f32() {
     let stream = stream_with(1);
     let (positions, frequencies) =

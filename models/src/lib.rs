@@ -6,12 +6,14 @@
 pub mod chat;
 pub mod drafter;
 mod error;
+mod matrix;
 mod rope;
 mod source;
 pub mod target;
 mod weights;
 
 pub use error::{Error, Result};
+pub use matrix::Precision;
 pub use rope::Rope;
 pub use source::{Progress, Source};
 pub use weights::Checkpoint;

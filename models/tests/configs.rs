@@ -128,12 +128,10 @@ fn published_configs_give_the_published_drafters() {
         TargetConfig::from_json(&read("Qwen3-0.6B")).map(|target| (target.tied, target.shape.head_dim)),
         Ok((true, 128))
     );
-    for (name, cause) in [
-        ("Qwen3-32B-FP8", "fp8"),
-        ("Qwen3.6-27B-NVFP4", "quantised"),
-        ("Qwen3.5-35B-A3B", "experts"),
-        ("gpt-oss-20b", "gpt_oss"),
-    ] {
+    assert_eq!(TargetConfig::from_json(&read("Qwen3-32B-FP8")).unwrap().scale_block, Some([128, 128]));
+    for (name, cause) in
+        [("Qwen3.6-27B-NVFP4", "quantised"), ("Qwen3.5-35B-A3B", "experts"), ("gpt-oss-20b", "gpt_oss")]
+    {
         assert!(TargetConfig::from_json(&read(name)).unwrap_err().contains(cause), "{name}");
     }
 }

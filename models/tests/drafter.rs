@@ -1,9 +1,9 @@
 //! What a block may see, which slots count, and that cutting a step changes nothing.
 
 use dflash_kernels::{Arena, DeviceId, Devices, Options, Stream, Tensor};
-use dflash_models::Source;
 use dflash_models::drafter::*;
 use dflash_models::target::{Target, TargetModel};
+use dflash_models::{Precision, Source};
 use serde_json::json;
 
 const WIDTH: usize = 64;
@@ -31,13 +31,13 @@ impl Bench {
     fn trainer(&self, block_size: usize, window: Option<usize>) -> Trainer {
         let given = Overrides { layers: Some(2), sliding_window: window, ..Overrides::default() };
         let config = DrafterConfig::for_target(&self.model.config, &[1, 3], block_size, 49, &given).unwrap();
-        let drafter = Drafter::new(&config, &Start::Random(3), &self.model, &self.stream).unwrap();
+        let drafter = Drafter::new(&config, &Start::Random(3), &self.model, Precision::Native, &self.stream).unwrap();
         Trainer::new(drafter, Recipe { gamma: 4.0, clip: 1.0, weight_decay: 0.0 }, None, &self.stream).unwrap()
     }
 
     fn features(&self, rows: &[&[u32]]) -> Tensor {
         let features = self.arena.take(rows.concat().len(), WIDTH).unwrap();
-        Target::load(&self.model, &[1, 3], &self.stream)
+        Target::load(&self.model, &[1, 3], Precision::Native, &self.stream)
             .unwrap()
             .forward(rows, &features, &self.stream, &self.arena)
             .unwrap();

@@ -51,14 +51,15 @@ pub(crate) enum Precision {
 }
 
 impl Precision {
-    pub(crate) fn fault(self) -> Option<(&'static str, String)> {
-        (self == Self::Fp8).then(|| ("precision", "this version has no fp8; use auto".into()))
+    pub(crate) fn of_products(self) -> dflash_models::Precision {
+        if self == Self::Fp8 { dflash_models::Precision::Fp8 } else { dflash_models::Precision::Native }
     }
 
-    /// What `auto` means on these devices. Each back end has one precision, and asking for the other is refused.
+    /// What `auto` means on these devices. Besides fp8 each back end has one precision, and the other is refused.
     pub(crate) fn on(self, devices: &[Device]) -> NodeResult<Self> {
         let native = |device: &Device| if device.is_gpu() { Self::Bf16 } else { Self::F32 };
         match devices.iter().find(|device| self != Self::Auto && native(device) != self) {
+            _ if self == Self::Fp8 => Ok(self),
             Some(device) => {
                 Err(format!("{} computes in {:?}, not {self:?}; set precision to auto", device.id(), native(device))
                     .to_lowercase()

@@ -28,7 +28,7 @@ pub(crate) struct Params {
     model: String,
     /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or five spread evenly.
     taps: Option<Vec<usize>>,
-    /// f32 on a CPU, bf16 on a GPU.
+    /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
     #[serde(default)]
     precision: Precision,
     /// With random, only config.json is needed. For timing.
@@ -78,8 +78,7 @@ impl Node for TargetForward {
 
     fn check(params: &Params) -> Vec<(&'static str, String)> {
         let disordered = params.taps.as_ref().filter(|taps| taps.is_empty() || !taps.is_sorted_by(|a, b| a < b));
-        let taps = disordered.map(|_| ("taps", "must name at least one layer, in ascending order".into()));
-        taps.into_iter().chain(params.precision.fault()).collect()
+        disordered.map(|_| ("taps", "must name at least one layer, in ascending order".into())).into_iter().collect()
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
@@ -137,7 +136,7 @@ impl Node for TargetForward {
 
     fn plan(&mut self) -> NodeResult {
         self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
-            Target::rehearse(&self.model, &self.taps, self.most_tokens, stream)
+            Target::rehearse(&self.model, &self.taps, self.params.precision.of_products(), self.most_tokens, stream)
         })?;
         self.devices
             .iter()
@@ -152,7 +151,7 @@ impl Node for TargetForward {
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let device = &self.devices[replica];
         let (stream, pool) = (device.stream()?, device.pool());
-        let target = Target::load(&self.model, &self.taps, &stream)?;
+        let target = Target::load(&self.model, &self.taps, self.params.precision.of_products(), &stream)?;
         pool.stock(self.buffers(device), self.most_bytes(device))?;
         let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
         stream.synchronize()?;

@@ -7,10 +7,10 @@ use std::error::Error;
 use std::path::Path;
 
 use dflash_flow::kernels::{Arena, Devices, Options};
-use dflash_flow::models::Source;
 use dflash_flow::models::chat::Chat;
 use dflash_flow::models::drafter::{AnchoredRow, Drafter, DrafterConfig, Pass, Recipe, Start, Trainer};
 use dflash_flow::models::target::{Target, TargetModel};
+use dflash_flow::models::{Precision, Source};
 use safetensors::tensor::{Dtype, TensorView};
 use serde::Deserialize;
 use serde_json::json;
@@ -19,6 +19,8 @@ use serde_json::json;
 struct Request {
     model: String,
     device: dflash_flow::engine::DeviceName,
+    #[serde(default)]
+    fp8: bool,
     taps: Vec<usize>,
     rows: Vec<Row>,
     drafter: Option<Training>,
@@ -46,7 +48,8 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let stream = &Devices::new(Options::from_env()).open(dflash_flow::nodes::device_id(request.device))?.stream()?;
     let (model, arena) = (TargetModel::open(Source::new(&request.model)?, None)?, &Arena::new(stream, 4 << 30)?);
     let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
-    let target = Target::load(&model, &request.taps, stream)?;
+    let precision = if request.fp8 { Precision::Fp8 } else { Precision::Native };
+    let target = Target::load(&model, &request.taps, precision, stream)?;
     let features = &stream.alloc(ids.concat().len(), target.feature_width(), stream.dtype())?;
     target.forward(&ids, features, stream, arena)?;
     let mut results = vec![("features".to_owned(), stream.read(features)?)];
@@ -54,7 +57,7 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
 
     let source = Source::new(folder)?;
     let config = DrafterConfig::load(&source)?;
-    let drafter = Drafter::new(&config, &Start::From(source), &model, stream)?;
+    let drafter = Drafter::new(&config, &Start::From(source), &model, precision, stream)?;
     let mut trainer = Trainer::new(drafter, Recipe { gamma: *gamma, clip: 1.0, weight_decay: 0.0 }, None, stream)?;
     let rows: Vec<_> = request
         .rows

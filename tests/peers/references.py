@@ -29,17 +29,17 @@ def specforge() -> tuple[Any, Any]:
     return drafter.DFlashDraftModel, training.OnlineDFlashModel
 
 
-def load_target(model: str | Path, device: str = "cpu", dtype: torch.dtype = torch.float32) -> Any:
+def load_target(model: str | Path) -> Any:
     """The target as transformers runs it, frozen."""
-    target: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-    return target.to(device).eval().requires_grad_(False)
+    target: Any = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+    return target.eval().requires_grad_(False)
 
 
-def load_export(folder: Path, device: str = "cpu") -> Any:
+def load_export(folder: Path) -> Any:
     """An export through z-lab's loader, which must find every tensor and no other."""
     drafter, report = zlab.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
-    return drafter.to(device).eval()
+    return drafter.eval()
 
 
 @torch.no_grad()
@@ -51,14 +51,13 @@ def features(target: Any, ids: torch.Tensor, taps: list[int]) -> torch.Tensor:
 
 def acceptance_length(drafter: Any, target: Any, tokenizer: Any, questions: list[str], tokens: int = 64) -> float:
     """Tokens per target pass in z-lab's greedy loop, averaged over all rounds."""
-    if not torch.cuda.is_available():
-        zlab._cuda_time = lambda: 0.0  # its statistics otherwise wait for a GPU
+    zlab._cuda_time = lambda: 0.0  # its statistics otherwise wait for a GPU
     rounds: list[int] = []
     for question in questions:
         chat = [{"role": "user", "content": question}]
         ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
         stop = [tokenizer.eos_token_id]
-        result = zlab.dflash_generate(drafter, target, ids.to(target.device), tokens, stop, return_stats=True)
+        result = zlab.dflash_generate(drafter, target, ids, tokens, stop, return_stats=True)
         rounds += result.acceptance_lengths
     return sum(rounds) / len(rounds)
 

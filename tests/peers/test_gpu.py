@@ -1,12 +1,13 @@
 """All that needs a GPU, apart from `dflash-flow kernels check`. Skipped without one."""
 
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,8 +28,8 @@ def settings(tmp_path_factory):
     """GSM8K against a small target trained on it. A step has two or three micro-batches."""
     folder, rows = tmp_path_factory.mktemp("gsm8k"), references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))
     return {
-        "model": trained.target(folder / "target", rows[:-24]),
-        "data": ours.write_lines(folder / "rows.jsonl", rows[:-24]),
+        "model": trained.target(folder / "target", rows[:-100]),
+        "data": ours.write_lines(folder / "rows.jsonl", rows[:-100]),
         "device": "cuda:0",
         "steps": 30,
         "loader.batch_size": 8,
@@ -50,20 +51,35 @@ def worst_gap(found, expected):
     return gap
 
 
+def held_out_length(model, export, count):
+    """The acceptance length in z-lab's loop, over the last questions."""
+    rows = references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[-count:]
+    target, drafter = references.load_target(model), references.load_export(export)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    return references.acceptance_length(drafter, target, tokenizer, [row["question"] for row in rows])
+
+
 def test_the_loss_follows_the_cpus_and_zlab_decodes_with_the_export(settings, tmp_path):
     gpu, cpu = (ours.train(tmp_path / d, settings | {"device": d, "steps": 200}) for d in ["cuda", "cpu"])
     print(f"loss from {gpu[0]['loss']:.2f} to {gpu[-1]['loss']:.2f}")
     assert worst_gap(gpu, cpu) < 0.02
-    target, drafter = (
-        references.load_target(settings["model"], "cuda"),
-        references.load_export(tmp_path / "cuda/drafter", "cuda"),
-    )
-    questions = [row["question"] for row in references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[-24:]]
-    length = references.acceptance_length(
-        drafter, target, transformers.AutoTokenizer.from_pretrained(settings["model"]), questions
-    )
+    length = held_out_length(settings["model"], tmp_path / "cuda" / "drafter", 24)
     print(f"acceptance length: {length:.3f}")
     assert length > 1.1
+
+
+def test_fp8_costs_no_acceptance_on_held_out_questions(settings, tmp_path):
+    def train(precision, seed):
+        changes = {"steps": 1000, "seed": seed, "target.precision": precision, "drafter.precision": precision}
+        ours.train(tmp_path / f"{precision}{seed}", settings | changes)
+        return tmp_path / f"{precision}{seed}" / "drafter"
+
+    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as judges:
+        runs = [(precision, seed) for precision in ("bf16", "fp8") for seed in (0, 1)]
+        verdicts = [judges.submit(held_out_length, settings["model"], train(*run), 100) for run in runs]
+        lengths = [verdict.result() for verdict in verdicts]
+    print(f"acceptance length: bf16 {lengths[:2]}, fp8 {lengths[2:]}")
+    assert sum(lengths[2:]) >= 0.98 * sum(lengths[:2])
 
 
 @pytest.mark.parametrize(

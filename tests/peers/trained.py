@@ -1,4 +1,4 @@
-"""A small Qwen3 with its own tokenizer, trained for a few seconds on a GPU, so that a drafter has something to learn."""
+"""A small Qwen3 with its own tokenizer, briefly trained on a GPU, so that a drafter has something to learn."""
 
 from pathlib import Path
 from typing import Any

@@ -10,6 +10,7 @@ use cudarc::cublaslt::sys::{cublasLtMatmulPreferenceAttributes_t as Preference, 
 use super::card::OnDrop;
 use super::libraries::CUBLAS_LT;
 use super::{Handle, Queue};
+use crate::ops::Fp8;
 use crate::{Dtype, Error, Result, Tensor};
 
 /// Each stream's workspace; NVIDIA recommends 32 MiB for Hopper.
@@ -35,6 +36,16 @@ pub(crate) struct Product<'a> {
     pub(crate) b: (&'a Tensor, bool),
     pub(crate) add: Option<&'a Tensor>,
     pub(crate) out: &'a Tensor,
+    pub(crate) fp8: Option<Fp8Options<'a>>,
+}
+
+/// What only a product of FP8 factors has.
+#[derive(Clone, Copy)]
+pub(crate) struct Fp8Options<'a> {
+    /// Leaves out the periodic promotion of the sums to full f32.
+    pub(crate) fast: bool,
+    /// A scale for each row of the result, and one for each column.
+    pub(crate) scales: Option<[&'a Tensor; 2]>,
 }
 
 /// A product as cuBLASLt sees it. It is column-major, so it is asked for the transpose, `outᵀ = bᵀ aᵀ`.
@@ -49,19 +60,37 @@ impl Described {
         let operation =
             result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F)?;
         let mut described = Self { operation, layouts: Vec::new() };
-        let sides = [DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, DescAttribute::CUBLASLT_MATMUL_DESC_TRANSB];
-        for (side, transposed) in sides.into_iter().zip([product.b.1, product.a.1]) {
-            let value = i32::from(transposed);
-            // SAFETY: the attribute is a cublasOperation_t, where 1 means transposed.
-            unsafe { result::set_matmul_desc_attribute(operation, side, (&raw const value).cast(), 4) }?;
+        // A cublasOperation_t of 1 means transposed.
+        described.set(DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(product.b.1))?;
+        described.set(DescAttribute::CUBLASLT_MATMUL_DESC_TRANSB, i32::from(product.a.1))?;
+        if let Some(Fp8Options { fast, scales }) = product.fp8 {
+            described.set(DescAttribute::CUBLASLT_MATMUL_DESC_FAST_ACCUM, i8::from(fast))?;
+            if let Some([of_rows, of_cols]) = scales {
+                let vectors = sys::cublasLtMatmulMatrixScale_t::CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F as i32;
+                described.set(DescAttribute::CUBLASLT_MATMUL_DESC_A_SCALE_MODE, vectors)?;
+                described.set(DescAttribute::CUBLASLT_MATMUL_DESC_B_SCALE_MODE, vectors)?;
+                described.set(DescAttribute::CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, of_cols.address())?;
+                described.set(DescAttribute::CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, of_rows.address())?;
+            }
         }
         for tensor in [product.b.0, product.a.0, product.add.unwrap_or(product.out), product.out] {
-            let dtype =
-                if tensor.dtype() == Dtype::Bf16 { cudaDataType::CUDA_R_16BF } else { cudaDataType::CUDA_R_32F };
+            let dtype = match tensor.dtype() {
+                Dtype::Bf16 => cudaDataType::CUDA_R_16BF,
+                Dtype::Fp8(Fp8::E4m3) => cudaDataType::CUDA_R_8F_E4M3,
+                Dtype::Fp8(Fp8::E5m2) => cudaDataType::CUDA_R_8F_E5M2,
+                Dtype::F32 | Dtype::U32 => cudaDataType::CUDA_R_32F,
+            };
             let (rows, cols, stride) = (tensor.cols() as u64, tensor.rows() as u64, tensor.stride() as i64);
             described.layouts.push(result::create_matrix_layout(dtype, rows, cols, stride)?);
         }
         Ok(described)
+    }
+
+    fn set<T>(&self, attribute: DescAttribute, value: T) -> Result<()> {
+        // SAFETY: the library reads the size given, and refuses one that is not the attribute's.
+        Ok(unsafe {
+            result::set_matmul_desc_attribute(self.operation, attribute, (&raw const value).cast(), size_of::<T>())
+        }?)
     }
 }
 

@@ -45,6 +45,7 @@ pub(crate) struct Card {
     ordinal: usize,
     context: Handle<sys::CUcontext>,
     name: String,
+    capability: usize,
     arch: String,
     software: String,
     portable: bool,
@@ -100,6 +101,7 @@ impl Card {
             ordinal,
             context,
             name,
+            capability,
             arch: format!("sm_{capability}{}", if capability == 90 && !portable { "a" } else { "" }),
             software: format!("driver {driver}, NVRTC {nvrtc}, cuBLASLt {}", blas.version()),
             portable,
@@ -129,6 +131,16 @@ impl Card {
     /// Whether a kernel with these demands can run here.
     pub(crate) fn fits(&self, needs_hopper: bool, shared_memory: usize) -> bool {
         (!needs_hopper || self.arch == "sm_90a") && shared_memory <= self.shared_memory
+    }
+
+    pub(crate) fn require_fp8(&self) -> Result<()> {
+        let Self { ordinal, name, capability, .. } = self;
+        if *capability >= 89 {
+            return Ok(());
+        }
+        Err(Error::Unsupported(format!(
+            "cuda:{ordinal} ({name}) is sm_{capability}, and fp8 takes sm_89 or later; set precision to auto"
+        )))
     }
 
     /// Makes this card the calling thread's, as every driver call on it requires.

@@ -3,13 +3,14 @@
 //! Tensors with a row per key hold the context's tokens first and then the slots.
 
 use dflash_kernels::ops::{
-    Attention, AttentionBackward, Gather, Matmul, RmsNorm, RmsNormBackward, Rotary, RotaryBackward, SwiGlu,
+    Attention, AttentionBackward, Fp8, Gather, RmsNorm, RmsNormBackward, Rotary, RotaryBackward, SwiGlu,
     SwiGluBackward, Visibility,
 };
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
 use super::parameters::LayerTensors;
 use crate::Result;
+use crate::matrix::{Matrix, Products};
 use crate::target::Shape;
 
 /// The slots that count. After the last attention nothing reads the others, so they are dropped there.
@@ -22,7 +23,7 @@ pub(super) struct Counted {
 
 /// A layer with all that it works on in one pass.
 pub(super) struct Layer<'a> {
-    pub(super) weights: &'a LayerTensors,
+    pub(super) weights: &'a LayerTensors<Matrix>,
     pub(super) shape: &'a Shape,
     /// `hidden_norm(fc(features))`.
     pub(super) context: &'a Tensor,
@@ -69,14 +70,14 @@ impl Layer<'_> {
         let Self { weights: w, stream, arena, .. } = *self;
         let (Shape { hidden, intermediate, head_dim, heads, kv_heads, eps, .. }, (wide, narrow)) =
             (*self.shape, self.shape.attention_widths());
-        let (slots, keys) = (x.rows(), self.angles.rows());
+        let (slots, keys, products) = (x.rows(), self.angles.rows(), Products { stream, arena });
 
         let normed = arena.take(slots, hidden)?;
         stream.run(RmsNorm { x: &x, weight: &w.input_norm, eps, out: &normed })?;
         let projected = arena.take(keys, wide + 2 * narrow)?;
         let parts = self.parts(&projected);
-        stream.run(Matmul::linear(&normed, &w.qkv, &parts.of_slots))?;
-        stream.run(Matmul::linear(self.context, &self.key_value_rows(&w.qkv), &parts.of_context))?;
+        products.linear(&normed, &w.qkv, None, &parts.of_slots)?;
+        products.linear(self.context, &w.qkv.slice(self.key_value_rows()), None, &parts.of_context)?;
         let turned = [arena.take(slots, wide)?, arena.take(keys, narrow)?];
         for ((x, weight), out) in [(&parts.q, &w.q_norm), (&parts.k, &w.k_norm)].into_iter().zip(&turned) {
             stream.run(Rotary { x, head_dim, weight: Some(weight), eps, angles: &self.angles_of(x), out })?;
@@ -90,11 +91,11 @@ impl Layer<'_> {
         let take = |cols| arena.take(kept.rows(), cols);
         let (between, mlp_normed, out) = (take(hidden)?, take(hidden)?, take(hidden)?);
         let (gate_up, activation) = (take(2 * intermediate)?, take(intermediate)?);
-        stream.run(Matmul::linear(&kept, &w.output, &between).plus(&residual))?;
+        products.linear(&kept, &w.output, Some(&residual), &between)?;
         stream.run(RmsNorm { x: &between, weight: &w.mlp_norm, eps, out: &mlp_normed })?;
-        stream.run(Matmul::linear(&mlp_normed, &w.gate_up, &gate_up))?;
+        products.linear(&mlp_normed, &w.gate_up, None, &gate_up)?;
         stream.run(SwiGlu { gate_up: &gate_up, out: &activation })?;
-        stream.run(Matmul::linear(&activation, &w.down, &out).plus(&between))?;
+        products.linear(&activation, &w.down, Some(&between), &out)?;
         Ok((
             out,
             Saved { x, normed, projected, turned, attended, log_sums, kept, between, mlp_normed, gate_up, activation },
@@ -116,10 +117,12 @@ impl Layer<'_> {
             g,
         ) = (saved, gradients);
         let (eps, picks) = (self.shape.eps, self.counted.map(|counted| &counted.ranks));
-        let linear = |d_out: &Tensor, x, weight, d_weight| {
-            stream.run(Matmul::weight_gradient(d_out, x, d_weight))?;
-            stream.run(Matmul::input_gradient(d_out, weight, x))
+        let products = Products { stream, arena };
+        let linear_into = |d_out: &Tensor, x: &Tensor, weight: &Matrix, d_weight: &Tensor, add, d_x: &Tensor| {
+            products.weight_gradient(d_out, x, weight, d_weight)?;
+            products.input_gradient(d_out, Fp8::E4m3, weight, add, d_x)
         };
+        let linear = |d_out: &Tensor, x, weight, d_weight| linear_into(d_out, x, weight, d_weight, None, x);
         let norm = |x, weight, d_out, d_x, d_weight| {
             stream.run(RmsNormBackward { x, weight, eps, d_out, d_x, accumulate: true, d_weight })
         };
@@ -133,8 +136,7 @@ impl Layer<'_> {
         arena.scope(|| -> Result<()> {
             let d_projected = self.parts(&arena.take(projected.rows(), projected.cols())?);
             let (parts, d_kept) = (self.parts(projected), &arena.take(kept.rows(), kept.cols())?);
-            stream.run(Matmul::weight_gradient(&d_out, kept, &g.output))?;
-            stream.run(Matmul::input_gradient(&d_out, &w.output, d_kept))?;
+            linear_into(&d_out, kept, &w.output, &g.output, None, d_kept)?;
             let Parts { q: d_q, k: d_k, v: d_v, .. } = &d_projected;
             let (forward, d_out) = (self.attention(turned, &parts.v, attended, log_sums), &self.pick(d_kept, picks)?);
             let offsets = &arena.take_as(log_sums.rows(), log_sums.cols(), Dtype::F32)?;
@@ -145,9 +147,9 @@ impl Layer<'_> {
                 stream.run(RotaryBackward { x, weight, eps, angles: &self.angles_of(x), gradient, d_weight })?;
             }
             let Parts { of_slots, of_context, .. } = &d_projected;
-            stream.run(Matmul::weight_gradient(of_context, self.context, &self.key_value_rows(&g.qkv)))?;
-            stream.run(Matmul::input_gradient(of_context, &self.key_value_rows(&w.qkv), d_context).plus(d_context))?;
-            Ok(linear(of_slots, normed, &w.qkv, &g.qkv)?)
+            let (weight, d_weight) = (w.qkv.slice(self.key_value_rows()), g.qkv.slice_rows(self.key_value_rows()));
+            linear_into(of_context, self.context, &weight, &d_weight, Some(d_context), d_context)?;
+            linear(of_slots, normed, &w.qkv, &g.qkv)
         })?;
         norm(x, &w.input_norm, normed, &d_x, &g.input_norm)?;
         Ok(d_x)
@@ -161,8 +163,8 @@ impl Layer<'_> {
         Parts { of_slots, of_context, q: q.slice_rows(tokens..all.rows()), k, v }
     }
 
-    fn key_value_rows(&self, qkv: &Tensor) -> Tensor {
-        qkv.slice_rows(self.shape.attention_widths().0..qkv.rows())
+    fn key_value_rows(&self) -> std::ops::Range<usize> {
+        self.shape.attention_widths().0..self.weights.qkv.outputs()
     }
 
     /// The angles for a tensor with a row per key, or per slot.

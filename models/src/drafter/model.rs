@@ -1,16 +1,17 @@
 //! The drafter's whole pass: context, layers, head and loss, and back again.
 
 use dflash_kernels::ops::{
-    Convert, CrossEntropy, Fill, Gather, Matmul, NO_ROW, RmsNorm, RmsNormBackward, Tally, Visibility,
+    Convert, CrossEntropy, Fill, Fp8, Gather, NO_ROW, RmsNorm, RmsNormBackward, Tally, Visibility,
 };
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
 use super::layer::{Counted, Layer, Saved};
 use super::parameters::{Tensors, extent};
 use super::{DrafterConfig, LayerType, Pass, Start};
+use crate::matrix::{Matrix, Products};
 use crate::rope::Angles;
 use crate::target::TargetModel;
-use crate::{Result, column};
+use crate::{Precision, Result, column};
 
 /// The most bytes of logits that exist at once: on a GPU enough rows to fill the card, on a CPU fewer.
 const GPU_LOGITS: usize = 1280 << 20;
@@ -21,11 +22,13 @@ pub struct Drafter {
     pub(super) config: DrafterConfig,
     /// All weights in f32, as one row.
     pub(super) master: Tensor,
-    /// The same in bf16, on a GPU.
+    /// The same in bf16, where the products take that.
     pub(super) rounded: Option<Tensor>,
-    weights: Tensors,
+    weights: Tensors<Matrix>,
+    /// Each FP8 matrix, with the part of `master` that it is rounded from.
+    fp8: Vec<(Matrix, Tensor)>,
     embedding: Tensor,
-    head: Tensor,
+    head: Matrix,
     angles: Angles,
 }
 
@@ -53,16 +56,37 @@ pub(super) struct Sinks<'a> {
 
 impl Drafter {
     /// Allocates the weights and gives them their first values.
-    pub fn new(config: &DrafterConfig, start: &Start, target: &TargetModel, stream: &Stream) -> Result<Self> {
-        let (head, embedding) = (target.head(stream)?, target.embedding(stream)?);
+    pub fn new(
+        config: &DrafterConfig,
+        start: &Start,
+        target: &TargetModel,
+        precision: Precision,
+        stream: &Stream,
+    ) -> Result<Self> {
+        let (head, embedding) = (target.head(precision, stream)?, target.embedding(stream)?);
         let master = stream.alloc(1, extent(config).0, Dtype::F32)?;
         Tensors::over(config, &master, &master).initialise(config, start, stream)?;
-        let rounded =
-            (stream.dtype() == Dtype::Bf16).then(|| stream.alloc(1, master.cols(), Dtype::Bf16)).transpose()?;
+        let rounded = (stream.dtype() == Dtype::Bf16 && precision == Precision::Native)
+            .then(|| stream.alloc(1, master.cols(), Dtype::Bf16))
+            .transpose()?;
         rounded.iter().try_for_each(|out| stream.run(Convert { x: &master, out }))?;
-        let weights = Tensors::over(config, rounded.as_ref().unwrap_or(&master), &master);
+        let mut fp8 = Vec::new();
+        let weights = Tensors::over(config, rounded.as_ref().unwrap_or(&master), &master).map_matrices(|weight| {
+            if precision == Precision::Native {
+                return Ok(Matrix::Native(weight));
+            }
+            let matrix = Matrix::fp8_like(&weight, stream)?;
+            fp8.push((matrix.clone(), weight));
+            Ok(matrix)
+        })?;
         let angles = Angles::new(&config.rope, config.shape.head_dim, stream)?;
-        Ok(Self { config: config.clone(), master, rounded, weights, embedding, head, angles })
+        let drafter = Self { config: config.clone(), master, rounded, weights, fp8, embedding, head, angles };
+        drafter.refresh(stream).map(|()| drafter)
+    }
+
+    /// Brings the FP8 matrices up to date with the master weights.
+    pub(super) fn refresh(&self, stream: &Stream) -> Result<()> {
+        self.fp8.iter().try_for_each(|(matrix, source)| matrix.refresh(source, stream))
     }
 
     /// The logits of a pass's counted slots, row after row. `features` are those of its whole micro-batch.
@@ -70,8 +94,8 @@ impl Drafter {
         arena.scope(|| {
             let frame = self.frame(pass, features, stream, arena)?;
             let (_, normed, _) = self.forward(pass, &frame)?;
-            let logits = arena.take(normed.rows(), self.head.rows())?;
-            stream.run(Matmul::linear(&normed, &self.head, &logits))?;
+            let logits = arena.take(normed.rows(), self.head.outputs())?;
+            Products { stream, arena }.linear(&normed, &self.head, None, &logits)?;
             Ok(stream.read(&logits)?)
         })
     }
@@ -104,7 +128,7 @@ impl Drafter {
         }
         // The context has served, and makes room for the gradient of `fc`'s output.
         norm(&frame.projected, &w.hidden_norm, &d_context, &frame.context, &g.hidden_norm)?;
-        Ok(stream.run(Matmul::weight_gradient(&frame.context, &frame.features, &g.fc))?)
+        Products { stream, arena }.weight_gradient(&frame.context, &frame.features, &w.fc, &g.fc)
     }
 
     /// Computes the context, and uploads the pass's layout.
@@ -112,7 +136,7 @@ impl Drafter {
         let (config, features) = (&self.config, features.slice_rows(pass.context.clone()));
         let (projected, context) =
             (arena.take(features.rows(), config.shape.hidden)?, arena.take(features.rows(), config.shape.hidden)?);
-        stream.run(Matmul::linear(&features, &self.weights.fc, &projected))?;
+        Products { stream, arena }.linear(&features, &self.weights.fc, None, &projected)?;
         stream.run(RmsNorm {
             x: &projected,
             weight: &self.weights.hidden_norm,
@@ -169,7 +193,7 @@ impl Drafter {
 
     /// Scores the slots a chunk of logits at a time, and replaces `normed` by its gradient.
     fn loss(&self, pass: &Pass, normed: &Tensor, gamma: f64, totals: &Tensor, frame: &Frame<'_>) -> Result<()> {
-        let (Frame { stream, arena, .. }, slots, vocabulary) = (frame, normed.rows(), self.head.rows());
+        let (Frame { stream, arena, .. }, slots, vocabulary) = (frame, normed.rows(), self.head.outputs());
         let by_slot: Vec<_> = (0..pass.block_size).map(|slot| ((1.0 - slot as f64) / gamma).exp() as f32).collect();
         let weights: Vec<_> = pass.counted.iter().map(|&slot| by_slot[slot as usize % pass.block_size]).collect();
         let (weights, labels) = (&column(stream, arena, &weights)?, column(stream, arena, &pass.labels)?);
@@ -182,14 +206,15 @@ impl Drafter {
             let chunk = |tensor: &Tensor| tensor.slice_rows(start..slots.min(start + size));
             let x = &chunk(normed);
             let logits = &room.slice_rows(0..x.rows());
-            stream.run(Matmul::linear(x, &self.head, logits))?;
+            Products { stream, arena }.linear(x, &self.head, None, logits)?;
             stream.run(CrossEntropy {
                 logits,
                 labels: &chunk(&labels),
                 weights: &chunk(weights),
                 outcomes: &chunk(outcomes),
             })?;
-            stream.run(Matmul::input_gradient(logits, &self.head, x))?;
+            // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
+            Products { stream, arena }.input_gradient(logits, Fp8::E5m2, &self.head, None, x)?;
         }
         let (ranks, (rows, tokens)) = (&frame.counted.ranks, pass.data);
         Ok(stream.run(Tally { outcomes, weights, ranks, block_size: pass.block_size, rows, tokens, totals })?)

@@ -20,29 +20,29 @@ pub enum Start {
     From(Source),
 }
 
-/// One layer's tensors, or their places. Matrices are (out, in).
-pub(super) struct LayerTensors<T = Tensor> {
-    pub(super) input_norm: T,
+/// One layer's tensors, or their places: matrices `M`, which are (out, in), and norms `N`.
+pub(super) struct LayerTensors<M = Tensor, N = Tensor> {
+    pub(super) input_norm: N,
     /// `q_proj`, `k_proj` and `v_proj`, one below the other.
-    pub(super) qkv: T,
-    pub(super) q_norm: T,
-    pub(super) k_norm: T,
-    pub(super) output: T,
-    pub(super) mlp_norm: T,
+    pub(super) qkv: M,
+    pub(super) q_norm: N,
+    pub(super) k_norm: N,
+    pub(super) output: M,
+    pub(super) mlp_norm: N,
     /// `gate_proj` above `up_proj`.
-    pub(super) gate_up: T,
-    pub(super) down: T,
+    pub(super) gate_up: M,
+    pub(super) down: M,
 }
 
 /// All the drafter's tensors, or their places: its weights, or just as well their gradients.
-pub(super) struct Tensors<T = Tensor> {
-    pub(super) fc: T,
-    pub(super) hidden_norm: T,
-    pub(super) layers: Vec<LayerTensors<T>>,
-    pub(super) norm: T,
+pub(super) struct Tensors<M = Tensor, N = Tensor> {
+    pub(super) fc: M,
+    pub(super) hidden_norm: N,
+    pub(super) layers: Vec<LayerTensors<M, N>>,
+    pub(super) norm: N,
 }
 
-impl<T> Tensors<T> {
+impl<T> Tensors<T, T> {
     /// Calls `make(elements, rows)` for each tensor in the order of the flat row, and returns that row's length too.
     fn lay_out(config: &DrafterConfig, make: impl Fn(Range<usize>, usize) -> T) -> (Self, usize) {
         let (shape, mut end) = (&config.shape, 0usize);
@@ -71,7 +71,7 @@ impl<T> Tensors<T> {
 
 /// The length of the flat row, and where each layer starts in it.
 pub(super) fn extent(config: &DrafterConfig) -> (usize, Vec<usize>) {
-    let (places, length) = Tensors::lay_out(config, |elements, _| elements.start);
+    let (places, length) = Tensors::<usize, usize>::lay_out(config, |elements, _| elements.start);
     (length, places.layers.iter().map(|layer| layer.input_norm).collect())
 }
 
@@ -83,6 +83,16 @@ impl Tensors {
             flat.reshape(rows, flat.cols() / rows)
         };
         Self::lay_out(config, view).0
+    }
+
+    /// The same norms, with something else for each matrix.
+    pub(super) fn map_matrices<M>(self, mut map: impl FnMut(Tensor) -> Result<M>) -> Result<Tensors<M>> {
+        let layer = |LayerTensors { input_norm, qkv, q_norm, k_norm, output, mlp_norm, gate_up, down }| {
+            let (qkv, output, gate_up, down) = (map(qkv)?, map(output)?, map(gate_up)?, map(down)?);
+            Ok(LayerTensors { input_norm, qkv, q_norm, k_norm, output, mlp_norm, gate_up, down })
+        };
+        let layers = self.layers.into_iter().map(layer).collect::<Result<_>>()?;
+        Ok(Tensors { fc: map(self.fc)?, hidden_norm: self.hidden_norm, layers, norm: self.norm })
     }
 
     /// The tensors under the names, and in the shapes, of z-lab's layout.

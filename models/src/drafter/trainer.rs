@@ -160,7 +160,7 @@ impl Trainer {
             (&self.drafter.master, self.drafter.rounded.as_ref(), &Totals::weight_in(&self.totals()));
         stream.run(SumSquares { x: gradients, minus: None, partials })?;
         let update = self.updates + 1;
-        Ok(stream.run(AdamW {
+        stream.run(AdamW {
             weights,
             gradients,
             mean,
@@ -172,6 +172,7 @@ impl Trainer {
             lr,
             weight_decay,
             update,
-        })?)
+        })?;
+        self.drafter.refresh(stream)
     }
 }

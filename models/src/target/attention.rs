@@ -36,7 +36,7 @@ impl AttentionLayer {
             };
             let keys_and_values = ["k", "v"].map(|name| Part::whole(format!("{prefix}{name}_proj.weight"), narrow));
             let parts: Vec<_> = half(0).chain(keys_and_values).chain(half(1)).collect();
-            Linear::without_bias(loader.matrix(&parts, shape.hidden)?)
+            Linear::without_bias(loader.matrix(&parts, shape.hidden, false)?)
         } else {
             let outputs = [("q_proj", wide), ("k_proj", narrow), ("v_proj", narrow)];
             Linear::load(loader, prefix, &outputs, shape.hidden, config.qkv_bias)?

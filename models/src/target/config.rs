@@ -165,6 +165,8 @@ pub struct TargetConfig {
     pub output_bias: bool,
     /// Biases in the MLP.
     pub mlp_bias: bool,
+    /// The rows and columns that share a scale, in a checkpoint stored as FP8 blocks.
+    pub scale_block: Option<[usize; 2]>,
     /// The start token, if the config names one.
     pub start_tokens: Vec<u32>,
     /// The end tokens.
@@ -209,6 +211,7 @@ impl TargetConfig {
             qkv_bias: attention_bias || family == Family::Qwen2,
             output_bias: attention_bias,
             mlp_bias: flag("mlp_bias")? && family == Family::Llama,
+            scale_block: scale_block(top, config)?,
             start_tokens: token_ids(config, "bos_token_id"),
             end_tokens: token_ids(config, "eos_token_id"),
             padding_tokens: token_ids(config, "pad_token_id"),
@@ -253,19 +256,30 @@ fn family(top: &Value, config: &Value) -> Result<Family, String> {
             "model_type {name:?} is a mixture of {experts} experts, which is not supported; use a dense model"
         ));
     }
-    if let Some(quantised) =
-        [top, config].map(|config| &config["quantization_config"]).into_iter().find(|keys| !keys.is_null())
-    {
-        let method: Vec<_> = ["quant_method", "quant_algo"].iter().filter_map(|key| quantised[key].as_str()).collect();
-        return Err(format!(
-            "the checkpoint is quantised ({}), which is not supported; use its bf16 original",
-            method.join(", ")
-        ));
-    }
     let known = FAMILIES.iter().find(|(other, _)| *other == name).map(|(_, family)| *family);
     known.ok_or_else(|| {
         format!("model_type {name:?} is not supported; these are: {}", FAMILIES.map(|(name, _)| name).join(", "))
     })
+}
+
+/// Refuses every quantisation but FP8 weights with scales, which are widened as they load.
+fn scale_block(top: &Value, config: &Value) -> Result<Option<[usize; 2]>, String> {
+    let Some(keys) =
+        [top, config].map(|config| &config["quantization_config"]).into_iter().find(|keys| !keys.is_null())
+    else {
+        return Ok(None);
+    };
+    let method: Vec<_> = ["quant_method", "quant_algo", "format"].iter().filter_map(|key| keys[key].as_str()).collect();
+    if !matches!(method[..], ["fp8" | "fbgemm_fp8"] | ["compressed-tensors", "float-quantized"]) {
+        return Err(format!(
+            "the checkpoint is quantised ({}), which is not supported; use it in bf16 or FP8",
+            method.join(", ")
+        ));
+    }
+    let group = keys["config_groups"].as_object().and_then(|groups| groups.values().next()).unwrap_or(&Value::Null);
+    let block: Option<[std::num::NonZeroUsize; 2]> =
+        optional(keys, "weight_block_size")?.or(optional(&group["weights"], "block_structure")?);
+    Ok(block.map(|block| block.map(usize::from)))
 }
 
 fn layers(config: &Value, family: Family) -> Result<Vec<Mixer>, String> {

@@ -1,14 +1,15 @@
 //! A frozen linear layer, perhaps merged from several and perhaps with a bias.
 
-use dflash_kernels::ops::{Add, Matmul};
+use dflash_kernels::ops::Add;
 use dflash_kernels::{Stream, Tensor};
 
 use super::Batch;
 use super::loader::{Loader, Part};
 use crate::Result;
+use crate::matrix::Matrix;
 
 pub(super) struct Linear {
-    weight: Tensor,
+    weight: Matrix,
     bias: Option<Tensor>,
 }
 
@@ -26,12 +27,12 @@ impl Linear {
         let biases: Vec<_> =
             outputs.iter().map(|(name, width)| (format!("{prefix}{name}.bias"), vec![*width])).collect();
         Ok(Self {
-            weight: loader.matrix(&parts, inputs)?,
+            weight: loader.matrix(&parts, inputs, false)?,
             bias: bias.then(|| loader.floats(&biases, 1, 0.0)).transpose()?,
         })
     }
 
-    pub(super) fn without_bias(weight: Tensor) -> Self {
+    pub(super) fn without_bias(weight: Matrix) -> Self {
         Self { weight, bias: None }
     }
 
@@ -42,16 +43,16 @@ impl Linear {
         widths: [usize; N],
         batch: &Batch<'_>,
     ) -> Result<[Tensor; N]> {
-        let out = batch.arena.take(x.rows(), self.weight.rows())?;
-        batch.stream.run(Matmul::linear(x, &self.weight, &out))?;
+        let out = batch.arena.take(x.rows(), self.weight.outputs())?;
+        batch.products().linear(x, &self.weight, None, &out)?;
         self.add_bias(&out, batch.stream)?;
         Ok(out.split(widths))
     }
 
     /// `out = residual + linear(x)`.
-    pub(super) fn add_to(&self, x: &Tensor, residual: &Tensor, out: &Tensor, stream: &Stream) -> Result<()> {
-        stream.run(Matmul::linear(x, &self.weight, out).plus(residual))?;
-        self.add_bias(out, stream)
+    pub(super) fn add_to(&self, x: &Tensor, residual: &Tensor, out: &Tensor, batch: &Batch<'_>) -> Result<()> {
+        batch.products().linear(x, &self.weight, Some(residual), out)?;
+        self.add_bias(out, batch.stream)
     }
 
     fn add_bias(&self, out: &Tensor, stream: &Stream) -> Result<()> {

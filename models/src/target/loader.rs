@@ -4,12 +4,13 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use dflash_kernels::ops::Fill;
-use dflash_kernels::{Dtype, Stream, Tensor};
+use dflash_kernels::ops::{Fill, Fp8, Quantise, Quantised};
+use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 use parking_lot::Mutex;
 
 use super::{Family, TargetConfig};
-use crate::{Checkpoint, Error, Result, Source, seed_for};
+use crate::matrix::Matrix;
+use crate::{Checkpoint, Error, Precision, Result, Source, seed_for};
 
 const EMBEDDING: &str = "embed_tokens.weight";
 const HEAD: &str = "lm_head.weight";
@@ -50,23 +51,21 @@ impl TargetModel {
         let mut checkpoint = self.checkpoint.lock();
         Ok(match &*checkpoint {
             Some(checkpoint) => checkpoint.clone(),
-            None => checkpoint.insert(Arc::new(Checkpoint::open(&self.source)?)).clone(),
+            None => checkpoint
+                .insert(Arc::new(Checkpoint::open(&self.source)?.with_scale_block(self.config.scale_block)))
+                .clone(),
         })
     }
 
     /// The embedding, which all nodes on a device share.
-    pub fn embedding(&self, stream: &Stream) -> Result<Tensor> {
-        Loader::new(self, stream).embedding()
+    pub(crate) fn embedding(&self, stream: &Stream) -> Result<Tensor> {
+        Loader::new(self, Precision::Native, stream).embedding()
     }
 
-    /// The output head, which is the embedding where the config ties them.
-    pub fn head(&self, stream: &Stream) -> Result<Tensor> {
-        let (loader, shape) = (Loader::new(self, stream), &self.config.shape);
-        if self.config.tied {
-            loader.embedding()
-        } else {
-            loader.matrix(&[Part::whole(HEAD, shape.vocabulary)], shape.hidden)
-        }
+    /// The output head, ready for gradients to pass through. It is the embedding where the config ties them.
+    pub(crate) fn head(&self, precision: Precision, stream: &Stream) -> Result<Matrix> {
+        let (name, shape) = (if self.config.tied { EMBEDDING } else { HEAD }, &self.config.shape);
+        Loader::new(self, precision, stream).matrix(&[Part::whole(name, shape.vocabulary)], shape.hidden, true)
     }
 }
 
@@ -85,6 +84,7 @@ impl Part {
 
 pub(super) struct Loader<'a> {
     model: &'a TargetModel,
+    precision: Precision,
     stream: &'a Stream,
     pub(super) bytes: Cell<u64>,
     /// Whether to report progress towards the model's planned bytes.
@@ -92,24 +92,61 @@ pub(super) struct Loader<'a> {
 }
 
 impl<'a> Loader<'a> {
-    pub(super) fn new(model: &'a TargetModel, stream: &'a Stream) -> Self {
-        Self { model, stream, bytes: Cell::new(0), reports: false }
+    pub(super) fn new(model: &'a TargetModel, precision: Precision, stream: &'a Stream) -> Self {
+        Self { model, precision, stream, bytes: Cell::new(0), reports: false }
     }
 
     pub(super) fn embedding(&self) -> Result<Tensor> {
         let shape = &self.model.config.shape;
-        self.matrix(&[Part::whole(EMBEDDING, shape.vocabulary)], shape.hidden)
+        self.native(&[Part::whole(EMBEDDING, shape.vocabulary)], (shape.vocabulary, shape.hidden))
     }
 
     /// The parts one below the other, so that one product serves them all. Several are padded with zeros to a multiple
-    /// of 8 rows, which the matrix units prefer.
-    pub(super) fn matrix(&self, parts: &[Part], cols: usize) -> Result<Tensor> {
-        let rows = parts.iter().map(|part| part.rows.len()).sum::<usize>().next_multiple_of(if parts.len() > 1 {
-            8
-        } else {
-            1
-        });
-        self.frozen(&parts[0].name, (rows, cols), self.stream.dtype(), 0.02, |checkpoint, tensor| {
+    /// of 16 rows, which the matrix units prefer. `backward` says that gradients will pass through.
+    pub(super) fn matrix(&self, parts: &[Part], cols: usize, backward: bool) -> Result<Matrix> {
+        let rows = parts.iter().map(|part| part.rows.len()).sum::<usize>();
+        let (rows, stream) = (if parts.len() > 1 { rows.next_multiple_of(16) } else { rows }, self.stream);
+        if self.precision == Precision::Native {
+            return Ok(Matrix::Native(self.native(parts, (rows, cols))?));
+        }
+        let rounded = |transpose: bool| -> Result<Quantised> {
+            let (shape, format) = (if transpose { (cols, rows) } else { (rows, cols) }, Fp8::E4m3);
+            let (key, mut scales) = (self.key(&format!("{} fp8, transposed: {transpose}", parts[0].name)), None);
+            // The scales are made first, and filled together with the values.
+            Quantised::room(shape, format, stream, |high, wide, dtype| match scales.clone() {
+                None => Ok(scales
+                    .insert(stream.frozen(&format!("{key}, scales"), (high, wide), dtype, |_| Result::<()>::Ok(()))?)
+                    .clone()),
+                Some(scales) => stream.frozen(&key, (high, wide), dtype, |values| {
+                    let room = if stream.is_rehearsal() {
+                        Arena::measuring(stream)
+                    } else {
+                        Arena::new(stream, stream.dtype().bytes(rows, cols))?
+                    };
+                    let x = &room.take(rows, cols)?;
+                    self.fill_matrix(parts, x)?;
+                    stream.run(Quantise {
+                        x,
+                        transpose,
+                        out: &Quantised { values: values.clone(), scales, format },
+                    })?;
+                    Result::<()>::Ok(stream.synchronize()?)
+                }),
+            })
+        };
+        let matrix = Matrix::Fp8 { rows: rounded(false)?, columns: backward.then(|| rounded(true)).transpose()? };
+        self.advance(rows * cols).map(|()| matrix)
+    }
+
+    fn native(&self, parts: &[Part], shape: (usize, usize)) -> Result<Tensor> {
+        let tensor = self
+            .stream
+            .frozen(&self.key(&parts[0].name), shape, self.stream.dtype(), |tensor| self.fill_matrix(parts, tensor))?;
+        self.advance(tensor.count()).map(|()| tensor)
+    }
+
+    fn fill_matrix(&self, parts: &[Part], tensor: &Tensor) -> Result<()> {
+        self.fill(&parts[0].name, tensor, 0.02, |checkpoint| {
             let mut end = 0;
             parts.iter().try_for_each(|Part { name, height, rows }| {
                 end += rows.len();
@@ -122,14 +159,19 @@ impl<'a> Loader<'a> {
     /// Small f32 tensors of the given stored shapes, joined as `rows` rows, with `offset` added to each value.
     pub(super) fn floats(&self, parts: &[(String, Vec<usize>)], rows: usize, offset: f32) -> Result<Tensor> {
         let count: usize = parts.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
-        self.frozen(&parts[0].0, (rows, count / rows), Dtype::F32, 0.5, |checkpoint, tensor| {
-            let mut values = Vec::new();
-            for (name, shape) in parts {
-                values.extend(
-                    checkpoint.read(&self.stored_name(checkpoint, name)?, shape)?.iter().map(|value| value + offset),
-                );
-            }
-            Ok(self.stream.write(tensor, &values)?)
+        self.stream.frozen(&self.key(&parts[0].0), (rows, count / rows), Dtype::F32, |tensor| {
+            self.fill(&parts[0].0, tensor, 0.5, |checkpoint| {
+                let mut values = Vec::new();
+                for (name, shape) in parts {
+                    values.extend(
+                        checkpoint
+                            .read(&self.stored_name(checkpoint, name)?, shape)?
+                            .iter()
+                            .map(|value| value + offset),
+                    );
+                }
+                Ok(self.stream.write(tensor, &values)?)
+            })
         })
     }
 
@@ -142,34 +184,32 @@ impl<'a> Loader<'a> {
         self.floats(&[(name, vec![length])], 1, f32::from(self.model.config.family == Family::Qwen35))
     }
 
-    fn frozen(
+    /// A tensor's name in the device's store.
+    fn key(&self, name: &str) -> String {
+        format!("{} {:?} {name}", self.model.source.name(), self.model.random)
+    }
+
+    fn fill(
         &self,
         name: &str,
-        shape: (usize, usize),
-        dtype: Dtype,
+        tensor: &Tensor,
         deviation: f32,
-        read: impl FnOnce(&Checkpoint, &Tensor) -> Result<()>,
-    ) -> Result<Tensor> {
-        let (model, stream) = (self.model, self.stream);
-        let key = format!("{} {:?} {name}", model.source.name(), model.random);
-        let tensor = stream.frozen(&key, shape, dtype, |tensor| match model.random {
-            Some(_) if name.ends_with("norm.weight") => Ok(stream.run(Fill::constant(tensor, 1.0))?),
-            Some(seed) => Ok(stream.run(Fill::normal(tensor, seed_for(name, seed), deviation))?),
-            None if stream.is_rehearsal() => Ok(()),
-            None => read(&*model.checkpoint()?, tensor),
-        })?;
-        self.bytes.set(self.bytes.get() + Dtype::Bf16.bytes(shape.0, shape.1) as u64);
-        match model.planned_bytes.get().filter(|_| self.reports && !stream.is_rehearsal()) {
-            Some(&total)
-                if !(model.source.progress)(
-                    &format!("loading weights to {}", stream.device().id()),
-                    self.bytes.get(),
-                    total,
-                ) =>
-            {
-                Err(Error::Cancelled)
-            }
-            _ => Ok(tensor),
+        read: impl FnOnce(&Checkpoint) -> Result<()>,
+    ) -> Result<()> {
+        match self.model.random {
+            Some(_) if name.ends_with("norm.weight") => Ok(self.stream.run(Fill::constant(tensor, 1.0))?),
+            Some(seed) => Ok(self.stream.run(Fill::normal(tensor, seed_for(name, seed), deviation))?),
+            None if self.stream.is_rehearsal() => Ok(()),
+            None => read(&*self.model.checkpoint()?),
+        }
+    }
+
+    fn advance(&self, values: usize) -> Result<()> {
+        self.bytes.set(self.bytes.get() + 2 * values as u64);
+        let label = || format!("loading weights to {}", self.stream.device().id());
+        match self.model.planned_bytes.get().filter(|_| self.reports && !self.stream.is_rehearsal()) {
+            Some(&total) if !(self.model.source.progress)(&label(), self.bytes.get(), total) => Err(Error::Cancelled),
+            _ => Ok(()),
         }
     }
 

@@ -17,8 +17,9 @@ use linear::Linear;
 use loader::Loader;
 pub use loader::TargetModel;
 
+use crate::matrix::Products;
 use crate::rope::Angles;
-use crate::{Result, column};
+use crate::{Precision, Result, column};
 
 /// What all layers share for one micro-batch.
 struct Batch<'a> {
@@ -29,6 +30,12 @@ struct Batch<'a> {
     /// By window.
     visibility: HashMap<Option<usize>, Visibility>,
     segments: Option<Segments>,
+}
+
+impl Batch<'_> {
+    fn products(&self) -> Products<'_> {
+        Products { stream: self.stream, arena: self.arena }
+    }
 }
 
 enum Mixing {
@@ -66,14 +73,14 @@ impl Layer {
         let normed = &arena.take(x.rows(), x.cols())?;
         stream.run(RmsNorm { x, weight: &self.input_norm, eps: shape.eps, out: normed })?;
         arena.scope(|| match &self.mixing {
-            Mixing::Attention(layer) => layer.output.add_to(&layer.mix(normed, batch)?, x, between, stream),
-            Mixing::Delta(layer) => layer.output.add_to(&layer.mix(normed, batch)?, x, between, stream),
+            Mixing::Attention(layer) => layer.output.add_to(&layer.mix(normed, batch)?, x, between, batch),
+            Mixing::Delta(layer) => layer.output.add_to(&layer.mix(normed, batch)?, x, between, batch),
         })?;
         stream.run(RmsNorm { x: between, weight: &self.mlp_norm, eps: shape.eps, out: normed })?;
         let [gate_up] = &self.gate_up.project(normed, [2 * shape.intermediate], batch)?;
         let activation = &arena.take(x.rows(), shape.intermediate)?;
         stream.run(SwiGlu { gate_up, out: activation })?;
-        self.down.add_to(activation, between, out, stream)
+        self.down.add_to(activation, between, out, batch)
     }
 }
 
@@ -88,10 +95,10 @@ pub struct Target {
 
 impl Target {
     /// Loads the layers up to the last tap.
-    pub fn load(model: &TargetModel, taps: &[usize], stream: &Stream) -> Result<Self> {
+    pub fn load(model: &TargetModel, taps: &[usize], precision: Precision, stream: &Stream) -> Result<Self> {
         let config = &model.config;
         config.check_taps(taps)?;
-        let mut loader = Loader::new(model, stream);
+        let mut loader = Loader::new(model, precision, stream);
         loader.reports = true;
         let embedding = loader.embedding()?;
         let layers =
@@ -102,8 +109,14 @@ impl Target {
     }
 
     /// Goes through a micro-batch of `tokens` on a rehearsal stream, and returns the bytes of arena that it takes.
-    pub fn rehearse(model: &TargetModel, taps: &[usize], tokens: usize, stream: &Stream) -> Result<usize> {
-        let (target, arena) = (Self::load(model, taps, stream)?, Arena::measuring(stream));
+    pub fn rehearse(
+        model: &TargetModel,
+        taps: &[usize],
+        precision: Precision,
+        tokens: usize,
+        stream: &Stream,
+    ) -> Result<usize> {
+        let (target, arena) = (Self::load(model, taps, precision, stream)?, Arena::measuring(stream));
         let features = Arena::measuring(stream).take(tokens, target.feature_width())?;
         target.forward(&[&vec![0; tokens]], &features, stream, &arena)?;
         Ok(arena.peak())

@@ -47,7 +47,12 @@ impl DrafterStep {
 
     fn trainer(&self, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
         let Setup { config, recipe, features, .. } = self.setup();
-        Trainer::new(Drafter::new(config, &self.start, &features.model, stream)?, *recipe, member, stream)
+        Trainer::new(
+            Drafter::new(config, &self.start, &features.model, self.params.precision.of_products(), stream)?,
+            *recipe,
+            member,
+            stream,
+        )
     }
 
     /// The buffers for features that arrive from another memory.

@@ -28,7 +28,7 @@ pub(crate) struct Params {
     pub(super) weight_decay: f32,
     /// Slot k weighs exp(-(k - 1) / gamma) in the loss. By default 7 for blocks of 16, 5 for 10 and 4 for 8.
     pub(super) gamma: Option<f64>,
-    /// f32 on a CPU, bf16 on a GPU. Master weights and the optimizer are f32 on both.
+    /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products. Master weights are always f32.
     pub(super) precision: Precision,
     /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps, block size and mask token apply.
     pub(super) init: Option<String>,
@@ -78,7 +78,7 @@ impl Default for Params {
 
 impl Params {
     pub(super) fn faults(&self) -> Vec<(&'static str, String)> {
-        let mut faults: Vec<_> = self.precision.fault().into_iter().collect();
+        let mut faults = Vec::new();
         if self.gamma.is_some_and(|gamma| gamma <= 0.0) {
             faults.push(("gamma", "must be above 0".into()));
         }

@@ -8,9 +8,7 @@ adamw(Rows<float> weights, Rows<float> gradients, Rows<float> mean, Rows<float> 
     const float scale = fminf(1.f, clip / (norm + 1e-6f)) / *divisor.first;
     const bool usable = isfinite(norm);
     GRID_LOOP(i, count / 4) {
-        float4 g = ((float4*)gradients.first)[i];
-        ((float4*)gradients.first)[i] = make_float4(0.f, 0.f, 0.f, 0.f);
-        if (!usable) continue;
+        const float4 g = ((float4*)gradients.first)[i];
         float4 w = ((float4*)weights.first)[i], m = ((float4*)mean.first)[i], v = ((float4*)square.first)[i];
         auto update = [&](float& w, float g, float& m, float& v) {
             g *= scale;
@@ -25,6 +23,11 @@ adamw(Rows<float> weights, Rows<float> gradients, Rows<float> mean, Rows<float> 
         update(w.y, g.y, m.y, v.y);
         update(w.z, g.z, m.z, v.z);
         update(w.w, g.w, m.w, v.w);
+        // The zero is made from what was loaded, so that its store cannot start while that load is in flight, which
+        // would slow both several times over.
+        const float zero = fminf(fabsf(g.x), 0.f);
+        ((float4*)gradients.first)[i] = make_float4(zero, zero, zero, zero);
+        if (!usable) continue;
         ((float4*)weights.first)[i] = w;
         ((float4*)mean.first)[i] = m;
         ((float4*)square.first)[i] = v;

@@ -61,7 +61,7 @@ impl<'a> Matmul<'a> {
 
     fn product(&self) -> Product<'a> {
         let Self { form, a, b, add, out } = *self;
-        Product { a: (a, form == Form::WeightGradient), b: (b, form == Form::Forward), add, out }
+        Product { a: (a, form == Form::WeightGradient), b: (b, form == Form::Forward), add, out, fp8: None }
     }
 
     fn tuned(&self, stream: &Stream) -> Result<()> {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Form, Matmul};
 use crate::cuda::blas::Algorithm;
-use crate::memory::Block;
+
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
 use crate::{Device, Dtype, Result, Stream, Tensor};
@@ -78,7 +78,7 @@ impl Tunable for Sizes {
             let small = self.tokens * self.inputs * self.outputs < ALWAYS_THREADED;
             return Ok([Way::AllThreads].into_iter().chain(small.then_some(Way::OneThread)).collect());
         };
-        let shapes = self.operands(|rows, cols, dtype| Ok(Tensor::over(Block::phantom(usize::MAX), 0, rows, cols, dtype)))?;
+        let shapes = self.operands(|rows, cols, dtype| Ok(Tensor::phantom(rows, cols, dtype)))?;
         Ok(card.blas()?.algorithms(&self.on(&shapes).product(), ALGORITHMS)?.into_iter().map(Way::Blas).collect())
     }
 

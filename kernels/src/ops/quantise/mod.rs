@@ -1,0 +1,174 @@
+//! Rounding to FP8, with a scale for each row. The CPU imitates it: the same rounded values, kept in f32.
+
+use super::Fill;
+use crate::cuda::{Grid, Module};
+use crate::harness::{Case, Lab, Suite, Work};
+use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
+
+/// The scale of a row of zeros.
+const LEAST_SCALE: f32 = 1e-30;
+/// The matrix units read FP8 rows this many values at a time.
+const ALIGNMENT: usize = 16;
+
+/// The two kinds of 8-bit float.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Fp8 {
+    /// Three bits of mantissa, over 18 powers of two.
+    E4m3,
+    /// Two bits over 32, for values such as probabilities, whose many small ones matter in sum.
+    E5m2,
+}
+
+impl Fp8 {
+    /// The largest value, the exponent of the least normal one, and the bits of mantissa.
+    fn limits(self) -> (f32, i32, i32) {
+        match self {
+            Self::E4m3 => (448.0, -6, 3),
+            Self::E5m2 => (57344.0, -14, 2),
+        }
+    }
+
+    /// The nearest value of the format, with ties to even and no infinities.
+    #[inline(always)]
+    pub fn round(self, value: f32) -> f32 {
+        let (largest, least_exponent, mantissa) = self.limits();
+        let exponent = ((value.to_bits() >> 23 & 0xff) as i32 - 127).clamp(least_exponent, 16);
+        let spacing = f32::from_bits(((exponent - mantissa + 127) as u32) << 23);
+        ((value / spacing).round_ties_even() * spacing).clamp(-largest, largest)
+    }
+
+    /// The type that a device keeps such values in.
+    pub fn dtype(self, activations: Dtype) -> Dtype {
+        if activations == Dtype::F32 { Dtype::F32 } else { Dtype::Fp8(self) }
+    }
+}
+
+/// A matrix whose row `i` is `values[i] * scales[i]`.
+#[derive(Clone)]
+pub struct Quantised {
+    /// The rounded values, padded with zeros to a multiple of 16 columns.
+    pub values: Tensor,
+    /// One f32 row.
+    pub scales: Tensor,
+    /// What the values are rounded to.
+    pub format: Fp8,
+}
+
+impl Quantised {
+    /// Room for a `rows` x `cols` matrix on the stream's device, in tensors from `make(rows, cols, dtype)`.
+    pub fn room<E>(
+        (rows, cols): (usize, usize),
+        format: Fp8,
+        stream: &Stream,
+        mut make: impl FnMut(usize, usize, Dtype) -> Result<Tensor, E>,
+    ) -> Result<Self, E> {
+        let scales = make(1, rows, Dtype::F32)?;
+        Ok(Self { values: make(rows, cols.next_multiple_of(ALIGNMENT), format.dtype(stream.dtype()))?, scales, format })
+    }
+
+    /// A range of the rows.
+    pub fn slice_rows(&self, range: std::ops::Range<usize>) -> Self {
+        Self { values: self.values.slice_rows(range.clone()), scales: self.scales.slice_cols(range), ..*self }
+    }
+
+    /// A range of the columns.
+    pub fn slice_cols(&self, range: std::ops::Range<usize>) -> Self {
+        Self { values: self.values.slice_cols(range), ..self.clone() }
+    }
+}
+
+/// Rounds `x`, or its transpose, so that each row's largest magnitude becomes the format's largest value.
+#[derive(Clone, Copy)]
+pub struct Quantise<'a> {
+    /// f32 or bf16, with a multiple of 16 columns.
+    pub x: &'a Tensor,
+    /// Whether the columns of `x` become the rows of `out`. FP8 products take both factors along the summed side.
+    pub transpose: bool,
+    /// The result.
+    pub out: &'a Quantised,
+}
+
+pub(super) fn require_fp8_width(width: usize) -> Result<()> {
+    if width.is_multiple_of(ALIGNMENT) {
+        return Ok(());
+    }
+    let rule = format!("in fp8 a model's widths and vocabulary must be multiples of {ALIGNMENT}, not {width}");
+    Err(Error::Unsupported(format!("{rule}; set precision to auto")))
+}
+
+fn module(source: Dtype, format: Fp8) -> Module {
+    let module = Module::new("quantise", include_str!("quantise.cu"));
+    module.define("SOURCE_F32", (source == Dtype::F32).into()).define("WIDE", (format == Fp8::E5m2).into())
+}
+
+impl Op for Quantise<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Self { x, transpose, out } = *self;
+        require_fp8_width(x.cols())?;
+        let (rows, cols) = if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) };
+        x.expect("the tensor quantised", x.rows(), x.cols(), if x.dtype() == Dtype::F32 { Dtype::F32 } else { dtype })?;
+        out.values.expect("the FP8 values", rows, cols.next_multiple_of(ALIGNMENT), out.format.dtype(dtype))?;
+        out.scales.expect("the FP8 scales", 1, rows, Dtype::F32)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
+        stream.threads(|| {
+            cpu::for_rows(values, |i, row: &mut [f32]| {
+                if transpose {
+                    row.iter_mut().enumerate().for_each(|(j, value)| *value = if j < x.rows() { x.row(j)[i] } else { 0.0 });
+                } else {
+                    row.copy_from_slice(x.row(i));
+                }
+                let scale = (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.limits().0).max(LEAST_SCALE);
+                let inverse = scale.recip();
+                row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
+                // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
+                unsafe { scales.host::<f32>().add(i).write(scale) };
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
+        stream.device().card().map_or(Ok(()), |card| card.require_fp8())?;
+        let (module, rows, cols) = (module(x.dtype(), *format), x.rows(), x.cols());
+        if !transpose {
+            let grid = Grid::line(rows, (cols / 32).next_power_of_two().clamp(128, 1024));
+            // SAFETY: the shapes were validated.
+            return unsafe { stream.launch(&module, "by_rows", grid, &[x, &cols, &LEAST_SCALE, values, scales]) };
+        }
+        let tiles = |high, wide| Grid { blocks: [cols.div_ceil(wide), rows.div_ceil(high)], threads: 256, shared: 0 };
+        stream.run(Fill::constant(scales, LEAST_SCALE))?;
+        // SAFETY: the shapes were validated, with the padding that the last store reaches into.
+        unsafe {
+            stream.launch(&module, "column_scales", tiles(256, 256), &[x, &rows, &cols, scales])?;
+            stream.launch(&module, "by_columns", tiles(128, 64), &[x, &rows, &cols, scales, values])
+        }
+    }
+}
+
+impl Lab {
+    /// Quantises `x`, as the operation under test if `measured`.
+    pub(super) fn quantised(&self, x: &Tensor, transpose: bool, format: Fp8, measured: bool) -> Result<Quantised> {
+        let shape = if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) };
+        let out = Quantised::room(shape, format, &self.stream, |rows, cols, dtype| self.stream.alloc(rows, cols, dtype))?;
+        let op = Quantise { x, transpose, out: &out };
+        if measured { self.measure(op, Work::moving(&[x, &out.values])) } else { self.stream.run(op) }.map(|()| out)
+    }
+}
+
+/// The rounded values themselves are checked through the products that take them.
+fn case(rows: usize, cols: usize, transpose: bool) -> Case {
+    Case::new(format!("fp8 quantise {rows} x {cols}{}", if transpose { ", transposed" } else { "" }), 0.0, move |lab| {
+        Ok(vec![lab.quantised(&lab.random(rows, cols)?, transpose, Fp8::E4m3, true)?.scales])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    Suite {
+        checks: vec![case(3, 40_000, false), case(601, 272, true)],
+        benches: vec![case(8192, 4096, false), case(8192, 24576, false), case(8192, 24576, true)],
+        modules: vec![module(Dtype::Bf16, Fp8::E4m3), module(Dtype::Bf16, Fp8::E5m2), module(Dtype::F32, Fp8::E4m3)],
+    }
+}

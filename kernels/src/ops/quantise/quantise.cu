@@ -1,0 +1,84 @@
+// SOURCE_F32 selects the type read, and WIDE E5M2 in place of E4M3.
+#if SOURCE_F32
+using Source = float;
+#else
+using Source = bf16;
+#endif
+constexpr float LARGEST = WIDE ? 57344.f : 448.f;
+
+INLINE u32 round_four(float a, float b, float c, float d) {
+    unsigned short low = 0, high = 0;
+#if __CUDA_ARCH__ < 890
+    __trap();
+#elif WIDE
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %3, %2; cvt.rn.satfinite.e5m2x2.f32 %1, %5, %4;"
+        : "=&h"(low), "=h"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
+#else
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %3, %2; cvt.rn.satfinite.e4m3x2.f32 %1, %5, %4;"
+        : "=&h"(low), "=h"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
+#endif
+    return low | (u32)high << 16;
+}
+
+// A block per row. The second visit to the row is served by the caches.
+extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, Rows<unsigned char> out, Rows<float> scales) {
+    const Source* row = x[blockIdx.x];
+    float peak = 0.f;
+    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) {
+        const Eight v = load(row + col);
+        EACH(i) peak = fmaxf(peak, fabsf(v[i]));
+    }
+    const float scale = fmaxf(block_max(peak) / LARGEST, least), inverse = 1.f / scale;
+    if (threadIdx.x == 0) scales.first[blockIdx.x] = scale;
+    _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8) {
+        Eight v = load(row + col);
+        EACH(i) v[i] *= inverse;
+        *(uint2*)(out[blockIdx.x] + col) = make_uint2(round_four(v[0], v[1], v[2], v[3]), round_four(v[4], v[5], v[6], v[7]));
+    }
+}
+
+// Raises each column's scale to what 256 rows need. Floats above zero are ordered as their bits are.
+extern "C" __global__ void __launch_bounds__(256) column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<int> scales) {
+    __shared__ float peaks[8][256];
+    const int warp = threadIdx.x / 32, at = threadIdx.x % 32 * 8, first_col = blockIdx.x * 256;
+    const i64 first_row = (i64)blockIdx.y * 256;
+    Eight peak = {};
+    if (first_col + at < cols) {
+        _Pragma("unroll 8") for (int row = warp; row < 256; row += 8) {
+            const Eight v = load(x[min(first_row + row, rows - 1)] + first_col + at);
+            EACH(i) peak[i] = fmaxf(peak[i], fabsf(v[i]));
+        }
+    }
+    EACH(i) peaks[warp][at + i] = peak[i];
+    __syncthreads();
+    float highest = 0.f;
+    EACH(i) highest = fmaxf(highest, peaks[i][threadIdx.x]);
+    if (first_col + threadIdx.x < cols) atomicMax(scales.first + first_col + threadIdx.x, __float_as_int(highest / LARGEST));
+}
+
+// A block turns 128 rows of 64 columns into 64 rows of 128 bytes. Past the last row it writes zeros.
+extern "C" __global__ void __launch_bounds__(256)
+by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, Rows<unsigned char> out) {
+    __shared__ u32 turned[64][33];
+    const int first_col = blockIdx.x * 64, at = threadIdx.x % 8 * 8, quad = threadIdx.x / 8;
+    // From the last rows, which the pass for the scales has left in the cache.
+    const i64 first_row = (i64)(gridDim.y - 1 - blockIdx.y) * 128;
+    if (first_col + at < cols) {
+        Eight v[4];
+        UNROLL for (int r = 0; r < 4; r++) {
+            const i64 row = first_row + 4 * quad + r;
+            v[r] = row < rows ? load(x[row] + first_col + at) : Eight{};
+        }
+        const Eight scale = load(scales.first + first_col + at);
+        EACH(i) {
+            const float inverse = __frcp_rn(scale[i]);
+            turned[at + i][quad] = round_four(v[0][i] * inverse, v[1][i] * inverse, v[2][i] * inverse, v[3][i] * inverse);
+        }
+    }
+    __syncthreads();
+    UNROLL for (int col = quad; col < 64; col += 32) {
+        const u32* from = turned[col] + at / 2;
+        if (first_col + col < cols && first_row + 2 * at < rows)
+            *(uint4*)(out[first_col + col] + first_row + 2 * at) = make_uint4(from[0], from[1], from[2], from[3]);
+    }
+}

@@ -1,0 +1,118 @@
+//! Products of two FP8 matrices, each with a scale per row.
+
+mod tuning;
+
+use tuning::{Sizes, Way};
+
+use super::{Fp8, Quantised};
+use crate::cpu::{self, Strided};
+use crate::cuda::blas::{Fp8Options, Product};
+use crate::cuda::{Grid, Module};
+use crate::harness::{Case, ROUNDED, Suite, Work};
+use crate::{Dtype, Op, Result, Stream, Tensor};
+
+/// `out = a bᵀ + add`, with the scales of both applied.
+#[derive(Clone, Copy)]
+pub struct ScaledMatmul<'a> {
+    /// A row per row of the result.
+    pub a: &'a Quantised,
+    /// A row per column of the result; E4M3.
+    pub b: &'a Quantised,
+    /// Whether the matrix units may keep their short sums to the end. Activations bear that; gradients, whose many
+    /// small terms would be lost beside a large one, do not.
+    pub fast: bool,
+    /// A term like `out`, which may be `out` itself, and working memory of that shape in the activations' type.
+    pub add: Option<(&'a Tensor, &'a Tensor)>,
+    /// In the activations' type; or f32 for a weight's gradient, which sums over tokens and has an `add`.
+    pub out: &'a Tensor,
+}
+
+fn module(result: Dtype) -> Module {
+    Module::new("rescale", include_str!("rescale.cu")).define("F32", (result == Dtype::F32).into())
+}
+
+impl<'a> ScaledMatmul<'a> {
+    /// Where the product goes when its scales are applied afterwards.
+    fn raw(&self) -> &'a Tensor {
+        self.add.map_or(self.out, |(_, spare)| spare)
+    }
+
+    fn product(&self, scaled: bool) -> Product<'a> {
+        let fp8 = Some(Fp8Options { fast: self.fast, scales: scaled.then_some([&self.a.scales, &self.b.scales]) });
+        let (add, out) = if scaled { (self.add.map(|(term, _)| term), self.out) } else { (None, self.raw()) };
+        Product { a: (&self.a.values, false), b: (&self.b.values, true), add, out, fp8 }
+    }
+
+    fn run_as(&self, Way { scaled, algorithm }: Way, stream: &Stream) -> Result<()> {
+        let (queue, out) = (stream.gpu()?, self.out);
+        queue.card().blas()?.multiply(queue, &self.product(scaled), algorithm)?;
+        if scaled {
+            return Ok(());
+        }
+        let grid = Grid { blocks: [out.rows(), out.cols().div_ceil(256 * 8)], threads: 256, shared: 0 };
+        let (term, [of_rows, of_cols]) = (self.add.map(|(term, _)| term), [&self.a.scales, &self.b.scales]);
+        // SAFETY: the shapes were validated.
+        unsafe { stream.launch(&module(out.dtype()), "rescale", grid, &[self.raw(), of_rows, of_cols, &term, out, &out.cols()]) }
+    }
+}
+
+impl Op for ScaledMatmul<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Self { a, b, add, out, .. } = *self;
+        let (rows, cols) = (a.values.rows(), b.values.rows());
+super::quantise::require_fp8_width(cols)?;
+        b.values.expect("an FP8 product's right factor", cols, a.values.cols(), Fp8::E4m3.dtype(dtype))?;
+        self.raw().expect("an FP8 product before its scales", rows, cols, dtype)?;
+        out.expect("an FP8 product's result", rows, cols, if out.dtype() == Dtype::F32 { Dtype::F32 } else { dtype })?;
+        add.map_or(Ok(()), |(term, _)| term.expect_like("the term added to a product", out))
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { a, b, add, out, .. } = *self;
+        stream.threads(|| {
+            let (left, right) = (Strided::of(&a.values), Strided::of(&b.values).transposed());
+            // SAFETY: the tensors are alive, and the raw product is this operation's alone.
+            unsafe { cpu::multiply(Strided::of(self.raw()), false, left, right, gemm::Parallelism::Rayon(0)) };
+            let [of_rows, of_cols] = [a, b].map(|factor| factor.scales.row::<f32>(0));
+            cpu::for_rows(self.raw(), |i, raw: &mut [f32]| raw.iter_mut().zip(of_cols).for_each(|(raw, scale)| *raw *= of_rows[i] * scale));
+            let Some((term, raw)) = add else { return };
+            cpu::for_rows(out, |i, row: &mut [f32]| {
+                if term.address() != out.address() {
+                    row.copy_from_slice(term.row(i));
+                }
+                cpu::add_scaled(row, 1.0, raw.row(i));
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        stream.choose(Sizes::of(self))?.map_or(Ok(()), |way| self.run_as(way, stream))
+    }
+}
+
+/// A product of activations, or with `gradient` that of a weight's gradient, whose factors are transposed.
+fn case([rows, cols, depth]: [usize; 3], format: Fp8, adds: bool, gradient: bool) -> Case {
+    let name = format!("fp8 matmul {rows} x {depth} -> {cols} {format:?}{}", if gradient { ", weight gradient" } else { "" });
+    Case::new(name, ROUNDED, move |lab| {
+        let [a, b] = [rows, cols].map(|count| if gradient { lab.random(depth, count) } else { lab.random_as(count, depth, Dtype::F32, 1.0) });
+        let (a, b) = (&lab.quantised(&a?, gradient, format, false)?, &lab.quantised(&b?, gradient, Fp8::E4m3, false)?);
+        let out = &lab.random_as(rows, cols, if gradient { Dtype::F32 } else { lab.stream.dtype() }, 9.0)?;
+        let (term, spare) = (if gradient { out.clone() } else { lab.random(rows, cols)? }, lab.output(rows, cols)?);
+        let op = ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
+        lab.measure(op, Work::Flops(2 * rows * cols * depth))?;
+        Ok(vec![out.clone()])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    Suite {
+        checks: vec![
+            case([301, 272, 144], Fp8::E4m3, false, false),
+            case([1, 64, 528], Fp8::E4m3, true, false),
+            case([77, 128, 2048], Fp8::E5m2, false, false),
+            case([272, 144, 301], Fp8::E4m3, true, true),
+        ],
+        benches: vec![case([8192, 24576, 4096], Fp8::E4m3, false, false), case([24576, 4096, 8192], Fp8::E4m3, true, true)],
+        modules: vec![module(Dtype::Bf16), module(Dtype::F32)],
+    }
+}

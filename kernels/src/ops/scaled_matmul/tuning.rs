@@ -1,0 +1,119 @@
+//! The ways to run an FP8 product, for the tuner.
+
+use std::fmt;
+
+use super::ScaledMatmul;
+use crate::cuda::Module;
+use crate::cuda::blas::Algorithm;
+use crate::ops::{Fill, Fp8, Quantise, Quantised};
+use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
+use crate::{Device, Dtype, Result, Stream, Tensor};
+
+const ALGORITHMS: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(super) struct Way {
+    /// Whether cuBLASLt applies the scales, which it can only on Hopper. Otherwise a further kernel does.
+    pub(super) scaled: bool,
+    pub(super) algorithm: Algorithm,
+}
+
+impl fmt::Display for Way {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.algorithm, if self.scaled { "with scales" } else { "then scales" })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    /// The result's rows and columns, and the length of the sums.
+    dims: [usize; 3],
+    format: Fp8,
+    fast: bool,
+    adds: bool,
+    result: Dtype,
+}
+
+impl Sizes {
+    pub(super) fn of(op: &ScaledMatmul<'_>) -> Self {
+        let dims = [op.out.rows(), op.out.cols(), op.a.values.cols()];
+        let mut sizes = Self { dims, format: op.a.format, fast: op.fast, adds: op.add.is_some(), result: op.out.dtype() };
+        sizes.dims[sizes.tokens()] = bucket(dims[sizes.tokens()]);
+        sizes
+    }
+
+    /// Which of the dimensions counts tokens.
+    fn tokens(&self) -> usize {
+        if self.result == Dtype::F32 { 2 } else { 0 }
+    }
+
+    fn operands(&self, make: impl Fn(usize, usize, Dtype) -> Result<Tensor>) -> Result<Scratch> {
+        let [rows, cols, depth] = self.dims;
+        let inputs = [
+            (rows, depth, Dtype::Fp8(self.format)),
+            (1, rows, Dtype::F32),
+            (cols, depth, Dtype::Fp8(Fp8::E4m3)),
+            (1, cols, Dtype::F32),
+            (if self.adds { rows } else { 0 }, cols, Dtype::Bf16),
+        ];
+        let inputs = inputs.into_iter().map(|(rows, cols, dtype)| make(rows, cols, dtype)).collect::<Result<_>>()?;
+        Ok(Scratch { inputs, output: make(rows, cols, self.result)? })
+    }
+
+    fn factors(&self, scratch: &Scratch) -> [Quantised; 2] {
+        let factor = |(at, format): (usize, Fp8)| Quantised { values: scratch.inputs[at].clone(), scales: scratch.inputs[at + 1].clone(), format };
+        [(0, self.format), (2, Fp8::E4m3)].map(factor)
+    }
+
+    fn on<T>(&self, scratch: &Scratch, with: impl FnOnce(ScaledMatmul<'_>) -> T) -> T {
+        let ([a, b], out) = (&self.factors(scratch), &scratch.output);
+        with(ScaledMatmul { a, b, fast: self.fast, add: self.adds.then_some((out, &scratch.inputs[4])), out })
+    }
+}
+
+impl Tunable for Sizes {
+    const KERNEL: &'static str = "fp8 matmul";
+    const SOURCE: &'static str = include_str!("rescale.cu");
+    type Candidate = Way;
+
+    fn key(&self) -> String {
+        let Self { dims: [rows, cols, depth], format, fast, adds, result } = *self;
+        format!("{rows} x {depth} -> {cols} {format:?} to {result:?}{}{}", if fast { " fast" } else { "" }, if adds { " adding" } else { "" })
+    }
+
+    fn smaller(&self) -> Option<Self> {
+        let mut smaller = *self;
+        smaller.dims[self.tokens()] = smaller_bucket(self.dims[self.tokens()])?;
+        Some(smaller)
+    }
+
+    fn candidates(&self, device: &Device) -> Result<Vec<Way>> {
+        let Some(card) = device.card() else { return Ok(Vec::new()) };
+        let shapes = self.operands(|rows, cols, dtype| Ok(Tensor::phantom(rows, cols, dtype)))?;
+        let ways = |scaled, count| -> Result<Vec<Way>> {
+            let algorithms = self.on(&shapes, |op| card.blas()?.algorithms(&op.product(scaled), count))?;
+            Ok(algorithms.into_iter().map(|algorithm| Way { scaled, algorithm }).collect())
+        };
+        // A version of the library that cannot apply the scales says so with an error.
+        let scaled = if card.fits(true, 0) { ways(true, ALGORITHMS).unwrap_or_default() } else { Vec::new() };
+        Ok([ways(false, if scaled.is_empty() { ALGORITHMS } else { 2 })?, scaled].concat())
+    }
+
+    fn module(&self, way: &Way) -> Option<Module> {
+        (!way.scaled).then(|| super::module(self.result))
+    }
+
+    fn scratch(&self, stream: &Stream) -> Result<Scratch> {
+        let scratch = self.operands(|rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        for (seed, out) in (1..).zip(&self.factors(&scratch)) {
+            let x = &stream.alloc(out.values.rows(), out.values.cols(), Dtype::Bf16)?;
+            stream.run(Fill::normal(x, seed, 0.5))?;
+            stream.run(Quantise { x, transpose: false, out })?;
+        }
+        Ok(scratch)
+    }
+
+    fn run(&self, way: &Way, scratch: &Scratch, stream: &Stream) -> Result<()> {
+        self.on(scratch, |op| op.run_as(*way, stream))
+    }
+}
