@@ -70,7 +70,7 @@ fn worse(a: f64, b: f64) -> f64 {
     if a.is_nan() || a > b { a } else { b }
 }
 
-/// The largest distance between two rows, relative to the expected row's length or, for a short one, the typical length.
+/// The largest distance between two rows, relative to the expected row's length or, if that is less, a typical one.
 fn worst_row(((found, cols), (expected, _)): (&Matrix, &Matrix)) -> f64 {
     let squares = |values: &[f32]| values.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>();
     let typical = (squares(expected) / (expected.len() / cols) as f64).max(f64::MIN_POSITIVE);

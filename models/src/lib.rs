@@ -8,6 +8,7 @@ pub mod drafter;
 mod error;
 mod matrix;
 mod rope;
+mod shape;
 mod source;
 pub mod target;
 mod weights;
@@ -15,6 +16,7 @@ mod weights;
 pub use error::{Error, Result};
 pub use matrix::Precision;
 pub use rope::Rope;
+pub use shape::Shape;
 pub use source::{Progress, Source};
 pub use weights::Checkpoint;
 

@@ -62,7 +62,8 @@ impl Checkpoint {
             checkpoint.shard(SINGLE)?.metadata.tensors().into_keys().map(|name| (name, SINGLE.into())).collect()
         } else {
             let reason = format!(
-                "it has neither {SINGLE} nor {INDEX}; convert other formats to safetensors, or set `weights: random` to time it"
+                "it has neither {SINGLE} nor {INDEX}; convert other formats to safetensors, or set \
+                 `weights: random` to time it"
             );
             source.json::<Index>(INDEX)?.ok_or_else(|| source.missing(reason))?.weight_map
         };

@@ -26,7 +26,7 @@ enum Weights {
 pub(crate) struct Params {
     /// The target: a folder or a Hugging Face id.
     model: String,
-    /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or five spread evenly.
+    /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or up to five.
     taps: Option<Vec<usize>>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
     #[serde(default)]

@@ -181,6 +181,12 @@ impl Peers {
         })
     }
 
+    /// Waits until every process has come to the point named `key`.
+    pub(super) fn meet(&self, key: &str) -> Result<(), Error> {
+        self.publish(key, Vec::new());
+        self.wait_for(|board| board.others.values().all(|(card, _)| card.published.contains_key(key)).then_some(()))
+    }
+
     /// Tells the others how this process ended.
     pub(super) fn leave(&self, error: Option<&Error>) {
         {

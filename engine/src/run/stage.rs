@@ -40,6 +40,8 @@ struct Shared {
     run: Arc<Run>,
     replicas: usize,
     total_steps: Option<u64>,
+    /// Names the stage's end among the ranks.
+    end_key: String,
     progress: Mutex<Progress>,
     arrived: Condvar,
 }
@@ -95,6 +97,7 @@ pub(super) fn run(graph: &Graph, prepared: Prepared, run: &Arc<Run>, summary: &m
         run: run.clone(),
         replicas,
         total_steps: prepared.steps,
+        end_key: format!("end of {}", graph[prepared.nodes[0].0].name),
         progress: Mutex::new(progress),
         arrived: Condvar::new(),
     };
@@ -176,10 +179,14 @@ fn live(label: &str, node: &dyn AnyNode, mut replica: Replica, id: usize, shared
         shared.barrier(1)?;
         let worker = worker.insert(node.worker(replica.number)?);
         shared.barrier(2)?;
-        replica.run(&mut **worker, &|mark| shared.passed(id, Some(mark)))
+        replica.run(&mut **worker, &|mark| shared.passed(id, Some(mark)))?;
+        shared.passed(id, None);
+        // No worker is dropped until all, on every rank, are done: freeing a card's memory, or closing a connection,
+        // can hang a reduction that another replica is still in.
+        shared.barrier(3)?;
+        Ok(shared.run.peers.iter().try_for_each(|peers| peers.meet(&shared.end_key))?)
     });
-    match result {
-        Ok(()) => shared.passed(id, None),
-        Err(error) => shared.run.control.fail(error),
+    if let Err(error) = result {
+        shared.run.control.fail(error);
     }
 }

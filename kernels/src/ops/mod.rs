@@ -1,15 +1,32 @@
 //! The fused operations. Each has a folder with its arguments, CPU twin, CUDA source, candidates and cases.
 
+mod adamw;
+mod add;
+mod attention;
+mod convert;
+mod cross_entropy;
+mod delta_conv;
+mod fill;
+mod gated_delta;
+mod gated_norm;
+mod gather;
+mod matmul;
+mod quantise;
+mod rms_norm;
+mod rotary;
+mod scaled_matmul;
+mod sum_squares;
+mod swiglu;
+mod tally;
+
 use crate::cuda::Grid;
 use crate::harness::Suite;
 use crate::{Error, Result, Stream};
 
+// The modules are declared above and not here, because rustfmt does not look inside macros.
 macro_rules! operations {
     ($($name:ident),* $(,)?) => {
-        $(
-            mod $name;
-            pub use $name::*;
-        )*
+        $(pub use $name::*;)*
 
         /// Every operation's checks, benchmarks and modules.
         pub fn suites() -> Vec<Suite> {

@@ -37,7 +37,12 @@ impl Template {
 
     /// The chat's text, with the header of a further reply if `add_generation_prompt` is set.
     pub fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> Result<String> {
-        let variables = minijinja::context! { messages => Serde(messages), tools => Serde(tools), documents => (), add_generation_prompt };
+        let variables = minijinja::context! {
+            messages => Serde(messages),
+            tools => Serde(tools),
+            documents => (),
+            add_generation_prompt,
+        };
         let text = self.environment.get_template("chat").and_then(|template| template.render(variables));
         text.map_err(|error| {
             Error::Row(format!(

@@ -4,10 +4,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::shape::{MOST_LAYERS, optional, required};
 use crate::source::read_json;
-use crate::target::config::{MOST_LAYERS, optional, required};
-use crate::target::{Family, Shape, TargetConfig};
-use crate::{Error, Result, Rope, Source};
+use crate::target::{Family, TargetConfig};
+use crate::{Error, Result, Rope, Shape, Source};
 
 const ARCHITECTURE: &str = "DFlashDraftModel";
 

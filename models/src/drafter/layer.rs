@@ -9,9 +9,8 @@ use dflash_kernels::ops::{
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
 use super::parameters::LayerTensors;
-use crate::Result;
 use crate::matrix::{Matrix, Products};
-use crate::target::Shape;
+use crate::{Result, Shape};
 
 /// The slots that count. After the last attention nothing reads the others, so they are dropped there.
 pub(super) struct Counted {

@@ -5,8 +5,8 @@ use dflash_kernels::ops::{Attention, Rotary};
 
 use super::linear::Linear;
 use super::loader::{Loader, Part};
-use super::{Batch, Family, Shape, TargetConfig};
-use crate::Result;
+use super::{Batch, Family, TargetConfig};
+use crate::{Result, Shape};
 
 pub(super) struct AttentionLayer {
     /// Queries, keys, values and, in the Qwen3.5 family, the output's gate.

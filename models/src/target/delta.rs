@@ -5,8 +5,8 @@ use dflash_kernels::ops::{DeltaConv, GatedDelta, GatedNorm};
 
 use super::linear::Linear;
 use super::loader::Loader;
-use super::{Batch, DeltaShape, Shape};
-use crate::Result;
+use super::{Batch, DeltaShape};
+use crate::{Result, Shape};
 
 pub(super) struct DeltaLayer {
     /// Queries, keys and values, then the output's gate, then b and a.

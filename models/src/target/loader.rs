@@ -105,37 +105,36 @@ impl<'a> Loader<'a> {
     /// of 16 rows, which the matrix units prefer. `backward` says that gradients will pass through.
     pub(super) fn matrix(&self, parts: &[Part], cols: usize, backward: bool) -> Result<Matrix> {
         let rows = parts.iter().map(|part| part.rows.len()).sum::<usize>();
-        let (rows, stream) = (if parts.len() > 1 { rows.next_multiple_of(16) } else { rows }, self.stream);
+        let rows = if parts.len() > 1 { rows.next_multiple_of(16) } else { rows };
         if self.precision == Precision::Native {
             return Ok(Matrix::Native(self.native(parts, (rows, cols))?));
         }
-        let rounded = |transpose: bool| -> Result<Quantised> {
-            let (shape, format) = (if transpose { (cols, rows) } else { (rows, cols) }, Fp8::E4m3);
-            let (key, mut scales) = (self.key(&format!("{} fp8, transposed: {transpose}", parts[0].name)), None);
-            // The scales are made first, and filled together with the values.
-            Quantised::room(shape, format, stream, |high, wide, dtype| match scales.clone() {
-                None => Ok(scales
-                    .insert(stream.frozen(&format!("{key}, scales"), (high, wide), dtype, |_| Result::<()>::Ok(()))?)
-                    .clone()),
-                Some(scales) => stream.frozen(&key, (high, wide), dtype, |values| {
-                    let room = if stream.is_rehearsal() {
-                        Arena::measuring(stream)
-                    } else {
-                        Arena::new(stream, stream.dtype().bytes(rows, cols))?
-                    };
-                    let x = &room.take(rows, cols)?;
-                    self.fill_matrix(parts, x)?;
-                    stream.run(Quantise {
-                        x,
-                        transpose,
-                        out: &Quantised { values: values.clone(), scales, format },
-                    })?;
-                    Result::<()>::Ok(stream.synchronize()?)
-                }),
-            })
-        };
+        let rounded = |transpose| self.rounded(parts, (rows, cols), transpose);
         let matrix = Matrix::Fp8 { rows: rounded(false)?, columns: backward.then(|| rounded(true)).transpose()? };
         self.advance(rows * cols).map(|()| matrix)
+    }
+
+    /// The parts in FP8. They pass through working memory in the device's own type, one matrix at a time.
+    fn rounded(&self, parts: &[Part], (rows, cols): (usize, usize), transpose: bool) -> Result<Quantised> {
+        let (stream, format, nowhere) = (self.stream, Fp8::E4m3, Arena::measuring(self.stream));
+        let shape = if transpose { (cols, rows) } else { (rows, cols) };
+        let room = Quantised::room(shape, format, stream, |rows, cols, dtype| nowhere.take_as(rows, cols, dtype))?;
+        let frozen = |what: &str, like: &Tensor, fill: &dyn Fn(&Tensor) -> Result<()>| {
+            let key = self.key(&format!("{} fp8 {what}, transposed: {transpose}", parts[0].name));
+            stream.frozen(&key, (like.rows(), like.cols()), like.dtype(), fill)
+        };
+        // The scales are filled together with the values.
+        let scales = frozen("scales", &room.scales, &|_| Ok(()))?;
+        let values = frozen("values", &room.values, &|values| {
+            let bytes = stream.dtype().bytes(rows, cols);
+            let working = if stream.is_rehearsal() { Arena::measuring(stream) } else { Arena::new(stream, bytes)? };
+            let x = &working.take(rows, cols)?;
+            self.fill_matrix(parts, x)?;
+            let out = &Quantised { values: values.clone(), scales: scales.clone(), format };
+            stream.run(Quantise { x, transpose, out })?;
+            Ok(stream.synchronize()?)
+        })?;
+        Ok(Quantised { values, scales, format })
     }
 
     fn native(&self, parts: &[Part], shape: (usize, usize)) -> Result<Tensor> {
@@ -216,7 +215,8 @@ impl<'a> Loader<'a> {
     fn stored_name(&self, checkpoint: &Checkpoint, name: &str) -> Result<String> {
         if name == HEAD {
             let found = [HEAD, "language_model.lm_head.weight"].into_iter().find(|name| checkpoint.has(name));
-            let reason = "the tensor lm_head.weight is missing, and config.json does not set tie_word_embeddings; set it if the head is the embedding";
+            let reason = "the tensor lm_head.weight is missing, and config.json does not set \
+                          tie_word_embeddings; set it if the head is the embedding";
             return found.map(String::from).ok_or_else(|| self.model.source.missing(reason));
         }
         let prefix = PREFIXES.into_iter().find(|prefix| checkpoint.has(&format!("{prefix}{EMBEDDING}")));

@@ -1,7 +1,7 @@
 //! The frozen target: its forward pass over packed rows, up to its last tap.
 
 mod attention;
-pub(crate) mod config;
+mod config;
 mod delta;
 mod linear;
 mod loader;
@@ -9,7 +9,7 @@ mod loader;
 use std::collections::HashMap;
 
 use attention::AttentionLayer;
-pub use config::{DeltaShape, Family, Mixer, Shape, TargetConfig};
+pub use config::{DeltaShape, Family, Mixer, TargetConfig};
 use delta::DeltaLayer;
 use dflash_kernels::ops::{Gather, RmsNorm, Segments, Span, SwiGlu, Visibility};
 use dflash_kernels::{Arena, Stream, Tensor};
@@ -19,7 +19,7 @@ pub use loader::TargetModel;
 
 use crate::matrix::Products;
 use crate::rope::Angles;
-use crate::{Precision, Result, column};
+use crate::{Precision, Result, Shape, column};
 
 /// What all layers share for one micro-batch.
 struct Batch<'a> {

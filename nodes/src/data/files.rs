@@ -14,12 +14,13 @@ const UNSUPPORTED: [&str; 6] = ["parquet", "gz", "zst", "arrow", "csv", "zip"];
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum DataError {
     #[error(
-        "data {0:?} is no file, folder or pattern that matches any JSON Lines file; relative paths start at the working directory"
+        "data {0:?} is no file, folder or pattern that matches any JSON Lines file; relative paths start at \
+         the working directory"
     )]
     NotFound(String),
     #[error("cannot read {}: {source}", path.display())]
     Read { path: PathBuf, source: io::Error },
-    #[error("{} is {what}, and this version reads only JSON Lines; convert it to one JSON object per line", path.display())]
+    #[error("{} is {what}, and this version reads only JSON Lines; convert it to an object per line", path.display())]
     Form { path: PathBuf, what: String },
     #[error("the data has no rows")]
     Empty,

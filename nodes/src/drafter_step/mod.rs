@@ -86,7 +86,7 @@ impl Node for DrafterStep {
     fn declare() -> Declaration {
         Declaration {
             kind: "drafter-step",
-            about: "Trains the drafter, updating it at each mark, and exports it at the end. Replicas are data parallel.",
+            about: "Trains the drafter, with an update at each mark, and exports it. Replicas are data parallel.",
             inputs: vec![Port::of::<Blocks>("blocks")],
             outputs: vec![],
             placement: Placement::Replicas,

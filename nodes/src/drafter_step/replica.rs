@@ -57,7 +57,8 @@ impl Worker for Replica<'_> {
             }))?;
         }
         if rows > 0 && !(loss + grad_norm).is_finite() {
-            return Err(format!("step {step} has the loss {loss} and the gradient norm {grad_norm}; lower lr, or check the target's weights").into());
+            let found = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
+            return Err(format!("{found}; lower lr, or check the target's weights").into());
         }
         self.has_learned |= rows > 0;
         Ok(())

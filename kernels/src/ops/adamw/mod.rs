@@ -73,7 +73,8 @@ impl Op for AdamW<'_> {
             let scale = (self.clip / (norm + 1e-6)).min(1.0) / divisor;
             let state = [self.weights, self.gradients, self.mean, self.square];
             // SAFETY: these are four different tensors, and the operation has them alone.
-            let [weights, gradients, mean, square] = state.map(|tensor| unsafe { tensor.row_mut::<f32>(0) }.par_chunks_mut(1 << 14));
+            let [weights, gradients, mean, square] =
+                state.map(|tensor| unsafe { tensor.row_mut::<f32>(0) }.par_chunks_mut(1 << 14));
             (weights, gradients, mean, square).into_par_iter().for_each(|(weights, gradients, mean, square)| {
                 if norm.is_finite() {
                     cpu::vectorised(|| {
@@ -109,11 +110,24 @@ fn case(count: usize, clip: f32, divisor: f32) -> Case {
         let row = |deviation| lab.random_as(1, count, Dtype::F32, deviation);
         let (weights, gradients, mean, square) = (&row(0.02)?, &row(1.0)?, &row(0.01)?, &row(0.0)?);
         lab.stream.run(super::Fill::constant(square, 1e-4))?;
-        let (rounded, partials) = (&lab.stream.alloc(1, count, Dtype::Bf16)?, &lab.output_as(1, SumSquares::PARTIALS, Dtype::F32)?);
+        let (rounded, partials) =
+            (&lab.stream.alloc(1, count, Dtype::Bf16)?, &lab.output_as(1, SumSquares::PARTIALS, Dtype::F32)?);
         lab.stream.run(super::Convert { x: weights, out: rounded })?;
         lab.stream.run(SumSquares { x: gradients, minus: None, partials })?;
         let (divisor, lr, weight_decay) = (&lab.stream.tensor(1, 1, &[divisor])?, 0.01, 0.1);
-        let op = AdamW { weights, gradients, mean, square, rounded: Some(rounded), partials, divisor, clip, lr, weight_decay, update: 3 };
+        let op = AdamW {
+            weights,
+            gradients,
+            mean,
+            square,
+            rounded: Some(rounded),
+            partials,
+            divisor,
+            clip,
+            lr,
+            weight_decay,
+            update: 3,
+        };
         lab.measure(op, Work::Bytes(34 * count))?;
         Ok([weights, gradients, mean, square, rounded].map(Tensor::clone).into())
     })

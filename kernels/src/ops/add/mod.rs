@@ -30,7 +30,9 @@ impl Op for Add<'_> {
         let Self { x, out } = *self;
         let is_bf16 = usize::from(out.dtype() == Dtype::Bf16);
         // SAFETY: the shapes were validated.
-        unsafe { stream.launch(&module(), "add", super::spread(out.count()), &[x, out, &is_bf16, &out.rows(), &out.cols()]) }
+        unsafe {
+            stream.launch(&module(), "add", super::spread(out.count()), &[x, out, &is_bf16, &out.rows(), &out.cols()])
+        }
     }
 }
 

@@ -34,7 +34,12 @@ enum Pass {
     Backward,
 }
 
-fn case(name: &str, (spans, keys): (Vec<Span>, usize), (heads, kv_heads, head_dim): (usize, usize, usize), pass: Pass) -> Case {
+fn case(
+    name: &str,
+    (spans, keys): (Vec<Span>, usize),
+    (heads, kv_heads, head_dim): (usize, usize, usize),
+    pass: Pass,
+) -> Case {
     let name = format!("attention {name}, {heads}/{kv_heads} heads of {head_dim}");
     Case::new(name, ROUNDED, move |lab| {
         let (queries, wide, narrow) = (spans.len(), heads * head_dim, kv_heads * head_dim);

@@ -129,7 +129,8 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Tiling>> {
-        let fits = |tiling: &Tiling| device.card().is_some_and(|card| card.fits(tiling.wgmma, self.shared_memory(tiling)));
+        let fits =
+            |tiling: &Tiling| device.card().is_some_and(|card| card.fits(tiling.wgmma, self.shared_memory(tiling)));
         Ok(self.tilings().filter(fits).collect())
     }
 
@@ -162,11 +163,16 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         let [q, k, v, out, d_out, numbers, spans]: [&Tensor; 7] = std::array::from_fn(|i| &scratch.inputs[i]);
         let visibility = &Visibility { spans: spans.clone(), reach: scratch.inputs.get(7).cloned(), keys: k.rows() };
         let [log_sums, offsets] = &[0, self.kv_heads].map(|first| numbers.slice_rows(first..first + self.kv_heads));
-        let forward = Attention { q, k, v, head_dim: self.head_dim, visibility, gate: None, out, log_sums: Some(log_sums) };
+        let forward =
+            Attention { q, k, v, head_dim: self.head_dim, visibility, gate: None, out, log_sums: Some(log_sums) };
         if PASS == FORWARD {
             return self.launch_forward(tiling, &Attention { out: &scratch.output, ..forward }, stream);
         }
         let [d_k, d_v] = &scratch.output.split([scratch.output.cols() / 2; 2]);
-        self.launch_backward(tiling, &AttentionBackward { forward, d_out, offsets, d_q: &scratch.output, d_k, d_v }, stream)
+        self.launch_backward(
+            tiling,
+            &AttentionBackward { forward, d_out, offsets, d_q: &scratch.output, d_k, d_v },
+            stream,
+        )
     }
 }

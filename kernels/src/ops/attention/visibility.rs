@@ -23,7 +23,9 @@ impl Span {
         for &length in lengths {
             let start = spans.len();
             let seen = |position: usize| window.map_or(0, |window| (position + 1).saturating_sub(window))..position + 1;
-            spans.extend((0..length).map(seen).map(|seen| Self { context: start + seen.start..start + seen.end, block: 0..0 }));
+            spans.extend(
+                (0..length).map(seen).map(|seen| Self { context: start + seen.start..start + seen.end, block: 0..0 }),
+            );
         }
         spans
     }
@@ -53,14 +55,21 @@ impl Visibility {
     pub fn new(stream: &Stream, arena: &Arena, spans: &[Span], keys: usize) -> Result<Self> {
         let fits = |span: &&Span| {
             let ordered = span.ranges().iter().all(|range| range.start <= range.end && range.end <= keys);
-            ordered && span.context.len() + span.block.len() > 0 && (span.block.is_empty() || span.context.end <= span.block.start)
+            ordered
+                && span.context.len() + span.block.len() > 0
+                && (span.block.is_empty() || span.context.end <= span.block.start)
         };
         if let Some(span) = spans.iter().find(|span| !fits(span)) {
-            return Err(Error::Shape { name: "a span", expected: format!("some of {keys} keys"), found: format!("{span:?}") });
+            return Err(Error::Shape {
+                name: "a span",
+                expected: format!("some of {keys} keys"),
+                found: format!("{span:?}"),
+            });
         }
         let upload = |ranges: Vec<[Range<usize>; 2]>| -> Result<Tensor> {
             let table = arena.take_as(ranges.len(), 4, Dtype::U32)?;
-            let bounds: Vec<_> = ranges.iter().flatten().flat_map(|range| [range.start as u32, range.end as u32]).collect();
+            let bounds: Vec<_> =
+                ranges.iter().flatten().flat_map(|range| [range.start as u32, range.end as u32]).collect();
             stream.write(&table, &bounds)?;
             Ok(table)
         };
@@ -79,7 +88,7 @@ fn reach(spans: &[Span], keys: usize) -> Vec<[Range<usize>; 2]> {
         first = queries.end;
         for seen in equal[0].ranges().into_iter().filter(|range| !range.is_empty()) {
             let touched = seen.start / KEY_GROUP..seen.end.div_ceil(KEY_GROUP);
-for (group, [some, all]) in touched.clone().zip(&mut groups[touched]) {
+            for (group, [some, all]) in touched.clone().zip(&mut groups[touched]) {
                 *some = if some.start == some.end { queries.clone() } else { some.start..queries.end };
                 if seen.start <= group * KEY_GROUP && (group + 1) * KEY_GROUP <= seen.end {
                     *all = if all.end == queries.start { all.start..queries.end } else { queries.clone() };

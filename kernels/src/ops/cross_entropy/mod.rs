@@ -75,9 +75,13 @@ pub(super) fn suite() -> Suite {
             score(lab, lab.output_as(slots, vocabulary, lab.stream.dtype())?)
         })
     };
-    // The last of 8,649 rows of a 248,320 vocabulary lies past element 2^31. Its first columns show that as well as all.
+    // With a vocabulary of 248,320 the last row starts past element 2^31. Its first columns are enough to show that.
     let far = Case::new("cross_entropy past 2^31 elements", ROUNDED, |lab| {
         score(lab, lab.stream.alloc(8650, 248_320, lab.stream.dtype())?.slice_cols(0..200))
     });
-    Suite { checks: vec![case(9, 1001), case(5, 50_000), far], benches: vec![case(3840, 151_936)], modules: vec![module()] }
+    Suite {
+        checks: vec![case(9, 1001), case(5, 50_000), far],
+        benches: vec![case(3840, 151_936)],
+        modules: vec![module()],
+    }
 }

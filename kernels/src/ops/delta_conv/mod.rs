@@ -47,7 +47,9 @@ impl Op for DeltaConv<'_> {
             cpu::for_rows(out, |token, out: &mut [f32]| {
                 out.fill(0.0);
                 for (age, taps) in by_age.iter().enumerate().take(positions.row::<u32>(token)[0] as usize + 1) {
-                    out.iter_mut().zip(taps.iter().zip(x.row::<f32>(token - age))).for_each(|(out, (w, x))| *out += w * x);
+                    out.iter_mut()
+                        .zip(taps.iter().zip(x.row::<f32>(token - age)))
+                        .for_each(|(out, (w, x))| *out += w * x);
                 }
                 out.iter_mut().for_each(|y| *y *= cpu::sigmoid(*y));
                 for (index, head) in out.chunks_mut(key_dim).take(2 * key_heads).enumerate() {
@@ -63,8 +65,10 @@ impl Op for DeltaConv<'_> {
         let Self { x, taps, positions, key_heads, key_dim, out } = *self;
         super::require_head("linear_key_head_dim", key_dim, &[64, 128])?;
         super::require_vectors(x.cols())?;
-        let grid = Grid { blocks: [x.rows().div_ceil(RUN), x.cols().div_ceil(THREADS * 8)], threads: THREADS, shared: 0 };
-        let args: [&dyn crate::cuda::Argument; _] = [x, taps, positions, out, &x.rows(), &x.cols(), &(key_heads * key_dim)];
+        let grid =
+            Grid { blocks: [x.rows().div_ceil(RUN), x.cols().div_ceil(THREADS * 8)], threads: THREADS, shared: 0 };
+        let args: [&dyn crate::cuda::Argument; _] =
+            [x, taps, positions, out, &x.rows(), &x.cols(), &(key_heads * key_dim)];
         // SAFETY: the shapes were validated, and the kernel clamps every token and channel that it reads.
         unsafe { stream.launch(&module(key_dim), "convolve", grid, &args) }
     }

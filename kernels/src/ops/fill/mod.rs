@@ -58,7 +58,8 @@ impl Op for Fill<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { out, key, scale, mean } = *self;
         let is_bf16 = usize::from(out.dtype() == Dtype::Bf16);
-        let args: [&dyn crate::cuda::Argument; _] = [out, &is_bf16, &out.rows(), &out.cols(), &(key as usize), &scale, &mean];
+        let args: [&dyn crate::cuda::Argument; _] =
+            [out, &is_bf16, &out.rows(), &out.cols(), &(key as usize), &scale, &mean];
         // SAFETY: the kernel writes `rows` x `cols` elements of the stated type.
         unsafe { stream.launch(&module(), "fill", super::spread(out.count()), &args) }
     }

@@ -89,7 +89,8 @@ impl Tunable for Kernel {
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Slicing>> {
-        let fits = |slicing: &Slicing| device.card().is_some_and(|card| card.fits(slicing.wgmma, self.scan_memory(slicing)));
+        let fits =
+            |slicing: &Slicing| device.card().is_some_and(|card| card.fits(slicing.wgmma, self.scan_memory(slicing)));
         Ok(self.slicings().filter(fits).collect())
     }
 
@@ -115,7 +116,18 @@ impl Tunable for Kernel {
     fn run(&self, slicing: &Slicing, scratch: &Scratch, stream: &Stream) -> Result<()> {
         let [rows, chunks, mixers, decays, q, k, v, gate, rate] = std::array::from_fn(|i| scratch.inputs[i].clone());
         let (q, k, v, a, a_log, segments) = (&q, &k, &v, &gate, &rate, &Segments { rows, chunks, mixers, decays });
-        let op = GatedDelta { q, k, v, key_dim: self.key_dim, a, b: a, a_log, dt_bias: a_log, segments, out: &scratch.output };
+        let op = GatedDelta {
+            q,
+            k,
+            v,
+            key_dim: self.key_dim,
+            a,
+            b: a,
+            a_log,
+            dt_bias: a_log,
+            segments,
+            out: &scratch.output,
+        };
         self.launch(slicing, &op, stream)
     }
 }

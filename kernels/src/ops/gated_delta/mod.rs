@@ -144,7 +144,8 @@ fn case(lengths: &'static [usize], (key_heads, heads, dim): (usize, usize, usize
         let tokens = lengths.iter().sum();
         let unit = || lab.refill(lab.output(tokens, key_heads * dim)?, (dim as f32).sqrt().recip());
         let (q, k, v, out) = (&unit()?, &unit()?, &lab.random(tokens, heads * dim)?, &lab.output(tokens, heads * dim)?);
-        let (a, b, dt_bias) = (&lab.random(tokens, heads)?, &lab.random(tokens, heads)?, &lab.random_as(1, heads, Dtype::F32, 1.0)?);
+        let (a, b, dt_bias) =
+            (&lab.random(tokens, heads)?, &lab.random(tokens, heads)?, &lab.random_as(1, heads, Dtype::F32, 1.0)?);
         let a_log = &lab.stream.tensor(1, heads, &vec![rate; heads])?;
         let arena = Arena::new(&lab.stream, tokens * (heads * (8 * CHUNK + 8) + 16) + 4096)?;
         let segments = &Segments::new(&lab.stream, &arena, lengths, heads)?;
@@ -157,7 +158,11 @@ fn case(lengths: &'static [usize], (key_heads, heads, dim): (usize, usize, usize
 pub(super) fn suite() -> Suite {
     let kernel = cuda::Kernel { key_heads: 16, key_dim: 128, heads: 48, value_dim: 128, tokens: 0 };
     Suite {
-        checks: vec![case(&[1, 63, 64, 65, 200], (2, 6, 128), -5.0), case(&[330, 7], (3, 3, 64), -5.0), case(&[150], (1, 2, 128), 2.5)],
+        checks: vec![
+            case(&[1, 63, 64, 65, 200], (2, 6, 128), -5.0),
+            case(&[330, 7], (3, 3, 64), -5.0),
+            case(&[150], (1, 2, 128), 2.5),
+        ],
         benches: vec![case(&[4096], (16, 48, 128), -2.0)],
         modules: kernel.slicings().map(|slicing| kernel.module_of(&slicing)).collect(),
     }

@@ -78,13 +78,16 @@ impl<'a> Matmul<'a> {
             Way::OneThread => gemm::Parallelism::None,
             Way::AllThreads => gemm::Parallelism::Rayon(0),
         };
-        let read = |(tensor, transposed)| if transposed { Strided::of(tensor).transposed() } else { Strided::of(tensor) };
+        let read =
+            |(tensor, transposed)| if transposed { Strided::of(tensor).transposed() } else { Strided::of(tensor) };
         stream.threads(|| {
             if let Some(add) = self.add.filter(|add| add.address() != self.out.address()) {
                 cpu::for_rows::<f32>(self.out, |i, out| out.copy_from_slice(add.row(i)));
             }
             // SAFETY: the tensors are alive, and the output is this operation's alone.
-            unsafe { cpu::multiply(Strided::of(self.out), self.add.is_some(), read(product.a), read(product.b), threads) }
+            unsafe {
+                cpu::multiply(Strided::of(self.out), self.add.is_some(), read(product.a), read(product.b), threads)
+            }
         })
     }
 }
@@ -138,7 +141,8 @@ fn case(form: Form, sizes: (usize, usize, usize), residual: bool) -> Case {
 
 pub(super) fn suite() -> Suite {
     let forms = [Form::Forward, Form::InputGradient, Form::WeightGradient];
-    let mut checks: Vec<_> = forms.iter().flat_map(|&f| [case(f, (301, 136, 264), false), case(f, (1, 64, 72), false)]).collect();
+    let mut checks: Vec<_> =
+        forms.iter().flat_map(|&f| [case(f, (301, 136, 264), false), case(f, (1, 64, 72), false)]).collect();
     checks.push(case(Form::Forward, (77, 520, 128), true));
     // A vocabulary need not be a multiple of anything.
     checks.extend([case(Form::Forward, (50, 64, 1001), false), case(Form::InputGradient, (50, 64, 1001), false)]);

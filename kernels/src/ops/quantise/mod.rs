@@ -116,11 +116,14 @@ impl Op for Quantise<'_> {
         stream.threads(|| {
             cpu::for_rows(values, |i, row: &mut [f32]| {
                 if transpose {
-                    row.iter_mut().enumerate().for_each(|(j, value)| *value = if j < x.rows() { x.row(j)[i] } else { 0.0 });
+                    row.iter_mut()
+                        .enumerate()
+                        .for_each(|(j, value)| *value = if j < x.rows() { x.row(j)[i] } else { 0.0 });
                 } else {
                     row.copy_from_slice(x.row(i));
                 }
-                let scale = (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.limits().0).max(LEAST_SCALE);
+                let scale =
+                    (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.limits().0).max(LEAST_SCALE);
                 let inverse = scale.recip();
                 row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
                 // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
@@ -152,7 +155,8 @@ impl Lab {
     /// Quantises `x`, as the operation under test if `measured`.
     pub(super) fn quantised(&self, x: &Tensor, transpose: bool, format: Fp8, measured: bool) -> Result<Quantised> {
         let shape = if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) };
-        let out = Quantised::room(shape, format, &self.stream, |rows, cols, dtype| self.stream.alloc(rows, cols, dtype))?;
+        let out =
+            Quantised::room(shape, format, &self.stream, |rows, cols, dtype| self.stream.alloc(rows, cols, dtype))?;
         let op = Quantise { x, transpose, out: &out };
         if measured { self.measure(op, Work::moving(&[x, &out.values])) } else { self.stream.run(op) }.map(|()| out)
     }

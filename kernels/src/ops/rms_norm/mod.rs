@@ -51,7 +51,14 @@ pub(super) fn normalise(x: &[f32], weight: &[f32], eps: f32, out: &mut [f32]) {
 
 /// Adds the gradients of [`normalise`] to `d_x` and `d_weight`.
 #[inline(always)]
-pub(super) fn normalise_backward(x: &[f32], weight: &[f32], eps: f32, d_out: &[f32], d_x: &mut [f32], d_weight: &mut [f32]) {
+pub(super) fn normalise_backward(
+    x: &[f32],
+    weight: &[f32],
+    eps: f32,
+    d_out: &[f32],
+    d_x: &mut [f32],
+    d_weight: &mut [f32],
+) {
     let scale = cpu::inverse_rms(x, eps);
     let d_normed: Vec<_> = d_out.iter().zip(weight).map(|(d, weight)| d * weight).collect();
     let along = cpu::dot(&d_normed, x) * scale * scale / x.len() as f32;
@@ -104,14 +111,20 @@ impl Op for RmsNormBackward<'_> {
         let (grid, accumulate) = (super::resident(stream, x.rows(), 2, THREADS), usize::from(accumulate));
         // SAFETY: the shapes were validated, and the module is compiled for their width.
         unsafe {
-            stream.launch(&module(x.cols()), "backward", grid, &[x, weight, d_out, d_x, &accumulate, d_weight, &x.rows(), &eps])
+            stream.launch(
+                &module(x.cols()),
+                "backward",
+                grid,
+                &[x, weight, d_out, d_x, &accumulate, d_weight, &x.rows(), &eps],
+            )
         }
     }
 }
 
 fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
     let forward = Case::new(format!("rms_norm {rows} x {cols}"), ROUNDED, move |lab| {
-        let (x, weight, out) = (lab.random(rows, cols)?, lab.random_as(1, cols, Dtype::F32, 2.0)?, lab.output(rows, cols)?);
+        let (x, weight, out) =
+            (lab.random(rows, cols)?, lab.random_as(1, cols, Dtype::F32, 2.0)?, lab.output(rows, cols)?);
         lab.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out }, Work::moving(&[&x, &out]))?;
         Ok(vec![out])
     });

@@ -98,7 +98,9 @@ impl Op for RotaryTable<'_> {
         let Self { positions, frequencies, scale, out } = *self;
         let grid = super::spread(out.count() / 2);
         // SAFETY: the shapes were validated, and the module is compiled for their width.
-        unsafe { stream.launch(&table_module(out.cols()), "table", grid, &[positions, frequencies, &scale, out, &out.rows()]) }
+        unsafe {
+            stream.launch(&table_module(out.cols()), "table", grid, &[positions, frequencies, &scale, out, &out.rows()])
+        }
     }
 }
 
@@ -106,7 +108,10 @@ impl Op for Rotary<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { x, head_dim, weight, angles, out, .. } = *self;
         if angles.cols() > head_dim {
-            return Err(Error::Unsupported(format!("a head of {head_dim} has no {} dimensions to turn", angles.cols())));
+            return Err(Error::Unsupported(format!(
+                "a head of {head_dim} has no {} dimensions to turn",
+                angles.cols()
+            )));
         }
         x.expect("the heads turned", x.rows(), x.cols().next_multiple_of(head_dim), dtype)?;
         weight.map_or(Ok(()), |weight| weight.expect("a head's norm", 1, head_dim, Dtype::F32))?;
@@ -137,7 +142,9 @@ impl Op for Rotary<'_> {
         let Self { x, head_dim, weight, eps, angles, out } = *self;
         let (module, heads) = (module(head_dim, angles.cols())?, x.cols() / head_dim);
         // SAFETY: the shapes were validated, and the module is compiled for them.
-        unsafe { stream.launch(&module, "forward", Grid::line(x.rows(), THREADS), &[x, &weight, angles, out, &heads, &eps]) }
+        unsafe {
+            stream.launch(&module, "forward", Grid::line(x.rows(), THREADS), &[x, &weight, angles, out, &heads, &eps])
+        }
     }
 }
 
@@ -167,14 +174,17 @@ impl Op for RotaryBackward<'_> {
         let (module, heads) = (module(weight.cols(), angles.cols())?, x.cols() / weight.cols());
         let grid = super::resident(stream, x.rows(), 8, THREADS);
         // SAFETY: the shapes were validated, and the module is compiled for them.
-        unsafe { stream.launch(&module, "backward", grid, &[x, weight, angles, gradient, d_weight, &x.rows(), &heads, &eps]) }
+        unsafe {
+            stream.launch(&module, "backward", grid, &[x, weight, angles, gradient, d_weight, &x.rows(), &heads, &eps])
+        }
     }
 }
 
 /// The angles of positions around 32,000, where bf16 could not tell neighbours apart.
 fn far_angles(lab: &Lab, rows: usize, rotary: usize) -> Result<Tensor> {
     let frequencies: Vec<_> = (0..rotary / 2).map(|pair| 1e6f32.powf(-2.0 * pair as f32 / rotary as f32)).collect();
-    let (frequencies, out) = (lab.stream.tensor(1, rotary / 2, &frequencies)?, lab.output_as(rows, rotary, Dtype::F32)?);
+    let (frequencies, out) =
+        (lab.stream.tensor(1, rotary / 2, &frequencies)?, lab.output_as(rows, rotary, Dtype::F32)?);
     let positions = lab.column(31_990..31_990 + rows)?;
     lab.stream.run(RotaryTable { positions: &positions, frequencies: &frequencies, scale: 1.1, out: &out })?;
     Ok(out)
@@ -194,7 +204,8 @@ fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, norme
 fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
     Case::new(format!("rotary backward {rows} x {heads} heads of {head_dim}"), ROUNDED, move |lab| {
         let (x, gradient) = (&lab.random(rows, heads * head_dim)?, &lab.random(rows, heads * head_dim)?);
-        let (weight, d_weight) = (&lab.random_as(1, head_dim, Dtype::F32, 1.0)?, &lab.random_as(1, head_dim, Dtype::F32, 9.0)?);
+        let (weight, d_weight) =
+            (&lab.random_as(1, head_dim, Dtype::F32, 1.0)?, &lab.random_as(1, head_dim, Dtype::F32, 9.0)?);
         let op = RotaryBackward { x, weight, eps: 0.1, angles: &far_angles(lab, rows, head_dim)?, gradient, d_weight };
         lab.measure(op, Work::moving(&[x, gradient, gradient]))?;
         Ok(vec![gradient.clone(), d_weight.clone()])
@@ -212,6 +223,9 @@ pub(super) fn suite() -> Suite {
             backward_case(20, 11, 128),
         ],
         benches: vec![forward_case(8192, 32, 128, 128, true), backward_case(8192, 32, 128)],
-        modules: [(64, 64), (128, 128), (256, 64)].into_iter().flat_map(|(head, rotary)| module(head, rotary)).collect(),
+        modules: [(64, 64), (128, 128), (256, 64)]
+            .into_iter()
+            .flat_map(|(head, rotary)| module(head, rotary))
+            .collect(),
     }
 }

@@ -52,7 +52,14 @@ impl<'a> ScaledMatmul<'a> {
         let grid = Grid { blocks: [out.rows(), out.cols().div_ceil(256 * 8)], threads: 256, shared: 0 };
         let (term, [of_rows, of_cols]) = (self.add.map(|(term, _)| term), [&self.a.scales, &self.b.scales]);
         // SAFETY: the shapes were validated.
-        unsafe { stream.launch(&module(out.dtype()), "rescale", grid, &[self.raw(), of_rows, of_cols, &term, out, &out.cols()]) }
+        unsafe {
+            stream.launch(
+                &module(out.dtype()),
+                "rescale",
+                grid,
+                &[self.raw(), of_rows, of_cols, &term, out, &out.cols()],
+            )
+        }
     }
 }
 
@@ -60,7 +67,7 @@ impl Op for ScaledMatmul<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { a, b, add, out, .. } = *self;
         let (rows, cols) = (a.values.rows(), b.values.rows());
-super::quantise::require_fp8_width(cols)?;
+        super::quantise::require_fp8_width(cols)?;
         b.values.expect("an FP8 product's right factor", cols, a.values.cols(), Fp8::E4m3.dtype(dtype))?;
         self.raw().expect("an FP8 product before its scales", rows, cols, dtype)?;
         out.expect("an FP8 product's result", rows, cols, if out.dtype() == Dtype::F32 { Dtype::F32 } else { dtype })?;
@@ -74,7 +81,9 @@ super::quantise::require_fp8_width(cols)?;
             // SAFETY: the tensors are alive, and the raw product is this operation's alone.
             unsafe { cpu::multiply(Strided::of(self.raw()), false, left, right, gemm::Parallelism::Rayon(0)) };
             let [of_rows, of_cols] = [a, b].map(|factor| factor.scales.row::<f32>(0));
-            cpu::for_rows(self.raw(), |i, raw: &mut [f32]| raw.iter_mut().zip(of_cols).for_each(|(raw, scale)| *raw *= of_rows[i] * scale));
+            cpu::for_rows(self.raw(), |i, raw: &mut [f32]| {
+                raw.iter_mut().zip(of_cols).for_each(|(raw, scale)| *raw *= of_rows[i] * scale)
+            });
             let Some((term, raw)) = add else { return };
             cpu::for_rows(out, |i, row: &mut [f32]| {
                 if term.address() != out.address() {
@@ -92,13 +101,17 @@ super::quantise::require_fp8_width(cols)?;
 
 /// A product of activations, or with `gradient` that of a weight's gradient, whose factors are transposed.
 fn case([rows, cols, depth]: [usize; 3], format: Fp8, adds: bool, gradient: bool) -> Case {
-    let name = format!("fp8 matmul {rows} x {depth} -> {cols} {format:?}{}", if gradient { ", weight gradient" } else { "" });
+    let name =
+        format!("fp8 matmul {rows} x {depth} -> {cols} {format:?}{}", if gradient { ", weight gradient" } else { "" });
     Case::new(name, ROUNDED, move |lab| {
-        let [a, b] = [rows, cols].map(|count| if gradient { lab.random(depth, count) } else { lab.random_as(count, depth, Dtype::F32, 1.0) });
+        let [a, b] = [rows, cols].map(|count| {
+            if gradient { lab.random(depth, count) } else { lab.random_as(count, depth, Dtype::F32, 1.0) }
+        });
         let (a, b) = (&lab.quantised(&a?, gradient, format, false)?, &lab.quantised(&b?, gradient, Fp8::E4m3, false)?);
         let out = &lab.random_as(rows, cols, if gradient { Dtype::F32 } else { lab.stream.dtype() }, 9.0)?;
         let (term, spare) = (if gradient { out.clone() } else { lab.random(rows, cols)? }, lab.output(rows, cols)?);
-        let op = ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
+        let op =
+            ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
         lab.measure(op, Work::Flops(2 * rows * cols * depth))?;
         Ok(vec![out.clone()])
     })
@@ -112,7 +125,10 @@ pub(super) fn suite() -> Suite {
             case([77, 128, 2048], Fp8::E5m2, false, false),
             case([272, 144, 301], Fp8::E4m3, true, true),
         ],
-        benches: vec![case([8192, 24576, 4096], Fp8::E4m3, false, false), case([24576, 4096, 8192], Fp8::E4m3, true, true)],
+        benches: vec![
+            case([8192, 24576, 4096], Fp8::E4m3, false, false),
+            case([24576, 4096, 8192], Fp8::E4m3, true, true),
+        ],
         modules: vec![module(Dtype::Bf16), module(Dtype::F32)],
     }
 }

@@ -37,7 +37,8 @@ pub(super) struct Sizes {
 impl Sizes {
     pub(super) fn of(op: &ScaledMatmul<'_>) -> Self {
         let dims = [op.out.rows(), op.out.cols(), op.a.values.cols()];
-        let mut sizes = Self { dims, format: op.a.format, fast: op.fast, adds: op.add.is_some(), result: op.out.dtype() };
+        let mut sizes =
+            Self { dims, format: op.a.format, fast: op.fast, adds: op.add.is_some(), result: op.out.dtype() };
         sizes.dims[sizes.tokens()] = bucket(dims[sizes.tokens()]);
         sizes
     }
@@ -61,7 +62,11 @@ impl Sizes {
     }
 
     fn factors(&self, scratch: &Scratch) -> [Quantised; 2] {
-        let factor = |(at, format): (usize, Fp8)| Quantised { values: scratch.inputs[at].clone(), scales: scratch.inputs[at + 1].clone(), format };
+        let factor = |(at, format): (usize, Fp8)| Quantised {
+            values: scratch.inputs[at].clone(),
+            scales: scratch.inputs[at + 1].clone(),
+            format,
+        };
         [(0, self.format), (2, Fp8::E4m3)].map(factor)
     }
 
@@ -78,7 +83,11 @@ impl Tunable for Sizes {
 
     fn key(&self) -> String {
         let Self { dims: [rows, cols, depth], format, fast, adds, result } = *self;
-        format!("{rows} x {depth} -> {cols} {format:?} to {result:?}{}{}", if fast { " fast" } else { "" }, if adds { " adding" } else { "" })
+        format!(
+            "{rows} x {depth} -> {cols} {format:?} to {result:?}{}{}",
+            if fast { " fast" } else { "" },
+            if adds { " adding" } else { "" }
+        )
     }
 
     fn smaller(&self) -> Option<Self> {

@@ -58,7 +58,10 @@ impl Op for SumSquares<'_> {
         let (count, share) = (self.x.count(), self.x.count().div_ceil(Self::PARTIALS));
         stream.threads(|| {
             cpu::for_rows(self.partials, |_, partials: &mut [f32]| {
-                partials.par_iter_mut().enumerate().for_each(|(i, sum)| *sum = self.over(i * share..count.min((i + 1) * share)));
+                partials
+                    .par_iter_mut()
+                    .enumerate()
+                    .for_each(|(i, sum)| *sum = self.over(i * share..count.min((i + 1) * share)));
             });
         })
     }

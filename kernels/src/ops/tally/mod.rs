@@ -97,7 +97,8 @@ impl Op for Tally<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { outcomes, weights, ranks, block_size, rows, tokens, totals } = *self;
         let (counted, blocks, rows, tokens) = (outcomes.rows(), ranks.rows() / block_size, rows as f32, tokens as f32);
-        let args: [&dyn crate::cuda::Argument; _] = [outcomes, &counted, weights, ranks, &blocks, &block_size, &rows, &tokens, totals];
+        let args: [&dyn crate::cuda::Argument; _] =
+            [outcomes, &counted, weights, ranks, &blocks, &block_size, &rows, &tokens, totals];
         // SAFETY: the shapes were validated, and the kernel checks each rank.
         unsafe { stream.launch(&module(), "tally", Grid::line(1, 1024), &args) }
     }

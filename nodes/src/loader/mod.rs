@@ -1,5 +1,7 @@
 //! The `loader` node.
 
+mod params;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,10 +12,9 @@ use dflash_engine::{
 use dflash_models::Error;
 use dflash_models::chat::{Chat, Tokens};
 use dflash_models::drafter::can_anchor;
+use params::{Params, Paths};
 use rand::RngExt;
 use rayon::prelude::*;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use crate::data::files::Files;
 use crate::data::row::parse_row;
@@ -24,66 +25,6 @@ use crate::items::{Row, Rows, RowsInfo, need};
 const TOLERATED: u64 = 10;
 /// The length of a synthetic epoch.
 const SYNTHETIC_STEPS: usize = 100;
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(untagged, expecting = "must be a path or a list of paths")]
-enum Paths {
-    One(String),
-    Many(Vec<String>),
-}
-
-#[derive(Clone, Deserialize, Serialize, JsonSchema)]
-pub(crate) struct Params {
-    /// The model whose tokenizer and chat template to use: a folder or a Hugging Face id.
-    model: String,
-    /// JSON Lines: a file, a folder, a glob, or a list of them.
-    data: Option<Paths>,
-    /// In place of data, random rows of this many tokens, all supervised. For timing.
-    #[schemars(range(min = 2, max = 1_048_576))]
-    synthetic: Option<usize>,
-    /// A Jinja file in place of the model's chat template.
-    chat_template: Option<String>,
-    /// Rows per optimizer step, over all devices.
-    #[serde(default = "default_batch_size")]
-    #[schemars(range(min = 1, max = 65_536))]
-    batch_size: usize,
-    /// Longer rows are cut to this many tokens. By default 4096, or the synthetic length.
-    #[schemars(range(min = 2, max = 1_048_576))]
-    max_length: Option<usize>,
-    /// A step is cut into micro-batches of at most this many tokens; a longer row goes alone.
-    #[serde(default = "default_micro_batch_tokens")]
-    #[schemars(range(min = 1, max = 1_048_576))]
-    micro_batch_tokens: usize,
-    /// Passes over the data. By default 6, unless steps is set.
-    #[schemars(range(min = 1))]
-    epochs: Option<u64>,
-    /// Optimizer steps, over as many epochs as that takes. With epochs too, the first reached ends the run.
-    #[schemars(range(min = 1))]
-    steps: Option<u64>,
-    /// Whether each epoch has its own seeded order, or that of the files.
-    #[serde(default = "default_shuffle")]
-    shuffle: bool,
-    /// The run stops when rejected rows pass both 10 and this share of those read.
-    #[serde(default = "default_max_rejected")]
-    #[schemars(range(min = 0, max = 1))]
-    max_rejected: f64,
-}
-
-fn default_batch_size() -> usize {
-    8
-}
-
-fn default_micro_batch_tokens() -> usize {
-    4096
-}
-
-fn default_shuffle() -> bool {
-    true
-}
-
-fn default_max_rejected() -> f64 {
-    0.05
-}
 
 enum Data {
     Files(Files, Option<Arc<Chat>>),
@@ -250,8 +191,8 @@ impl Reader<'_> {
         if rejected > TOLERATED && rejected as f64 > limit * (rows + rejected) as f64 {
             let read = rows + rejected;
             return Err(format!(
-                "{rejected} of the {read} rows read were rejected, which is over max_rejected ({limit}). rejected.jsonl \
-                 lists them; the last was {}",
+                "{rejected} of the {read} rows read were rejected, which is over max_rejected ({limit}). \
+                 rejected.jsonl lists them; the last was {}",
                 self.last_reject
             )
             .into());
