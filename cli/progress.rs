@@ -76,7 +76,7 @@ impl Progress {
                     state.meters.drain().for_each(|(_, meter)| meter.bar.finish_and_clear());
                 }
                 let named = |(node, text): (&String, &String)| {
-                    if state.metrics.len() > 1 { format!("{node}: {text}") } else { text.clone() }
+                    if state.metrics.len() > 1 { format!("  {node}: {text}") } else { format!("  {text}") }
                 };
                 let metrics: String = state.metrics.iter().map(named).collect();
                 let (meter, total) = (self.meter(state, STEPS), total.unwrap_or(step).max(step));
@@ -92,7 +92,7 @@ impl Progress {
                     STEPS,
                     step,
                     total,
-                    format!("{step}/{total}  {metrics}{rate}"),
+                    format!("{step}/{total}  {rate}{metrics}"),
                     step == 1 || step == total,
                 );
             }
@@ -100,7 +100,7 @@ impl Progress {
                 if let (Some(node), Some(loss), Some(acceptance)) =
                     (line["node"].as_str(), line["loss"].as_f64(), line["acceptance"].as_f64())
                 {
-                    state.metrics.insert(node.into(), format!("loss {loss:.3}  acceptance {acceptance:.2}  "));
+                    state.metrics.insert(node.into(), format!("loss {loss:.3}  acceptance {acceptance:.2}"));
                 }
             }
             Event::Result(text) => state.results.push(text.into()),
@@ -109,7 +109,7 @@ impl Progress {
 
     fn meter<'a>(&self, state: &'a mut State, label: &str) -> &'a mut Meter {
         state.meters.entry(label.into()).or_insert_with(|| {
-            let style = ProgressStyle::with_template("{prefix} [{bar:24}] {wide_msg}").expect("the template is valid");
+            let style = ProgressStyle::with_template("{prefix} [{bar:12}] {wide_msg}").expect("the template is valid");
             let bar = ProgressBar::new(1)
                 .with_style(style.progress_chars("=> "))
                 .with_prefix(label.escape_debug().to_string());
