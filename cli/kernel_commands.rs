@@ -1,7 +1,5 @@
 //! `kernels check`, `bench`, `tune`, `list` and `compile`.
 
-use std::sync::Arc;
-
 use clap::{Args, Subcommand};
 use dflash_engine::{DeviceName, Registry};
 use dflash_kernels::harness::{Case, Suite, Work};
@@ -9,8 +7,8 @@ use dflash_kernels::ops::suites;
 use dflash_kernels::{Device, DeviceId, Devices, Options};
 use rayon::prelude::*;
 
-use crate::progress::Progress;
 use crate::terminal::Terminal;
+use crate::watch::Watch;
 use crate::{Failure, PipelineFile};
 
 #[derive(Subcommand)]
@@ -65,10 +63,10 @@ impl KernelCommand {
             Self::Check(selection) => check(&selection, terminal),
             Self::Bench(selection) => bench(&selection, terminal),
             Self::Tune(file) => {
-                let progress = Arc::new(Progress::new(terminal));
-                let shown = progress.clone();
-                let warmed = file.load(registry)?.warm_up(Arc::new(move |event| shown.show(event)));
-                progress.clear();
+                let pipeline = file.load(registry)?;
+                let watch = Watch::new(terminal, pipeline.outline());
+                let warmed = pipeline.warm_up(watch.observer());
+                watch.clear();
                 warmed?;
                 terminal
                     .result(&format!("Every kernel that {} can reach is compiled and tuned.", file.pipeline.display()));
@@ -106,7 +104,7 @@ fn check(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
         terminal.result(&format!("{:6}{}: {detail}", if passed { "ok" } else { "FAIL" }, case.name));
     }
     terminal.result(&format!("{} passed, {failed} failed", cases.len() - failed));
-    if failed == 0 { Ok(()) } else { Err(Failure::Check(format!("{failed} kernel checks failed"))) }
+    if failed == 0 { Ok(()) } else { Err(Failure::Other(format!("{failed} kernel checks failed").into())) }
 }
 
 fn bench(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {

@@ -2,30 +2,43 @@
 
 use dflash_engine::{Declaration, Kind, Parameter, Placement, Port};
 
-pub(crate) fn describe(kind: &Kind) -> String {
-    let Declaration { kind: name, about, inputs, outputs, placement } = &kind.declaration;
+/// The inputs, the outputs and the devices.
+fn facts(Declaration { inputs, outputs, placement, .. }: &Declaration) -> [String; 3] {
     let ports = |ports: &[Port]| match ports {
+        [] if inputs.is_empty() && outputs.is_empty() => "as its parameters say".to_owned(),
         [] => "none".to_owned(),
         _ => ports.iter().map(|port| format!("{} ({})", port.name, port.item)).collect::<Vec<_>>().join(", "),
     };
     let devices = match placement {
         Placement::OneCpu => "one replica, on the CPU",
-        Placement::Replicas => "a replica on each one listed",
+        Placement::Replicas | Placement::DataParallel => "a replica on each one listed",
     };
-    let parameters: String = kind.parameters.iter().map(parameter).collect();
-    format!(
-        "{name}: {about}\n  inputs: {}\n  outputs: {}\n  devices: {devices}\n  params:{parameters}",
-        ports(inputs),
-        ports(outputs)
-    )
+    [ports(inputs), ports(outputs), devices.into()]
 }
 
-fn parameter(parameter: &Parameter) -> String {
-    let takes = if parameter.choices.is_empty() { &parameter.types } else { &parameter.choices }.join(" | ");
-    let default = match &parameter.default {
-        _ if parameter.required => ", required".into(),
-        Some(value) => format!(", default {}", value.to_string().trim_matches('"')),
-        None => String::new(),
+fn takes(parameter: &Parameter) -> String {
+    let words = if parameter.choices.is_empty() { &parameter.types } else { &parameter.choices }.join(" | ");
+    match &parameter.default {
+        _ if parameter.required => format!("{words}, required"),
+        Some(value) => format!("{words}, default {}", value.to_string().trim_matches('"')),
+        None => words,
+    }
+}
+
+pub(crate) fn describe(Kind { declaration, parameters, .. }: &Kind) -> String {
+    let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
+    let parameters: String =
+        parameters.iter().map(|p| format!("\n    {} ({})\n        {}", p.name, takes(p), p.about)).collect();
+    let parameters = if parameters.is_empty() { " none" } else { &parameters };
+    format!("{kind}: {about}\n  inputs: {inputs}\n  outputs: {outputs}\n  devices: {devices}\n  params:{parameters}")
+}
+
+pub(crate) fn markdown(Kind { declaration, parameters, .. }: &Kind) -> String {
+    let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
+    let row = |p: &Parameter| {
+        format!("\n| `{}` | {} | {} |", p.name, takes(p).replace(" |", ","), p.about.replace('|', "\\|"))
     };
-    format!("\n    {} ({takes}{default})\n        {}", parameter.name, parameter.about)
+    let rows: String = parameters.iter().map(row).collect();
+    let head = if rows.is_empty() { "" } else { "\n\n| Parameter | Takes | Meaning |\n|---|---|---|" };
+    format!("## {kind}\n\n{about}\n\nInputs: {inputs}. Outputs: {outputs}. Devices: {devices}.{head}{rows}")
 }

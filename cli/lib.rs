@@ -1,20 +1,26 @@
 //! The command line of dflash-flow, as a library: a program with further kinds of node passes its own registry to
 //! [`main`].
 
+mod data;
+mod draw;
 mod kernel_commands;
 mod kinds;
-mod progress;
+mod report;
+mod run;
 mod terminal;
+mod watch;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{Args, Parser, Subcommand};
-use engine::{Outcome, Pipeline, Rank, Registry, RunOptions};
+use draw::{Format, Picture};
+use engine::{Event, Outline, Pipeline, Rank, Registry, Summary};
 use kernel_commands::KernelCommand;
-use progress::Progress;
 use terminal::Terminal;
+use watch::Watch;
 pub use {dflash_engine as engine, dflash_kernels as kernels, dflash_models as models, dflash_nodes as nodes};
 
 /// Trains DFlash speculative-decoding drafters from a YAML pipeline.
@@ -23,25 +29,56 @@ pub use {dflash_engine as engine, dflash_kernels as kernels, dflash_models as mo
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    /// Write a timeline that Perfetto (ui.perfetto.dev) opens. Further ranks add their number to the name
+    #[arg(long, global = true, value_name = "FILE")]
+    trace: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a pipeline
+    /// Run a pipeline, or continue it from its newest checkpoint
     Run {
         #[command(flatten)]
         file: PipelineFile,
-        /// Move a finished run in the output folder aside, and start again
+        /// Move the run in the output folder aside, and start again
         #[arg(long)]
         fresh: bool,
     },
     /// Report every fault in a pipeline file; needs no GPU, weights, data or network
     Validate(PipelineFile),
+    /// Draw a pipeline
+    Graph {
+        #[command(flatten)]
+        file: PipelineFile,
+        /// By default what the name given to -o suggests, or dot
+        #[arg(long)]
+        format: Option<Format>,
+        /// Add what was measured in the run in this folder
+        #[arg(long, value_name = "DIR")]
+        run: Option<PathBuf>,
+        /// Write to a file, and not to standard output
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
+    },
+    /// Show rows of data as the trainer sees them, and count them
+    Data(data::DataCommand),
+    /// Write DIR/report.html for a run
+    Report {
+        /// The run's output folder
+        dir: PathBuf,
+    },
     /// List the kinds of node, or show one with its ports and parameters
     Nodes {
         /// The kind to show
         kind: Option<String>,
+        /// As Markdown
+        #[arg(long)]
+        markdown: bool,
     },
+    /// Print a JSON Schema of pipeline files, for editors
+    Schema,
+    /// Print dflash_plugin.py, the one file that a plugin in Python needs
+    PythonHelper,
     /// Check, time and tune the kernels
     #[command(subcommand)]
     Kernels(KernelCommand),
@@ -67,74 +104,107 @@ enum Failure {
     /// The call itself is wrong.
     #[error("{0}")]
     Usage(String),
-    #[error("{0}")]
-    Check(String),
+    /// A run was stopped by the signal of this number.
+    #[error("{1}")]
+    Signal(u8, engine::Error),
     #[error(transparent)]
     Engine(#[from] engine::Error),
     #[error(transparent)]
     Device(#[from] kernels::Error),
+    #[error(transparent)]
+    Model(#[from] models::Error),
+    #[error("{0}")]
+    Other(#[from] Box<dyn std::error::Error + Send + Sync>),
 }
 
-/// Carries out the command that the process was started with. The status is 0 if it was done, 1 if it failed, and 2
-/// for a wrong call or an invalid pipeline.
+impl Failure {
+    fn writing(path: &Path) -> impl FnOnce(std::io::Error) -> Self {
+        move |error| Self::Other(format!("cannot write {}: {error}", path.display()).into())
+    }
+}
+
+/// Carries out the command that the process was started with. The status is 0 if it was done, 1 if it failed, 2 for a
+/// wrong call or an invalid pipeline, and 128 + N for a run that signal N stopped.
 pub fn main(registry: &Registry) -> ExitCode {
-    let (command, terminal) = (Arguments::parse().command, Terminal::start());
-    let Err(failure) = execute(command, registry, &terminal) else { return ExitCode::SUCCESS };
-    terminal.note(&format!("error: {failure}"));
-    ExitCode::from(if matches!(failure, Failure::Usage(_) | Failure::Engine(engine::Error::Invalid(_))) {
-        2
-    } else {
-        1
-    })
+    let Arguments { command, trace } = Arguments::parse();
+    let (trace, fault) = match trace.map(create_trace).transpose() {
+        Ok(trace) => (trace, Ok(())),
+        Err(failure) => (None, Err(failure)),
+    };
+    let (terminal, _trace) = Terminal::start(trace);
+    let Err(failure) = fault.and_then(|()| execute(command, registry, &terminal)) else { return ExitCode::SUCCESS };
+    let (status, label) = match failure {
+        Failure::Signal(signal, _) => (128 + signal, ""),
+        Failure::Usage(_) | Failure::Engine(engine::Error::Invalid(_)) => (2, "error: "),
+        _ => (1, "error: "),
+    };
+    terminal.note(&format!("{label}{failure}"));
+    status.into()
+}
+
+fn create_trace(path: PathBuf) -> Result<File, Failure> {
+    let path = match Rank::from_env()?.index {
+        0 => path,
+        rank => path.with_added_extension(rank.to_string()),
+    };
+    let made = path.parent().map_or(Ok(()), std::fs::create_dir_all);
+    made.and_then(|()| File::create(&path)).map_err(Failure::writing(&path))
+}
+
+/// Shows the downloads and the loading that `work` reports.
+fn with_progress<T>(terminal: &Terminal, work: impl FnOnce(&models::Progress) -> T) -> T {
+    let watch = Watch::new(terminal, Outline::default());
+    let observer = watch.observer();
+    let progress: models::Progress = Arc::new(move |label, done, total| {
+        observer(Event::Task { label, done, total, bytes: true });
+        true
+    });
+    let result = work(&progress);
+    watch.clear();
+    result
 }
 
 fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
-    match command {
-        Command::Run { file, fresh } => run(&file.load(registry)?, fresh, terminal),
+    let text = match command {
+        Command::Run { file, fresh } => return run::run(&file.load(registry)?, fresh, terminal),
+        Command::Data(command) => return command.execute(terminal),
+        Command::Kernels(command) => return command.execute(registry, terminal),
         Command::Validate(file) => {
-            let pipeline = file.load(registry)?;
-            terminal.result(&format!(
-                "{} is valid: {} nodes, {} edges",
-                file.pipeline.display(),
-                pipeline.node_count(),
-                pipeline.edge_count()
-            ));
-            Ok(())
+            let Outline { nodes, edges } = file.load(registry)?.outline();
+            format!("{} is valid: {} nodes, {} edges", file.pipeline.display(), nodes.len(), edges.len())
         }
-        Command::Nodes { kind } => {
+        Command::Graph { file, format, run, output } => {
+            let format = format.or_else(|| Format::of_file(output.as_deref()?)).unwrap_or(Format::Dot);
+            let picture = graph(&file.load(registry)?.outline(), run.as_deref(), format)?;
+            match output {
+                Some(path) => return std::fs::write(&path, picture + "\n").map_err(Failure::writing(&path)),
+                None => picture,
+            }
+        }
+        Command::Report { dir } => {
+            let path = dir.join("report.html");
+            std::fs::write(&path, report::page(&dir)?).map_err(Failure::writing(&path))?;
+            path.display().to_string()
+        }
+        Command::Nodes { kind, markdown } => {
             let chosen = kind.map(|name| registry.find(&name)).transpose().map_err(Failure::Usage)?;
-            let described: Vec<_> =
-                chosen.map_or(registry.kinds(), std::slice::from_ref).iter().map(kinds::describe).collect();
-            terminal.result(&described.join("\n\n"));
-            Ok(())
+            let kinds = chosen.map_or(registry.kinds(), std::slice::from_ref).iter();
+            kinds.map(if markdown { kinds::markdown } else { kinds::describe }).collect::<Vec<_>>().join("\n\n")
         }
-        Command::Kernels(command) => command.execute(registry, terminal),
-    }
+        Command::Schema => format!("{:#}", registry.schema()),
+        Command::PythonHelper => include_str!("../pipelines/plugins/dflash_plugin.py").trim_end().into(),
+    };
+    terminal.result(&text);
+    Ok(())
 }
 
-fn run(pipeline: &Pipeline, fresh: bool, terminal: &Terminal) -> Result<(), Failure> {
-    let (rank, progress) = (Rank::from_env()?, Arc::new(Progress::new(terminal)));
-    let shown = progress.clone();
-    // All ranks see the same steps, so one of them speaks.
-    let observer = Arc::new(move |event: engine::Event<'_>| {
-        if rank.index == 0 {
-            shown.show(event);
-        }
-    });
-    let outcome = pipeline.run(RunOptions { fresh, rank, observer });
-    progress.clear();
-    match outcome? {
-        _ if rank.index > 0 => {}
-        Outcome::Finished(summary) => {
-            terminal.note(&progress::conclusion(&summary));
-            progress.results().iter().for_each(|result| terminal.result(result));
-        }
-        Outcome::AlreadyFinished => {
-            terminal.result(&format!(
-                "The run in {} has already finished; pass --fresh to run it again.",
-                pipeline.output().display()
-            ));
-        }
+fn graph(outline: &Outline, run: Option<&Path>, format: Format) -> Result<String, Failure> {
+    let measured = run.map(Summary::read).transpose()?.map(|summary| summary.measurements);
+    if let Some((run, measured)) = run.zip(measured.as_ref())
+        && !outline.nodes.iter().any(|node| measured.nodes.contains_key(&node.name))
+    {
+        let reason = "has no measurements of this pipeline's nodes; a run writes them when a stage ends or is stopped";
+        return Err(Failure::Other(format!("{} {reason}", run.display()).into()));
     }
-    Ok(())
+    Ok(Picture::new(outline, measured.as_ref()).draw(format))
 }

@@ -7,6 +7,7 @@ vars:
   precision: auto # or fp8
 output: runs/bench-qwen3-8b
 seed: 0
+checkpoint: {every: never}
 
 nodes:
   loader:

@@ -9,6 +9,7 @@ vars:
   precision: auto # or fp8
 output: runs/bench-qwen3.6-27b
 seed: 0
+checkpoint: {every: never}
 
 nodes:
   loader:

@@ -6,6 +6,7 @@ vars:
   device: cpu
 output: runs/bench-small
 seed: 0
+checkpoint: {every: never}
 
 nodes:
   loader:

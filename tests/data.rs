@@ -70,7 +70,7 @@ fn a_bad_row_is_rejected_once_by_number_and_cause_and_the_rest_train() {
         (2, turns("system"), "no system turns"),
         (3, json!({"input_ids": [1, 30], "loss_mask": [1, 1]}).to_string(), "token 30 is outside"),
         (4, json!({"input_ids": [1, 2, 3], "loss_mask": [1, 0, 1]}).to_string(), "no two supervised"),
-        (9, json!({"text": "w1"}).to_string(), "its keys are [\"text\"]"),
+        (9, json!({"body": "w1"}).to_string(), "its keys are [\"body\"]"),
         (10, json!({"prompt": "w1 ".repeat(1100), "completion": "w1 w2"}).to_string(), "raise max_length"),
         (11, "x".repeat(17 << 20), "longer than 16 MiB"),
         (40, "{\"messages\": [".into(), "not JSON"),
@@ -101,7 +101,7 @@ fn data_that_is_mostly_or_wholly_unusable_stops_the_run() {
         ("{}\n".into(), "no row is usable"),
         (b"{\"prompt\": \"caf\xe9\"}".into(), "not UTF-8"),
         ("\n\n".into(), "no rows"),
-        (format!("[{}]", chat(0)).into(), "rows.jsonl is a JSON array"),
+        (format!("[{}", chat(0)).into(), "cannot read rows.jsonl: it breaks off"),
     ] {
         project.write("rows.jsonl", text);
         project.run("out", &[]).failed(1, &[message]);

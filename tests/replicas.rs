@@ -63,7 +63,7 @@ fn one_target_feeds_drafters_that_each_equal_their_own_run() {
 #[test]
 fn a_lost_rank_ends_the_other_with_a_clear_error() {
     let project = Project::new(9);
-    let text = std::fs::read_to_string(shipped("dflash.yaml")).unwrap();
+    let text = std::fs::read_to_string(shipped("train.yaml")).unwrap();
     // Without a drafter, so that no GPU is needed.
     project.write(
         "ranks.yaml",

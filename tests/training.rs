@@ -25,6 +25,9 @@ fn a_run_learns_and_writes_all_that_it_promises() {
         "tokens",
         "tokens_per_s",
         "seconds",
+        "skipped",
+        "slot_accuracy",
+        "time",
     ];
     assert_eq!(first.as_object().unwrap().keys().collect::<Vec<_>>(), keys);
 

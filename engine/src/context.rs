@@ -1,16 +1,17 @@
 //! What the engine gives a node, and how a run tells its caller what is happening.
 
 use std::any::{Any, TypeId};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Instant, SystemTime};
 
 use parking_lot::Mutex;
 use serde::Serialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::run::Run;
-use crate::{Bounds, Counts, DeviceName, NodeResult, Rank};
+use crate::{Bounds, DeviceName, Measurements, NodeResult, Rank, StageReport};
 
 /// News from a run. Libraries never print; whoever started the run shows these.
 #[derive(Debug)]
@@ -26,15 +27,12 @@ pub enum Event<'a> {
         /// Whether those are bytes.
         bytes: bool,
     },
-    /// All nodes of a stage have finished a step. Step 0 says that items start to flow.
-    Step {
-        /// The step.
-        step: u64,
-        /// How many the stage has, if its sources say.
-        total: Option<u64>,
-        /// What the stage has been through.
-        counts: Counts,
-    },
+    /// A stage has loaded, and items start to flow.
+    Started(&'a StageReport),
+    /// All its nodes have finished a step.
+    Step(&'a StageReport),
+    /// Its nodes and edges as they are now, many times a second.
+    Measured(&'a Measurements),
     /// A line of `metrics.jsonl`.
     Metrics(&'a Value),
     /// Something that the run made, described for the user.
@@ -55,8 +53,24 @@ pub struct Outlet {
     pub consumers: usize,
 }
 
-/// What the nodes of one stage share, by type.
-pub(crate) type Resources = Arc<Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>>;
+/// What the nodes of one stage share.
+pub(crate) struct Commons {
+    resources: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
+    pub(crate) notes: Mutex<BTreeMap<String, Value>>,
+    /// When a node last said that its long work is getting on.
+    pub(crate) advanced: Mutex<Instant>,
+}
+
+impl Commons {
+    pub(crate) fn new(resource: Option<Arc<dyn Any + Send + Sync>>) -> Arc<Self> {
+        let resources = Mutex::new(resource.into_iter().map(|value| ((*value).type_id(), value)).collect());
+        Arc::new(Self { resources, notes: Mutex::default(), advanced: Mutex::new(Instant::now()) })
+    }
+
+    pub(crate) fn advance(&self) {
+        *self.advanced.lock() = Instant::now();
+    }
+}
 
 /// A node's view of the run.
 #[derive(Clone)]
@@ -72,36 +86,70 @@ pub struct Context {
     /// This process's place in the run.
     pub rank: Rank,
     pub(crate) run: Arc<Run>,
-    pub(crate) resources: Resources,
+    pub(crate) commons: Arc<Commons>,
 }
 
 impl Context {
-    /// The run's folder. Only rank 0 writes there.
+    /// The run's folder. A node writes only in the folder of its own name there.
     pub fn output(&self) -> &Path {
         self.run.folder.path()
     }
 
     /// The stage's one value of type `T`, made by the first node that asks and dropped when the stage ends.
     pub fn shared<T: Any + Send + Sync>(&self, make: impl FnOnce() -> T) -> Arc<T> {
-        let any = self.resources.lock().entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(make())).clone();
-        any.downcast().expect("resources are kept under their own type")
+        self.commons.resources.lock().entry(TypeId::of::<T>()).or_insert_with(|| Arc::new(make()));
+        self.find().expect("resources are kept under their own type")
+    }
+
+    /// The stage's value of type `T`, if somebody has made one.
+    pub fn find<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
+        self.commons.resources.lock().get(&TypeId::of::<T>())?.clone().downcast().ok()
+    }
+
+    /// When the run first started. It is the same after a resume, and on every rank.
+    pub fn started(&self) -> SystemTime {
+        *self.run.started.lock()
+    }
+
+    /// Whether the pipeline is only being planned or tuned, so that earlier stages have made nothing yet.
+    pub fn is_dry(&self) -> bool {
+        self.run.is_dry
+    }
+
+    /// Keeps a small fact about the stage in `summary.json` and in its checkpoints.
+    pub fn note(&self, key: &str, value: Value) {
+        self.commons.notes.lock().insert(key.into(), value);
+    }
+
+    /// What was last noted under a key, perhaps before the run was resumed. It is known from the warm-up on.
+    pub fn recall(&self, key: &str) -> Option<Value> {
+        self.commons.notes.lock().get(key).cloned()
     }
 
     /// Tells the run's observer.
     pub fn notify(&self, event: Event<'_>) {
+        self.advance();
         (self.run.observer)(event);
     }
 
-    /// Adds a line to `metrics.jsonl`.
-    pub fn record_metrics(&self, line: &Value) -> NodeResult {
-        self.notify(Event::Metrics(line));
-        Ok(self.run.folder.append(crate::run::folder::METRICS, line)?)
+    /// Says that long work is getting on, so that it is not taken for a stall.
+    pub fn advance(&self) {
+        self.commons.advance();
     }
 
-    /// Adds a line to `rejected.jsonl`.
-    pub fn record_rejected(&self, file: &Path, row: u64, cause: &str) -> NodeResult {
-        let line = serde_json::json!({"file": file.to_string_lossy(), "row": row, "cause": cause});
-        Ok(self.run.folder.append(crate::run::folder::REJECTED, &line)?)
+    /// Adds a line to `metrics.jsonl` and to TensorBoard's events: the node, the step and an object's entries.
+    pub fn record_metrics(&self, step: u64, figures: &Value) -> NodeResult {
+        let mut line = json!({"node": self.name, "step": step});
+        figures.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
+        line["time"] = crate::run::tensorboard::now().into();
+        self.notify(Event::Metrics(&line));
+        Ok(self.run.folder.append_metrics(&line)?)
+    }
+
+    /// Adds a line to `rejected.jsonl`, for a row that `step` would have had.
+    pub fn record_rejected(&self, step: u64, file: &Path, row: u64, cause: &str) -> NodeResult {
+        let line = json!({"file": file.to_string_lossy(), "row": row, "cause": cause, "node": self.name, "step": step});
+        Ok(self.run.folder.append_rejected(&line)?)
     }
 
     /// Whether the run has failed, so that long work can give up.
@@ -116,11 +164,6 @@ impl Context {
 
     /// The bytes that `make` returns on rank 0, on every rank. Never those of an earlier run.
     pub fn broadcast(&self, make: impl FnOnce() -> NodeResult<Vec<u8>>) -> NodeResult<Vec<u8>> {
-        let Some(peers) = &self.run.peers else { return make() };
-        let key = format!("node {}", self.name);
-        if self.rank.index == 0 {
-            peers.publish(&key, make()?);
-        }
-        Ok(peers.receive(&key)?)
+        self.run.broadcast(&format!("node {}", self.name), make)
     }
 }

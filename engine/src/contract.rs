@@ -32,6 +32,11 @@ impl Needs {
         Ok(self.required.remove(name).map(|(value, _)| serde_json::from_value(value)).transpose()?)
     }
 
+    /// A need's value, which goes on upstream.
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> NodeResult<Option<T>> {
+        Ok(self.required.get(name).map(|(value, _)| T::deserialize(value)).transpose()?)
+    }
+
     /// Adds this node's value to a need in which every node has a say.
     pub fn add(&mut self, name: &str, value: impl Serialize) -> NodeResult {
         self.added.entry(name.into()).or_default().insert(self.node.clone(), serde_json::to_value(value)?);

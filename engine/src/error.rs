@@ -21,7 +21,7 @@ pub enum Error {
         cause: Box<dyn std::error::Error + Send + Sync>,
     },
     /// A file of the run could not be written.
-    #[error("cannot write {}: {source}", path.display())]
+    #[error("cannot write {}: {source}; once that is mended, the same command continues the run", path.display())]
     Write {
         /// The file or folder.
         path: PathBuf,
@@ -36,6 +36,26 @@ pub enum Error {
         /// What is there, and the cure.
         reason: String,
     },
+    /// A folder holds no run that can be read.
+    #[error("cannot read {}: {source}; name the output folder of a run", path.display())]
+    NoRun {
+        /// The run's summary.
+        path: PathBuf,
+        /// The reason.
+        source: std::io::Error,
+    },
+    /// The run was asked to stop, and did.
+    #[error(
+        "stopped{}; the same command continues the run",
+        saved.map(|step| format!(" with step {step} saved")).unwrap_or_default()
+    )]
+    Interrupted {
+        /// The step of the stage's newest checkpoint, if this process knows it.
+        saved: Option<u64>,
+    },
+    /// Nothing moved for too long.
+    #[error("{0}. Raise stall_timeout if that much time is normal")]
+    Stalled(String),
     /// Another process of the run failed, vanished or disagrees.
     #[error("{0}")]
     Ranks(String),

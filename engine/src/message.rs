@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::{NodeResult, Save};
+
 /// A value that nodes pass to each other. All consumers of an output share it.
 pub trait Item: Any + Send + Sync {
     /// The type's name, by which ports are matched.
@@ -13,19 +15,36 @@ pub trait Item: Any + Send + Sync {
 
     /// The memory it holds, which counts against an edge's `bytes`.
     fn bytes(&self) -> usize;
+
+    /// This item's type, where one Rust type stands for several that pipeline files name.
+    fn kind(&self) -> &str {
+        Self::TYPE
+    }
 }
 
-#[derive(Clone)]
-pub(crate) struct AnyItem {
-    value: Arc<dyn Any + Send + Sync>,
-    pub(crate) kind: &'static str,
-    bytes: usize,
+/// [`Item`] without its type.
+pub(crate) trait Erased: Any + Send + Sync {
+    fn kind(&self) -> &str;
+    fn bytes(&self) -> usize;
 }
+
+impl<T: Item> Erased for T {
+    fn kind(&self) -> &str {
+        Item::kind(self)
+    }
+
+    fn bytes(&self) -> usize {
+        Item::bytes(self)
+    }
+}
+
+pub(crate) type AnyItem = Arc<dyn Erased>;
 
 /// One share of a step, with zero or more items.
 #[derive(Clone)]
 pub(crate) struct Envelope {
     pub(crate) step: u64,
+    pub(crate) kind: MarkKind,
     /// Counts over the whole run. Replica `index mod n` takes the envelope.
     pub(crate) index: u64,
     /// Its place among those of its step.
@@ -37,12 +56,13 @@ pub(crate) struct Envelope {
 
 impl Envelope {
     pub(crate) fn bytes(&self) -> u64 {
-        self.items.iter().map(|item| item.bytes as u64).sum()
+        self.items.iter().map(|item| item.bytes() as u64).sum()
     }
 }
 
 /// What a step is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum MarkKind {
     /// Its items are learned from.
     Train,
@@ -71,7 +91,23 @@ impl std::iter::Sum for Counts {
     }
 }
 
-/// The end of a step. It reaches every replica, after that replica's envelopes of the step.
+/// Where the nodes that a mark has passed stand, by name.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Place {
+    /// The sources' totals.
+    pub(crate) counts: BTreeMap<String, Counts>,
+    /// The envelopes that each node has answered, so that a resumed run deals the next to the same replica.
+    pub(crate) sent: BTreeMap<String, u64>,
+}
+
+impl Place {
+    pub(crate) fn extend(&mut self, other: &Self) {
+        self.counts.extend(other.counts.clone());
+        self.sent.extend(other.sent.clone());
+    }
+}
+
+/// The end of a step, or of a part of one. It reaches every replica, after that replica's envelopes of the step.
 #[derive(Clone, Debug)]
 pub struct Mark {
     /// The step, from 1.
@@ -80,7 +116,38 @@ pub struct Mark {
     pub kind: MarkKind,
     /// The small state of the nodes that the mark has passed, by name.
     pub state: BTreeMap<String, serde_json::Value>,
-    pub(crate) counts: BTreeMap<String, Counts>,
+    /// False if another part of this step follows, such as held-out rows after the training.
+    pub ends_step: bool,
+    /// The checkpoint that is due here. Only nodes that feed no edge see it.
+    pub save: Option<Arc<Save>>,
+    /// How many envelopes came before it.
+    pub(crate) envelopes: usize,
+    pub(crate) place: Place,
+}
+
+impl Mark {
+    pub(crate) fn new(step: u64, after: &Step) -> Self {
+        let (kind, ends_step, envelopes) = (after.kind, after.ends_step, after.envelopes.len());
+        Self { step, kind, state: BTreeMap::new(), ends_step, save: None, envelopes, place: Place::default() }
+    }
+
+    /// Takes in what another mark of its step has gathered.
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        self.state.extend(other.state.clone());
+        self.place.extend(&other.place);
+        self.envelopes = self.envelopes.max(other.envelopes);
+    }
+
+    /// The one mark for those on two inputs.
+    pub(crate) fn merge(mut self, other: Self) -> NodeResult<Self> {
+        if (self.kind, self.ends_step) != (other.kind, other.ends_step) {
+            return Err(
+                format!("its inputs disagree on the parts of step {}; hold rows out in neither", self.step).into()
+            );
+        }
+        self.absorb(&other);
+        Ok(self)
+    }
 }
 
 #[derive(Clone)]
@@ -93,12 +160,20 @@ pub(crate) enum Message {
 
 /// The items of one envelope for each of a node's outputs.
 #[derive(Default)]
-pub struct Outputs(pub(crate) BTreeMap<usize, Vec<AnyItem>>);
+pub struct Outputs {
+    pub(crate) items: BTreeMap<usize, Vec<AnyItem>>,
+    pub(crate) later: Option<Box<dyn FnOnce() -> NodeResult<Self>>>,
+}
 
 impl Outputs {
+    /// Items that are made only when their turn to be sent has come, so that a source need not hold a whole step.
+    pub fn later(make: impl FnOnce() -> NodeResult<Self> + 'static) -> Self {
+        Self { later: Some(Box::new(make)), ..Self::default() }
+    }
+
     /// Adds an item for the output that was declared at position `port`.
     pub fn push<T: Item>(&mut self, port: usize, item: T) {
-        self.0.entry(port).or_default().push(AnyItem { bytes: item.bytes(), kind: T::TYPE, value: Arc::new(item) });
+        self.items.entry(port).or_default().push(Arc::new(item));
     }
 
     /// One item for the first output.
@@ -117,12 +192,25 @@ pub struct Step {
     pub kind: MarkKind,
     /// The source's totals, this step included.
     pub counts: Counts,
+    /// False if another part of this step follows.
+    pub ends_step: bool,
+}
+
+impl Step {
+    /// A whole step of training.
+    pub fn train(envelopes: Vec<Outputs>, counts: Counts) -> Self {
+        Self { envelopes, kind: MarkKind::Train, counts, ends_step: true }
+    }
 }
 
 /// An envelope from each input that has one.
 pub struct Work {
     /// The step, from 1.
     pub step: u64,
+    /// What the mark that follows is for.
+    pub kind: MarkKind,
+    /// The envelope's place among those before that mark, from 0.
+    pub position: usize,
     /// Whether this replica gets no further envelope before the mark.
     pub is_last: bool,
     pub(crate) inputs: Vec<Vec<AnyItem>>,
@@ -131,6 +219,7 @@ pub struct Work {
 impl Work {
     /// The items on the input that was declared at position `port` with the type `T`.
     pub fn items<T: Item>(&self, port: usize) -> impl Iterator<Item = &T> {
-        self.inputs[port].iter().map(|item| item.value.downcast_ref().expect("the port is declared with another type"))
+        let items = self.inputs[port].iter().map(|item| &**item as &dyn Any);
+        items.map(|item| item.downcast_ref().expect("the port is declared with another type"))
     }
 }

@@ -1,24 +1,27 @@
 //! The traits that a kind of node implements, built in or not.
 
+use std::path::PathBuf;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{Context, Description, DeviceName, Item, Mark, Needs, NodeResult, Outputs, Step, Work};
 
 /// An input or an output.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Port {
     /// Its name, as in `node.port`.
-    pub name: &'static str,
+    pub name: String,
     /// The type of its items.
-    pub item: &'static str,
+    pub item: String,
 }
 
 impl Port {
     /// A port for items of type `T`.
-    pub fn of<T: Item>(name: &'static str) -> Self {
-        Self { name, item: T::TYPE }
+    pub fn of<T: Item>(name: &str) -> Self {
+        Self { name: name.into(), item: T::TYPE.into() }
     }
 }
 
@@ -29,6 +32,8 @@ pub enum Placement {
     OneCpu,
     /// A replica on each device listed.
     Replicas,
+    /// The same, for replicas that learn together. Their stage is the run's main one.
+    DataParallel,
 }
 
 /// What is known of a kind without making a node of it.
@@ -52,8 +57,16 @@ pub trait Node: Sized + Send + Sync + 'static {
     /// The node's `params`. Their schema gives the keys, types, ranges, defaults and help texts.
     type Params: Clone + DeserializeOwned + Serialize + JsonSchema + Send + Sync;
 
+    /// What to change if a node of this kind limits its stage.
+    const ADVICE: &'static str = "list more devices for it, or give it less to do";
+
     /// The kind's name and ports.
     fn declare() -> Declaration;
+
+    /// The inputs and the outputs, for a kind whose parameters name them.
+    fn ports(_params: &Self::Params) -> Option<[Vec<Port>; 2]> {
+        None
+    }
 
     /// Faults that the schema cannot express, as (key, message). Must not touch files, devices or the network.
     fn check(_params: &Self::Params) -> Vec<(&'static str, String)> {
@@ -86,6 +99,12 @@ pub trait Node: Sized + Send + Sync + 'static {
         Ok(())
     }
 
+    /// All that decides what the node makes, as a JSON object: a run is continued only if it is the same. A key that
+    /// is absent counts as null. By default, the parameters.
+    fn identity(&self) -> NodeResult<Value> {
+        to_json(self.params())
+    }
+
     /// Compiles and tunes for one replica, on that replica's thread.
     fn warm_up(&self, _replica: usize) -> NodeResult {
         Ok(())
@@ -95,8 +114,33 @@ pub trait Node: Sized + Send + Sync + 'static {
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>>;
 }
 
+/// The parameters of a kind that has none.
+#[derive(Clone, Copy, Debug, serde::Deserialize, Serialize, JsonSchema)]
+pub struct NoParams {}
+
+/// Parameters as JSON. It goes by way of text, so that an f32 keeps its short form.
+pub fn to_json(params: &impl Serialize) -> NodeResult<Value> {
+    Ok(serde_json::to_string(params)?.parse()?)
+}
+
+/// What a node left in the checkpoint that the run goes on from.
+#[derive(Clone, Debug)]
+pub struct Resume {
+    /// The last step that the checkpoint holds.
+    pub step: u64,
+    /// What the node put on that step's mark, or null.
+    pub state: Value,
+    /// Where the files are that it gave to [`Save::write`](crate::Save::write).
+    pub folder: PathBuf,
+}
+
 /// A running replica.
 pub trait Worker {
+    /// Goes back to a checkpoint, before any other call.
+    fn resume(&mut self, _from: &Resume) -> NodeResult {
+        Ok(())
+    }
+
     /// Called when every replica of the stage has loaded, just before items flow.
     fn start(&mut self) {}
 
@@ -110,13 +154,19 @@ pub trait Worker {
         Err("a node with inputs must implement process".into())
     }
 
-    /// Ends a step. A node with state puts it on the mark.
+    /// Ends a step, or a part of one. A node with state puts it in [`Mark::state`] under its own name, and has one
+    /// replica unless all have the same.
     fn mark(&mut self, _mark: &mut Mark) -> NodeResult {
         Ok(())
     }
 
     /// Ends a run in which all before this node went well.
     fn finish(&mut self) -> NodeResult {
+        Ok(())
+    }
+
+    /// Called when every replica of the stage, on every rank, has finished: the time to put their results together.
+    fn conclude(&mut self) -> NodeResult {
         Ok(())
     }
 }

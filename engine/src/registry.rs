@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::file::report::{KeyPath, Report};
 use crate::file::schema;
-use crate::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Parameter, Worker};
+use crate::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Parameter, Port, Worker};
 
 /// [`Node`] without its types.
 pub(crate) trait AnyNode: Send + Sync {
@@ -14,6 +14,7 @@ pub(crate) trait AnyNode: Send + Sync {
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description>;
     fn settings(&self) -> NodeResult<(Value, Option<Vec<DeviceName>>)>;
     fn plan(&mut self) -> NodeResult;
+    fn identity(&self) -> NodeResult<Value>;
     fn warm_up(&self, replica: usize) -> NodeResult;
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>>;
 }
@@ -28,8 +29,11 @@ impl<N: Node> AnyNode for N {
     }
 
     fn settings(&self) -> NodeResult<(Value, Option<Vec<DeviceName>>)> {
-        // By way of text, so that an f32 keeps its short form.
-        Ok((serde_json::to_string(self.params())?.parse()?, self.devices()))
+        Ok((crate::to_json(self.params())?, self.devices()))
+    }
+
+    fn identity(&self) -> NodeResult<Value> {
+        Node::identity(self)
     }
 
     fn plan(&mut self) -> NodeResult {
@@ -48,13 +52,18 @@ impl<N: Node> AnyNode for N {
 /// Makes a node from parameters that were checked.
 pub(crate) type Maker = Arc<dyn Fn(Context) -> NodeResult<Box<dyn AnyNode>> + Send + Sync>;
 
+/// A node's maker, and its ports if its parameters name them.
+type Parsed = (Maker, Option<[Vec<Port>; 2]>);
+
 /// A registered kind of node.
 pub struct Kind {
     /// Its name and ports.
     pub declaration: Declaration,
     /// Its parameters.
     pub parameters: Vec<Parameter>,
-    pub(crate) parse: fn(&Value, &KeyPath, &mut Report) -> Option<Maker>,
+    pub(crate) schema: Value,
+    pub(crate) advice: &'static str,
+    pub(crate) parse: fn(&Value, &KeyPath, &mut Report) -> Option<Parsed>,
 }
 
 /// The kinds that pipeline files may name.
@@ -66,7 +75,8 @@ impl Registry {
     pub fn with<N: Node>(mut self) -> Self {
         let declaration = N::declare();
         self.0.retain(|kind| kind.declaration.kind != declaration.kind);
-        self.0.push(Kind { declaration, parameters: schema::parameters::<N::Params>(), parse: parse::<N> });
+        let (parameters, schema) = (schema::parameters::<N::Params>(), schema::of::<N::Params>());
+        self.0.push(Kind { declaration, parameters, schema, advice: N::ADVICE, parse: parse::<N> });
         self
     }
 
@@ -82,8 +92,9 @@ impl Registry {
     }
 }
 
-fn parse<N: Node>(value: &Value, path: &KeyPath, report: &mut Report) -> Option<Maker> {
+fn parse<N: Node>(value: &Value, path: &KeyPath, report: &mut Report) -> Option<Parsed> {
     let params: N::Params = schema::parse(value, path, report)?;
     N::check(&params).into_iter().for_each(|(key, message)| report.add(path.key(key), message));
-    Some(Arc::new(move |context| Ok(Box::new(N::new(params.clone(), context)?))))
+    let ports = N::ports(&params);
+    Some((Arc::new(move |context| Ok(Box::new(N::new(params.clone(), context)?))), ports))
 }

@@ -23,7 +23,7 @@ edges: [{from: a, to: b, capacity: 1}]");
     assert_eq!(json!(seen["b/1"]), json!([1, marks[0], marks[1], 3, marks[2], "end"]));
     let summary = summary.unwrap();
     assert_eq!(
-        (summary.status, summary.steps, summary.counts.rows, summary.edges[0].envelopes),
+        (summary.status, summary.steps, summary.counts.rows, summary.measurements.edges[0].envelopes),
         (Status::Finished, 3, 4, 4)
     );
 }
@@ -79,7 +79,7 @@ fn bytes_in_flight_stay_within_the_bound_and_an_oversized_item_passes_alone() {
 edges: [{{from: a, to: b, capacity: 8, bytes: 45}}]"
         ));
         assert_eq!(numbers(&seen["b/0"]), (0..40).collect::<Vec<_>>());
-        summary.unwrap().edges.remove(0)
+        summary.unwrap().measurements.edges.remove(0)
     };
     assert_eq!(edge("[10]").peak_bytes, 40);
     assert_eq!(edge("[1]").peak_envelopes, 8);

@@ -96,7 +96,7 @@ nodes:
   c: {<<: *base, kind: sink}
 edges: [{from: a, to: b, bytes: 16GB}, {from: b.out, to: c.in, bytes: 1.5 GiB}]";
     for text in [merged.to_owned(), format!("\u{feff}---\r\n{}\r\n", merged.replace('\n', "\r\n"))] {
-        assert_eq!(load(&text, &[]).unwrap().edge_count(), 2);
+        assert_eq!(load(&text, &[]).unwrap().outline().edges.len(), 2);
     }
 }
 

@@ -1,12 +1,17 @@
 //! Values on their way between Rust slices and tensors.
 
+use std::borrow::Cow;
+
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
 
-use crate::{Dtype, Element, Error, Result, Stream, Tensor};
+use crate::{Dtype, Element, Error, Pool, Result, Stream, Tensor};
 
 /// Large writes go through pinned memory in pieces of this size, one filling while another is copied.
 const PIECE_BYTES: usize = 32 << 20;
+/// Less than this is not worth another thread.
+const SHARE_BYTES: usize = 1 << 20;
 
 impl Stream {
     /// A new matrix that holds `values`, row after row.
@@ -63,17 +68,18 @@ impl Stream {
     /// Waits for the stream and returns a tensor's elements, row after row.
     pub fn read_as<T: Element>(&self, tensor: &Tensor) -> Result<Vec<T>> {
         tensor.expect("the tensor read", tensor.rows(), tensor.cols(), T::DTYPE)?;
-        let mut values = Vec::with_capacity(tensor.count());
-        let rows = (PIECE_BYTES / tensor.pitch().max(1)).max(1);
-        for start in (0..tensor.rows()).step_by(rows) {
-            let mut piece = tensor.slice_rows(start..tensor.rows().min(start + rows));
+        let (mut values, rows) = (bytemuck::zeroed_vec(tensor.count()), (PIECE_BYTES / tensor.pitch().max(1)).max(1));
+        for (index, into) in values.chunks_mut((rows * tensor.cols()).max(1)).enumerate() {
+            let mut piece = tensor.slice_rows(index * rows..tensor.rows().min((index + 1) * rows));
             if let Some(queue) = &self.queue {
                 let staged = queue.staging().take(piece.rows(), piece.cols(), T::DTYPE)?;
                 queue.copy(&piece, &staged)?;
                 queue.synchronize()?;
                 piece = staged;
             }
-            (0..piece.rows()).for_each(|row| values.extend_from_slice(piece.row(row)));
+            // Most of the time goes into the first touch of each page, which threads can share.
+            let each = into.par_chunks_mut(piece.cols()).enumerate().with_min_len(SHARE_BYTES / piece.pitch());
+            each.for_each(|(row, into)| into.copy_from_slice(piece.row(row)));
         }
         Ok(values)
     }
@@ -85,6 +91,56 @@ impl Stream {
         } else {
             self.read_as(tensor)
         }
+    }
+}
+
+impl Tensor {
+    /// A host tensor's memory as (offset among its elements' bytes, address, length), in parts for several threads.
+    fn parts(&self) -> impl ParallelIterator<Item = (usize, usize, usize)> {
+        assert!(self.place().is_host(), "the CPU cannot reach {self:?}");
+        let row_bytes = self.cols() * self.dtype().size();
+        let rows = if self.is_contiguous() { (4 * SHARE_BYTES / row_bytes.max(1)).max(1) } else { 1 };
+        let part =
+            move |row| (row * row_bytes, self.address() + row * self.pitch(), rows.min(self.rows() - row) * row_bytes);
+        (0..self.rows()).into_par_iter().step_by(rows).map(part)
+    }
+
+    /// The elements' bytes of a tensor in host memory.
+    pub fn to_bytes(&self) -> Cow<'_, [u8]> {
+        assert!(self.place().is_host(), "the CPU cannot reach {self:?}");
+        // SAFETY: those bytes lie in the tensor, which no stream writes once it has been handed over.
+        let bytes = |row: usize, length| unsafe {
+            std::slice::from_raw_parts((self.address() + row * self.pitch()) as *const u8, length)
+        };
+        if self.is_contiguous() {
+            return bytes(0, self.bytes()).into();
+        }
+        (0..self.rows()).flat_map(|row| bytes(row, self.bytes() / self.rows())).copied().collect()
+    }
+
+    /// Shows `read` the elements' bytes of a tensor in host memory, as (offset, part), from several threads.
+    pub fn visit_bytes<E: Send>(&self, read: impl Fn(usize, &[u8]) -> Result<(), E> + Sync) -> Result<(), E> {
+        self.parts().try_for_each(|(offset, address, length)| {
+            // SAFETY: the part lies in the tensor, which no stream writes once it has been handed over.
+            read(offset, unsafe { std::slice::from_raw_parts(address as *const u8, length) })
+        })
+    }
+}
+
+impl Pool {
+    /// A matrix from a pool of host memory, whose elements' bytes `fill` writes as (offset, part), from several threads.
+    pub fn take_filled<E: From<Error> + Send>(
+        &self,
+        (rows, cols): (usize, usize),
+        dtype: Dtype,
+        fill: impl Fn(usize, &mut [u8]) -> Result<(), E> + Sync,
+    ) -> Result<Tensor, E> {
+        let tensor = self.take(rows, cols, dtype)?;
+        tensor.parts().try_for_each(|(offset, address, length)| {
+            // SAFETY: the parts lie in the tensor and do not overlap, and nobody else has it yet.
+            fill(offset, unsafe { std::slice::from_raw_parts_mut(address as *mut u8, length) })
+        })?;
+        Ok(tensor)
     }
 }
 

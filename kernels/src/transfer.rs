@@ -72,12 +72,20 @@ impl Courier {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(driver.stream()?),
         };
+        let _span = tracing::trace_span!("copy", to = %self.destination.id(), bytes = parcel.bytes()).entered();
         let source = parcel.open(stream)?;
         let target = self.pool.take(source.rows(), source.cols(), source.dtype())?;
         stream.gpu()?.copy(&source, &target)?;
         let arrived = Parcel { device: self.destination.clone(), ..Parcel::new(stream, target)? };
         stream.pace()?;
         Ok(arrived)
+    }
+
+    /// A parcel's values as they are, complete, for a courier whose destination is a CPU.
+    pub fn fetch(&mut self, parcel: &Parcel) -> Result<Tensor> {
+        let Parcel { tensor, ready, .. } = self.bring(parcel)?;
+        ready.iter().try_for_each(|ready| ready.synchronize())?;
+        Ok(tensor)
     }
 
     /// A parcel's values in the activation type of `stream`, which must be on the destination. The tensor is for work

@@ -141,7 +141,10 @@ fn acceptance_ends_at_a_wrong_slot_and_at_one_that_does_not_count() {
         (&stream.tensor(8, 2, right.as_flattened()).unwrap(), &stream.tensor(8, 1, &[0.5f32; 8]).unwrap());
     let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
     stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 2, tokens: 9, totals }).unwrap();
+    let by_slot = |first: [f32; 4]| std::array::from_fn(|slot| first.get(slot).copied().unwrap_or(0.0));
     let expected = Totals {
+        counted_by_slot: by_slot([0.0, 3.0, 2.0, 3.0]),
+        correct_by_slot: by_slot([0.0, 3.0, 1.0, 3.0]),
         loss: 6.0,
         weight: 4.0,
         correct: 7.0,

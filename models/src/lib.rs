@@ -6,6 +6,7 @@
 pub mod chat;
 pub mod drafter;
 mod error;
+mod hub_data;
 mod matrix;
 mod rope;
 mod shape;
@@ -14,11 +15,12 @@ pub mod target;
 mod weights;
 
 pub use error::{Error, Result};
+pub use hub_data::Dataset;
 pub use matrix::Precision;
 pub use rope::Rope;
 pub use shape::Shape;
 pub use source::{Progress, Source};
-pub use weights::Checkpoint;
+pub use weights::{Checkpoint, View, write_tensors};
 
 use dflash_kernels::{Arena, Element, Stream, Tensor};
 

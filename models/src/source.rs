@@ -21,7 +21,7 @@ pub struct Source {
     pub(crate) progress: Progress,
 }
 
-struct Download(String, Progress);
+pub(crate) struct Download(pub(crate) String, pub(crate) Progress);
 
 impl ProgressHandler for Download {
     fn on_progress(&self, event: &ProgressEvent) {
@@ -41,21 +41,21 @@ impl ProgressHandler for Download {
 impl Source {
     /// The folder of that name if there is one, else the Hub's model. Nothing is fetched yet.
     pub fn new(name: &str) -> Result<Self> {
-        let mut source = Self { name: name.into(), hub: None, progress: Arc::new(|_, _, _| true) };
+        let mut source = Self::unchecked(name);
         if Path::new(name).is_dir() {
             return Ok(source);
         }
-        let plain = |part: &str| {
-            part.starts_with(|c: char| c.is_ascii_alphanumeric())
-                && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-        };
-        if name.split('/').count() > 2 || !name.split('/').all(plain) || Path::new(name).exists() {
+        if !is_hub_id(name) || Path::new(name).exists() {
             return Err(source.missing(
                 "not a folder; give the folder that holds config.json, or a Hugging Face id such as Qwen/Qwen3-8B",
             ));
         }
         source.hub = Some(Arc::new(HFClientSync::new().map_err(|error| source.missing(error))?));
         Ok(source)
+    }
+
+    pub(crate) fn unchecked(name: &str) -> Self {
+        Self { name: name.into(), hub: None, progress: Arc::new(|_, _, _| true) }
     }
 
     /// Reports downloads and the loading of weights to `progress`.
@@ -104,12 +104,20 @@ impl Source {
     }
 
     /// The contents of a JSON file that the model may have.
-    pub(crate) fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
+    pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>> {
         self.find(file)?.map(|path| read_json(&path)).transpose()
     }
 }
 
-fn is_offline() -> bool {
+pub(crate) fn is_hub_id(name: &str) -> bool {
+    let plain = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(plain)
+}
+
+pub(crate) fn is_offline() -> bool {
     std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }

@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use dflash_engine::{Context, DeviceName, Event, NodeResult, Outlet};
 use dflash_kernels::{Device, DeviceId, Devices, Options, Stream};
-use dflash_models::Source;
+use dflash_models::{Progress, Source};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// The items that a replica may hold: the one it works on, and those that its GPU has yet to finish.
 pub(crate) const HELD_PER_REPLICA: usize = 4;
+
+/// The stage's note of the tuner's choices.
+pub const KERNELS: &str = "kernels";
 
 /// The devices, and with them the tuner registry, that all nodes of a stage share.
 pub fn stage_devices(context: &Context) -> Arc<Devices> {
@@ -26,17 +29,25 @@ pub fn device_id(name: DeviceName) -> DeviceId {
 }
 
 /// A device for each of the node's replicas.
-pub(crate) fn open(context: &Context) -> NodeResult<Vec<Device>> {
+pub fn open_devices(context: &Context) -> NodeResult<Vec<Device>> {
     let devices = stage_devices(context);
     Ok(context.devices.iter().map(|&name| devices.open(device_id(name))).collect::<Result<_, _>>()?)
 }
 
-pub(crate) fn names(devices: &[Device]) -> Vec<DeviceName> {
-    let name = |device: &Device| match device.id() {
+/// The CPU, for features that pass through host memory.
+pub(crate) fn host(context: &Context) -> NodeResult<Device> {
+    Ok(stage_devices(context).open(DeviceId::Cpu(0))?)
+}
+
+pub(crate) fn name(id: DeviceId) -> DeviceName {
+    match id {
         DeviceId::Cpu(number) => DeviceName::Cpu(number),
         DeviceId::Cuda(number) => DeviceName::Cuda(number),
-    };
-    devices.iter().map(name).collect()
+    }
+}
+
+pub(crate) fn names(devices: &[Device]) -> Vec<DeviceName> {
+    devices.iter().map(|device| name(device.id())).collect()
 }
 
 /// The number type that a node computes in.
@@ -55,6 +66,11 @@ impl Precision {
         if self == Self::Fp8 { dflash_models::Precision::Fp8 } else { dflash_models::Precision::Native }
     }
 
+    /// A run may move between the CPU's f32 and a GPU's bf16, but not into or out of FP8.
+    pub(crate) fn identity(self) -> serde_json::Value {
+        serde_json::json!({"precision": if self == Self::Fp8 { "fp8" } else { "auto" }})
+    }
+
     /// What `auto` means on these devices. Besides fp8 each back end has one precision, and the other is refused.
     pub(crate) fn on(self, devices: &[Device]) -> NodeResult<Self> {
         let native = |device: &Device| if device.is_gpu() { Self::Bf16 } else { Self::F32 };
@@ -71,24 +87,30 @@ impl Precision {
     }
 }
 
-/// A model whose downloads and loading show as the run's tasks, and give up when the run fails.
-pub(crate) fn source(name: &str, context: &Context) -> NodeResult<Source> {
+/// Shows slow work as the run's tasks, and gives it up when the run fails.
+pub(crate) fn progress(context: &Context) -> Progress {
     let context = context.clone();
-    Ok(Source::new(name)?.with_progress(Arc::new(move |label, done, total| {
+    Arc::new(move |label, done, total| {
         context.notify(Event::Task { label, done, total, bytes: true });
         !context.is_stopping()
-    })))
+    })
+}
+
+/// A model whose downloads and loading are shown that way.
+pub(crate) fn source(name: &str, context: &Context) -> NodeResult<Source> {
+    Ok(Source::new(name)?.with_progress(progress(context)))
 }
 
 /// One replica's dry run: the kernels that it met, and the arena that it needs.
-pub(crate) struct Rehearsed {
+pub struct Rehearsed {
     stream: Stream,
-    pub(crate) arena_bytes: usize,
+    /// The bytes of working memory.
+    pub arena_bytes: usize,
 }
 
 impl Rehearsed {
     /// Rehearses each replica, and enters its memory in its device's plan.
-    pub(crate) fn all(
+    pub fn all(
         devices: &[Device],
         context: &Context,
         rehearse: impl Fn(&Stream) -> dflash_models::Result<usize>,
@@ -103,12 +125,19 @@ impl Rehearsed {
     }
 
     /// Refuses a stage that does not fit its devices, then compiles and tunes.
-    pub(crate) fn warm_up(&self, context: &Context) -> NodeResult {
-        stage_devices(context).check_fit()?;
+    pub fn warm_up(&self, context: &Context) -> NodeResult {
+        let devices = stage_devices(context);
+        devices.check_fit()?;
+        // A resumed run keeps its kernels, also on a machine whose cache is empty.
+        devices
+            .tuner()
+            .adopt(context.recall(KERNELS).and_then(|noted| serde_json::from_value(noted).ok()).unwrap_or_default());
         let label = &format!("tuning {} on {}", context.name, self.stream.device().id());
-        Ok(self.stream.warm_up(&|done, total| {
+        self.stream.warm_up(&|done, total| {
             context.notify(Event::Task { label, done: done as u64, total: total as u64, bytes: false })
-        })?)
+        })?;
+        context.note(KERNELS, serde_json::to_value(devices.tuner().choices())?);
+        Ok(())
     }
 }
 

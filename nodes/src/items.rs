@@ -8,6 +8,8 @@ use dflash_models::chat::{Chat, Tokens};
 use dflash_models::drafter::Pass;
 use dflash_models::target::TargetModel;
 
+use crate::data::Prompt;
+
 /// The names of the needs that travel upstream.
 pub mod need {
     /// The target's layers to tap.
@@ -16,12 +18,16 @@ pub mod need {
     pub const BLOCK_SIZE: &str = "block_size";
     /// The number of token ids that the target knows.
     pub const VOCABULARY: &str = "vocabulary";
+    /// Whether rows are prompts to be answered, and not rows to learn from.
+    pub const PROMPTS: &str = "prompts";
+    /// That held-out rows are scored before the first step too.
+    pub const BASELINE: &str = "baseline";
     /// Further edges on which the target's own feature buffers will wait.
     pub const OUTLETS: &str = "outlets";
 }
 
 /// One usable row of data.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Row {
     /// The epoch, from 0.
     pub epoch: u64,
@@ -29,6 +35,8 @@ pub struct Row {
     pub number: u64,
     /// Its ids and mask.
     pub tokens: Tokens,
+    /// For a row that is to be answered: those ids, with its category and its later turns.
+    pub prompt: Option<Arc<Prompt>>,
 }
 
 /// A micro-batch.
@@ -57,6 +65,10 @@ pub struct RowsInfo {
     pub model: String,
     /// Its tokenizer, if it has one and the rows are real.
     pub chat: Option<Arc<Chat>>,
+    /// The mask token that suited the tokenizer when the rows were stored.
+    pub mask_token: Option<u32>,
+    /// The most tokens in a row.
+    pub max_length: usize,
     /// The most tokens in a micro-batch.
     pub most_tokens: usize,
     /// The most rows in one.
@@ -115,4 +127,6 @@ pub struct BlocksInfo {
     pub block_size: usize,
     /// The most blocks in a pass.
     pub most_blocks: usize,
+    /// The most anchors in a row.
+    pub anchors: usize,
 }

@@ -1,23 +1,57 @@
 //! The built-in kinds of node, the items between them, and the reading of data.
 
-mod data;
+mod card;
+pub mod data;
 mod devices;
 mod drafter_step;
+mod features;
 pub mod items;
 mod loader;
 mod pack;
-mod serving;
+mod process;
 mod target_forward;
 
-pub use data::row::parse_row;
-pub use devices::{device_id, stage_devices};
-use dflash_engine::Registry;
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::Path;
+
+pub use devices::{KERNELS, Rehearsed, device_id, open_devices, stage_devices};
+use dflash_engine::{NodeResult, Registry};
+pub use drafter_step::DrafterStep;
+pub use features::{FeatureRead, FeatureWrite};
+pub use loader::Loader;
+pub use pack::Pack;
+pub use process::Process;
+use serde_json::Value;
+pub use target_forward::TargetForward;
 
 /// A registry of the built-in kinds.
 pub fn registry() -> Registry {
     Registry::default()
-        .with::<loader::Loader>()
-        .with::<target_forward::TargetForward>()
-        .with::<pack::Pack>()
-        .with::<drafter_step::DrafterStep>()
+        .with::<Loader>()
+        .with::<TargetForward>()
+        .with::<Pack>()
+        .with::<DrafterStep>()
+        .with::<FeatureWrite>()
+        .with::<FeatureRead>()
+        .with::<Process>()
+}
+
+/// A node's identity: its parameters but for those that are `free` to change, and the entries of some more objects.
+fn identity(params: &impl serde::Serialize, free: &[&str], more: impl IntoIterator<Item = Value>) -> NodeResult<Value> {
+    let mut all = dflash_engine::to_json(params)?.as_object().cloned().unwrap_or_default();
+    all.retain(|key, _| !free.contains(&key.as_str()));
+    all.extend(more.into_iter().filter_map(|entries| entries.as_object().cloned()).flatten());
+    Ok(all.into())
+}
+
+/// Writes a file that appears whole or not at all.
+fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> NodeResult {
+    let partial = path.with_added_extension("partial");
+    let written = File::create(&partial).map(BufWriter::new).and_then(|mut file| {
+        write(&mut file)?;
+        file.into_inner()?.sync_all()?;
+        fs::rename(&partial, path)
+    });
+    Ok(written.map_err(|error| format!("cannot write {}: {error}", path.display()))?)
 }

@@ -13,7 +13,7 @@ use crate::items::{Blocks, BlocksInfo, Features, FeaturesInfo, Row, RowsInfo, ne
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
-pub(crate) struct Params {
+pub struct Params {
     /// Slots in a block, the anchor included. By default that of the drafter's init, or 16.
     #[schemars(range(min = 2, max = 32))]
     block_size: Option<usize>,
@@ -31,7 +31,8 @@ impl Default for Params {
     }
 }
 
-pub(crate) struct Pack {
+/// The `pack` node.
+pub struct Pack {
     params: Params,
     context: Context,
     /// Where features wait. With none they stay where they are.
@@ -52,6 +53,9 @@ impl Pack {
 impl Node for Pack {
     type Params = Params;
 
+    const ADVICE: &'static str =
+        "list its device twice for two replicas, or leave its devices out so that it copies nothing";
+
     fn declare() -> Declaration {
         Declaration {
             kind: "pack",
@@ -64,13 +68,13 @@ impl Node for Pack {
 
     fn new(params: Params, context: Context) -> NodeResult<Self> {
         let stays = context.devices.iter().all(|&device| device == DeviceName::Auto);
-        let destinations = if stays { Vec::new() } else { devices::open(&context)? };
+        let destinations = if stays { Vec::new() } else { devices::open_devices(&context)? };
         Ok(Self {
-            params,
             context,
             destinations,
             origins: vec![],
-            blocks: BlocksInfo { block_size: 0, most_blocks: 0 },
+            blocks: BlocksInfo { block_size: 0, most_blocks: 0, anchors: params.anchors },
+            params,
             most_bytes: 0,
         })
     }
@@ -94,6 +98,10 @@ impl Node for Pack {
 
     fn params(&self) -> &Params {
         &self.params
+    }
+
+    fn identity(&self) -> NodeResult<serde_json::Value> {
+        crate::identity(&self.params, &["pass_slots"], [])
     }
 
     fn plan(&mut self) -> NodeResult {
@@ -127,7 +135,7 @@ impl Replica<'_> {
 
 impl Worker for Replica<'_> {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let (BlocksInfo { block_size, most_blocks }, mut outputs) = (self.pack.blocks, Outputs::default());
+        let (BlocksInfo { block_size, most_blocks, .. }, mut outputs) = (self.pack.blocks, Outputs::default());
         for Features { rows, values } in work.items(0) {
             let features = self.courier.as_mut().map_or(Ok(values.clone()), |courier| courier.bring(values))?;
             let rows: Vec<_> = rows.0.iter().map(|row| self.anchored(row)).collect();

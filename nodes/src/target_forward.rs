@@ -23,7 +23,7 @@ enum Weights {
 }
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
-pub(crate) struct Params {
+pub struct Params {
     /// The target: a folder or a Hugging Face id.
     model: String,
     /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or up to five.
@@ -36,7 +36,17 @@ pub(crate) struct Params {
     weights: Weights,
 }
 
-pub(crate) struct TargetForward {
+/// Settles a target's taps with the nodes after it, and tells those before it what rows it takes.
+pub(crate) fn meet_needs(model: &TargetModel, own: Option<&[usize]>, needs: &mut Needs) -> NodeResult<Vec<usize>> {
+    own.iter().try_for_each(|taps| needs.require(need::TAPS, taps))?;
+    let taps = needs.take(need::TAPS)?.unwrap_or_else(|| model.config.default_taps());
+    model.config.check_taps(&taps)?;
+    needs.require(need::PROMPTS, false)?;
+    needs.require(need::VOCABULARY, model.config.shape.vocabulary).map(|()| taps)
+}
+
+/// The `target-forward` node.
+pub struct TargetForward {
     params: Params,
     context: Context,
     model: Arc<TargetModel>,
@@ -66,6 +76,9 @@ impl TargetForward {
 impl Node for TargetForward {
     type Params = Params;
 
+    const ADVICE: &'static str =
+        "list more devices for it, set its precision to fp8, or draw more anchors from each of its passes";
+
     fn declare() -> Declaration {
         Declaration {
             kind: "target-forward",
@@ -82,7 +95,7 @@ impl Node for TargetForward {
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
-        let devices = devices::open(&context)?;
+        let devices = devices::open_devices(&context)?;
         params.precision = params.precision.on(&devices)?;
         let random = (params.weights == Weights::Random).then_some(context.seed);
         let model = Arc::new(TargetModel::open(devices::source(&params.model, &context)?, random)?);
@@ -99,12 +112,10 @@ impl Node for TargetForward {
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        self.params.taps.iter().try_for_each(|taps| needs.require(need::TAPS, taps))?;
-        self.taps = needs.take(need::TAPS)?.unwrap_or_else(|| self.model.config.default_taps());
-        self.model.config.check_taps(&self.taps)?;
+        self.taps = meet_needs(&self.model, self.params.taps.as_deref(), needs)?;
         self.params.taps = Some(self.taps.clone());
         self.outlets.extend(needs.take_all::<Vec<Outlet>>(need::OUTLETS)?.concat());
-        needs.require(need::VOCABULARY, self.model.config.shape.vocabulary)
+        Ok(())
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
@@ -142,6 +153,13 @@ impl Node for TargetForward {
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes(device)));
         Ok(())
+    }
+
+    fn identity(&self) -> NodeResult<serde_json::Value> {
+        // Before any weights are fetched.
+        devices::stage_devices(&self.context).check_fit()?;
+        let model = self.model.identity(self.taps[self.taps.len() - 1] + 1)?;
+        crate::identity(&self.params, &["model", "weights"], [model, self.params.precision.identity()])
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -33,12 +34,27 @@ def numbers(model: Path | str, taps: list[int], rows: list[dict[str, Any]], **re
         return {name: tensor.clone() for name, tensor in load_file(answered).items()}
 
 
-def tokens(model: Path | str, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def tokens(model: Path | str, rows: list[dict[str, Any]], *options: str) -> list[dict[str, Any]]:
     """Each row's `ids` and `mask`, or the `cause` of its rejection."""
     with tempfile.TemporaryDirectory() as folder:
         data = write_lines(Path(folder, "rows.jsonl"), rows)
-        printed = subprocess.run([PROBE, "tokens", model, data], check=True, capture_output=True).stdout
-        return [json.loads(line) for line in printed.splitlines()]
+        return file_tokens(model, data, *options)
+
+
+def file_tokens(model: Path | str, file: Path | str, *options: str) -> list[dict[str, Any]]:
+    """The same for a file, as the `data` command prints it."""
+    arguments = ["data", str(file), "--model", str(model), "--json", "--max-length", "100000", *options]
+    ran = subprocess.run([BINARY, *arguments], capture_output=True, text=True)
+    usable = map(json.loads, ran.stdout.split("\n")[:-1])
+    found = {row["row"]: {"ids": row["input_ids"], "mask": row["loss_mask"]} for row in usable}
+    found |= {int(row): {"cause": cause} for row, cause in re.findall(r"rejected .*, row (\d+): (.*)", ran.stderr)}
+    assert found, ran.stderr
+    return [row for _, row in sorted(found.items())]
+
+
+def output(*arguments: Path | str) -> str:
+    """What a command prints."""
+    return subprocess.check_output([BINARY, *arguments], text=True)
 
 
 def write_lines(path: Path, rows: list[dict[str, Any]]) -> Path:
@@ -59,7 +75,7 @@ def command(pipeline: str, output: Path, settings: dict[str, Any]) -> list[str]:
     return [str(BINARY), "run", str(ROOT / "pipelines" / pipeline), *arguments]
 
 
-def train(output: Path, settings: dict[str, Any], pipeline: str = "dflash.yaml") -> list[dict[str, Any]]:
+def train(output: Path, settings: dict[str, Any], pipeline: str = "train.yaml") -> list[dict[str, Any]]:
     """Runs a shipped pipeline and returns its metrics."""
     subprocess.run(command(pipeline, output, settings), check=True)
     return metrics(output)

@@ -1,19 +1,16 @@
 //! Gives the comparisons in this folder what no command prints.
 //!
 //! `probe numbers REQUEST OUT` writes features, and with a drafter its logits, loss and gradients, as safetensors.
-//! `probe tokens MODEL DATA [TEMPLATE]` prints each row's ids and mask, or the cause of its rejection.
 
 use std::error::Error;
 use std::path::Path;
 
 use dflash_flow::kernels::{Arena, Devices, Options};
-use dflash_flow::models::chat::Chat;
 use dflash_flow::models::drafter::{AnchoredRow, Drafter, DrafterConfig, Pass, Recipe, Start, Trainer};
 use dflash_flow::models::target::{Target, TargetModel};
 use dflash_flow::models::{Precision, Source};
 use safetensors::tensor::{Dtype, TensorView};
 use serde::Deserialize;
-use serde_json::json;
 
 #[derive(Deserialize)]
 struct Request {
@@ -93,16 +90,6 @@ fn main() -> Result<(), Box<dyn Error>> {
             }
             Ok(safetensors::serialize_to_file(views, None, Path::new(out))?)
         }
-        [mode, model, data, template @ ..] if mode == "tokens" => {
-            let chat = Chat::load(&Source::new(model)?, template.first().map(Path::new))?;
-            for line in std::fs::read_to_string(data)?.lines() {
-                match dflash_flow::nodes::parse_row(line.as_bytes(), chat.as_ref()) {
-                    Ok(tokens) => println!("{}", json!({"ids": tokens.ids, "mask": tokens.mask})),
-                    Err(error) => println!("{}", json!({"cause": error.to_string()})),
-                }
-            }
-            Ok(())
-        }
-        _ => Err("usage: probe numbers REQUEST OUT | probe tokens MODEL DATA [TEMPLATE]".into()),
+        _ => Err("usage: probe numbers REQUEST OUT".into()),
     }
 }

@@ -49,16 +49,19 @@ def features(target: Any, ids: torch.Tensor, taps: list[int]) -> torch.Tensor:
     return torch.cat([states[tap + 1] for tap in taps], dim=-1)
 
 
+def speculate(drafter: Any, target: Any, prompt: list[int], tokens: int, stop: list[int] | None) -> Any:
+    """z-lab's greedy loop, with its statistics."""
+    zlab._cuda_time = lambda: 0.0  # they otherwise wait for a GPU
+    return zlab.dflash_generate(drafter, target, torch.tensor([prompt]), tokens, stop, return_stats=True)
+
+
 def acceptance_length(drafter: Any, target: Any, tokenizer: Any, questions: list[str], tokens: int = 64) -> float:
     """Tokens per target pass in z-lab's greedy loop, averaged over all rounds."""
-    zlab._cuda_time = lambda: 0.0  # its statistics otherwise wait for a GPU
     rounds: list[int] = []
     for question in questions:
         chat = [{"role": "user", "content": question}]
-        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
-        stop = [tokenizer.eos_token_id]
-        result = zlab.dflash_generate(drafter, target, ids, tokens, stop, return_stats=True)
-        rounds += result.acceptance_lengths
+        ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        rounds += speculate(drafter, target, ids, tokens, [tokenizer.eos_token_id]).acceptance_lengths
     return sum(rounds) / len(rounds)
 
 

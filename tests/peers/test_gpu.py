@@ -99,7 +99,7 @@ def test_two_target_replicas_start_cold_ten_times_and_tune_each_key_once(setting
     def cold(number):
         output = tmp_path / str(number)
         environment = os.environ | {"DFLASH_FLOW_CACHE": str(output / "cache"), "RUST_LOG": "dflash_kernels=debug"}
-        command = ours.command("dflash.yaml", output, settings | {"target.devices": ["cuda:0", "cuda:0"]})
+        command = ours.command("train.yaml", output, settings | {"target.devices": ["cuda:0", "cuda:0"]})
         log = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stderr
         keys = re.findall(r"tuning\{(.*?)\}: tuned", log)
         assert len(keys) == len(set(keys)) == len(list((output / "cache" / "winners").iterdir())) > 0
@@ -118,14 +118,14 @@ def test_two_nccl_ranks_under_torchrun_follow_one_process_also_over_an_old_run(s
     own_host = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh"]
     # The second time every step is one micro-batch, so that one rank or the other has no work.
     for changes in [{}, {"loader.micro_batch_tokens": 8192, "drafter.devices": ["cuda:0", "cuda:0"]}]:
-        command = [*launch, *own_host, *ours.command("dflash.yaml", tmp_path, settings | changes), "--fresh"]
+        command = [*launch, *own_host, *ours.command("train.yaml", tmp_path, settings | changes), "--fresh"]
         subprocess.run(command, env=os.environ | ONE_CARD, check=True, timeout=100)
         assert worst_gap(ours.metrics(tmp_path), plain) < 0.005
         references.load_export(tmp_path / "drafter")
 
 
 def test_a_rank_that_hangs_in_a_reduction_ends_the_other(settings, tmp_path):
-    command = ours.command("dflash.yaml", tmp_path, settings | {"steps": 10**6, "rank_timeout": "3s"})
+    command = ours.command("train.yaml", tmp_path, settings | {"steps": 10**6, "rank_timeout": "3s"})
     places = [{"RANK": str(rank), "WORLD_SIZE": "2", "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
     ranks = [
         subprocess.Popen(command, env=os.environ | ONE_CARD | p, stderr=subprocess.PIPE, text=True) for p in places
@@ -144,7 +144,7 @@ def test_a_rank_that_hangs_in_a_reduction_ends_the_other(settings, tmp_path):
 
 def test_a_missing_card_and_a_model_too_large_are_refused(settings, tmp_path):
     def refusal(changes):
-        ran = subprocess.run(ours.command("dflash.yaml", tmp_path, settings | changes), capture_output=True, text=True)
+        ran = subprocess.run(ours.command("train.yaml", tmp_path, settings | changes), capture_output=True, text=True)
         assert ran.returncode == 1
         return ran.stderr
 

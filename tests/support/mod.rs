@@ -77,7 +77,7 @@ impl Project {
             json!({"bos_token": "<s>", "unk_token": {"content": "<unk>"}, "chat_template": TEMPLATE}).to_string(),
         );
         project.configure(json!({}));
-        project.write_weights(|_| true);
+        project.write_weights(|name| name != "lm_head.weight");
         project.write_rows(&(0..rows).map(|number| chat(number).to_string()).collect::<Vec<_>>());
         project
     }
@@ -91,7 +91,13 @@ impl Project {
         self.write("model/config.json", config.to_string());
     }
 
-    /// Writes the tensors whose name passes `keep`. There is never a head among them.
+    /// Gives the model a head of its own.
+    pub fn untie(&self) {
+        self.configure(json!({"tie_word_embeddings": false}));
+        self.write_weights(|_| true);
+    }
+
+    /// Writes the tensors whose name passes `keep`.
     pub fn write_weights(&self, keep: impl Fn(&str) -> bool) {
         let layer: [(&str, &[usize]); 9] = [
             ("input_layernorm", &[32]),
@@ -105,12 +111,16 @@ impl Project {
             ("mlp.down_proj", &[32, 48]),
         ];
         let layers = (0..4).flat_map(|i| layer.map(|(name, shape)| (format!("layers.{i}.{name}"), shape.to_vec())));
-        let shapes = layers.chain([("embed_tokens".to_owned(), vec![SPECIAL.len() + WORDS, 32])]);
+        let table = vec![SPECIAL.len() + WORDS, 32];
+        let rest = [("embed_tokens", table.clone()), ("norm", vec![32]), ("../lm_head", table)];
+        let shapes = layers.chain(rest.map(|(name, shape)| (name.to_owned(), shape)));
         let noise =
             |count: usize, salt: usize| (0..count).map(|i| ((i * i + salt) as f32).sin() * 0.4).collect::<Vec<_>>();
         let tensors: Vec<_> = shapes
             .zip(0..)
-            .map(|((name, shape), salt)| (format!("model.{name}.weight"), noise(shape.iter().product(), salt), shape))
+            .map(|((name, shape), salt)| {
+                (format!("model.{name}.weight").replace("model.../", ""), noise(shape.iter().product(), salt), shape)
+            })
             .collect();
         let kept = tensors.iter().filter(|(name, ..)| keep(name));
         let views = kept.map(|(name, values, shape)| {
@@ -166,9 +176,9 @@ impl Project {
         command
     }
 
-    /// The shipped first pipeline on this project, for 6 steps. A setting such as `drafter.lr=1` is a node's parameter.
+    /// The shipped training pipeline on this project, for 6 steps. A setting such as `drafter.lr=1` is a node's parameter.
     pub fn command(&self, output: &str, settings: &[&str]) -> Command {
-        let mut command = self.program(&["run", shipped("dflash.yaml").to_str().unwrap()]);
+        let mut command = self.program(&["run", shipped("train.yaml").to_str().unwrap()]);
         let base = ["model=model", "data=rows.jsonl", "device=cpu", "steps=6", &format!("output={output}")];
         for setting in base.iter().chain(settings) {
             command.arg("--set").arg(match setting.split_once('.') {

@@ -26,6 +26,8 @@ pub struct Parameter {
     pub required: bool,
     /// Its default, unless that depends on the model or the machine.
     pub default: Option<Value>,
+    /// Whether it is a list of numbers.
+    holds_numbers: bool,
 }
 
 /// The name most like `name`, if any is close.
@@ -50,9 +52,14 @@ pub(crate) fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item 
     }
 }
 
+/// A type's schema, with no references.
+pub(crate) fn of<T: JsonSchema>() -> Value {
+    let settings = SchemaSettings::draft07().with(|settings| settings.inline_subschemas = true);
+    settings.into_generator().into_root_schema_for::<T>().to_value()
+}
+
 pub(crate) fn parameters<T: JsonSchema>() -> Vec<Parameter> {
-    let settings = SchemaSettings::default().with(|settings| settings.inline_subschemas = true);
-    let schema = settings.into_generator().into_root_schema_for::<T>().to_value();
+    let schema = of::<T>();
     let parameter = |(name, property): (&String, &Value)| Parameter {
         name: name.clone(),
         about: property["description"].as_str().unwrap_or_default().replace('\n', " "),
@@ -60,6 +67,7 @@ pub(crate) fn parameters<T: JsonSchema>() -> Vec<Parameter> {
         choices: words(property, &["enum", "const"]),
         minimum: property["minimum"].as_f64(),
         maximum: property["maximum"].as_f64(),
+        holds_numbers: property["items"]["type"] == "integer" || property["items"]["type"] == "number",
         required: schema["required"].as_array().is_some_and(|names| names.contains(&name.as_str().into())),
         default: property.get("default").filter(|default| !default.is_null()).cloned(),
     };
@@ -76,16 +84,18 @@ fn words(schema: &Value, keys: &[&str]) -> Vec<String> {
     all
 }
 
+/// The number or truth value that a text spells, or else the value as it is.
+fn unquoted(value: Value) -> Value {
+    let spelt = value.as_str().and_then(|text| super::yaml::parse(text, &mut Report::default()).ok());
+    spelt.filter(|spelt| spelt.is_number() || spelt.is_boolean()).unwrap_or(value)
+}
+
 impl Parameter {
     /// The value as its type wants it, where only the quotes were wrong, or what is wrong with it.
     fn admit(&self, value: &Value) -> Result<Value, String> {
         let takes = |name: &str| self.types.iter().any(|word| word == name);
         let value = match value {
-            Value::String(text) if !self.types.is_empty() && !takes("string") => text
-                .parse()
-                .ok()
-                .filter(|value: &Value| value.is_number() || value.is_boolean())
-                .unwrap_or(value.clone()),
+            Value::String(_) if !self.types.is_empty() && !takes("string") => unquoted(value.clone()),
             Value::Number(number) if takes("string") && !takes("number") && !takes("integer") => {
                 number.to_string().into()
             }
@@ -96,6 +106,10 @@ impl Parameter {
         {
             return Err(unknown("value", word, self.choices.iter().map(String::as_str)));
         }
+        let value = match value {
+            Value::Array(list) if self.holds_numbers => list.into_iter().map(unquoted).collect(),
+            value => value,
+        };
         let (low, high) = (self.minimum.unwrap_or(f64::MIN), self.maximum.unwrap_or(f64::MAX));
         match value.as_f64() {
             Some(number) if number < low => Err(format!("must be at least {low}, not {value}")),

@@ -24,11 +24,13 @@ pub(crate) struct File {
     /// Decides the order of rows, the anchors and the initial weights.
     pub(crate) seed: u64,
     /// How often to save, and how many saves to keep.
-    #[serde(skip_serializing_if = "Value::is_null")]
     pub(crate) checkpoint: Value,
     /// How long another process of the run may be silent before it counts as lost.
     #[schemars(with = "String")]
     pub(crate) rank_timeout: Span,
+    /// How long nothing may move in the whole graph before the run ends with an error.
+    #[schemars(with = "String")]
+    pub(crate) stall_timeout: Span,
     /// The nodes, by name.
     pub(crate) nodes: Map<String, Value>,
     /// The edges between them.
@@ -44,21 +46,62 @@ impl Default for File {
             seed: 0,
             checkpoint: Value::Null,
             rank_timeout: Span(Duration::from_secs(120)),
+            stall_timeout: Span(Duration::from_secs(600)),
             nodes: Map::new(),
             edges: Vec::new(),
         }
     }
 }
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
 pub(crate) struct Checkpoint {
-    /// Steps between saves, or a duration such as 20m.
-    #[serde(default)]
-    pub(crate) every: Value,
+    /// Steps between saves, a duration such as 20m, or never.
+    #[schemars(with = "Value")]
+    pub(crate) every: Every,
     /// How many saves to keep.
     #[schemars(range(min = 1))]
-    #[serde(default, rename = "keep")]
-    _keep: Option<usize>,
+    pub(crate) keep: usize,
+}
+
+impl Default for Checkpoint {
+    fn default() -> Self {
+        Self { every: Every::Time(Duration::from_secs(20 * 60)), keep: 2 }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize)]
+#[serde(try_from = "Value", into = "Value")]
+pub(crate) enum Every {
+    Steps(u64),
+    Time(Duration),
+    /// Only on a signal.
+    Never,
+}
+
+impl TryFrom<Value> for Every {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+        match text.parse::<f64>() {
+            _ if text == "never" => Ok(Self::Never),
+            Ok(steps) if steps >= 1.0 && steps.fract() == 0.0 => Ok(Self::Steps(steps as u64)),
+            _ => Span::try_from(text)
+                .map(|span| Self::Time(span.0))
+                .map_err(|_| "must be a number of steps, a duration such as 20m, or never"),
+        }
+    }
+}
+
+impl From<Every> for Value {
+    fn from(every: Every) -> Self {
+        match every {
+            Every::Steps(steps) => steps.into(),
+            Every::Time(duration) => String::from(Span(duration)).into(),
+            Every::Never => "never".into(),
+        }
+    }
 }
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -127,7 +170,7 @@ pub struct Bounds {
 /// A duration, written as `90s` or `20m`.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 #[serde(try_from = "String", into = "String")]
-pub(crate) struct Span(pub(crate) Duration);
+pub struct Span(pub Duration);
 
 impl TryFrom<String> for Span {
     type Error = String;

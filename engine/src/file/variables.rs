@@ -60,9 +60,10 @@ fn set_at(root: &mut Value, argument: &str, path: &mut KeyPath) -> Result<(), St
     Ok(())
 }
 
-/// Replaces every `${name}`, and removes `vars`.
+/// Replaces every `${name}`, and removes `vars` and the `x-` keys, which only hold anchors.
 pub(crate) fn expand(root: &mut Value, here: &str, report: &mut Report) {
     let Some(top) = root.as_object_mut() else { return };
+    top.retain(|key, _| !key.starts_with("x-"));
     let mut definitions = match top.shift_remove("vars") {
         Some(Value::Object(map)) => map,
         None | Some(Value::Null) => Map::new(),

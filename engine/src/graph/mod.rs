@@ -1,6 +1,7 @@
 //! A pipeline file that has been checked in full.
 
 mod order;
+pub(crate) mod outline;
 mod wiring;
 
 use std::io::Read;
@@ -10,10 +11,11 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use serde_json::Value;
 
 use crate::file::report::{KeyPath, Report};
-use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec, Span};
+use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
 use crate::file::{schema, variables, yaml};
 use crate::registry::Maker;
-use crate::{Bounds, Declaration, Error, Fault, Faults, Registry};
+use crate::run::folder::CHECKPOINTS;
+use crate::{Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
 
 /// The largest pipeline file, in bytes.
 const LARGEST_FILE: u64 = 1 << 20;
@@ -22,6 +24,7 @@ pub(crate) struct Vertex {
     pub(crate) name: String,
     pub(crate) spec: NodeSpec,
     pub(crate) declaration: Declaration,
+    pub(crate) advice: &'static str,
     /// `None` only in a graph with faults.
     pub(crate) maker: Option<Maker>,
 }
@@ -55,6 +58,7 @@ pub(crate) type Graph = DiGraph<Vertex, Wire>;
 /// A graph of nodes that is ready to run.
 pub struct Pipeline {
     pub(crate) file: File,
+    pub(crate) checkpoint: Checkpoint,
     pub(crate) graph: Graph,
     /// The connected parts in the order they run, each with producers before consumers.
     pub(crate) stages: Vec<Vec<NodeIndex>>,
@@ -81,8 +85,10 @@ impl Pipeline {
         variables::expand(&mut root, &here.to_string_lossy(), &mut report);
         let pipeline = schema::parse(&root, &KeyPath::default(), &mut report).map(|file: File| {
             check_top(&file, &mut report);
+            let place = KeyPath::default().key("checkpoint");
+            let checkpoint = schema::parse(&file.checkpoint, &place, &mut report).unwrap_or_default();
             let graph = wiring::build(&file, registry, &mut report);
-            Self { stages: order::stages(&graph, &mut report), graph, file }
+            Self { stages: order::stages(&graph, &mut report), graph, file, checkpoint }
         });
         pipeline.filter(|_| report.is_clean()).ok_or_else(|| report.into_error(&path.to_string_lossy(), text))
     }
@@ -92,19 +98,19 @@ impl Pipeline {
         Path::new(&self.file.output)
     }
 
-    /// The number of nodes.
-    pub fn node_count(&self) -> usize {
-        self.graph.node_count()
-    }
-
-    /// The number of edges.
-    pub fn edge_count(&self) -> usize {
-        self.graph.edge_count()
+    /// The folder of a stage's checkpoints, within the output. The stage that trains has the plain name.
+    pub(crate) fn checkpoints(&self, stage: usize) -> String {
+        let trains = |&node: &NodeIndex| self.graph[node].declaration.placement == Placement::DataParallel;
+        if stage == self.stages.iter().position(|nodes| nodes.iter().any(trains)).unwrap_or(0) {
+            return CHECKPOINTS.into();
+        }
+        format!("{CHECKPOINTS}/stage-{}", self.graph[self.stages[stage][0]].name)
     }
 
     /// The pipeline as a file's tree, with no variables left.
     pub(crate) fn settings(&self) -> Value {
         let mut file = self.file.clone();
+        file.checkpoint = serde_json::json!(self.checkpoint);
         file.nodes = self.graph.node_weights().map(|node| (node.name.clone(), serde_json::json!(node.spec))).collect();
         file.edges = self.graph.edge_weights().map(|wire| serde_json::json!(wire.spec)).collect();
         serde_json::json!(file)
@@ -122,11 +128,5 @@ fn check_top(file: &File, report: &mut Report) {
     }
     if file.output.is_empty() {
         report.add(top.key("output"), "must name a folder");
-    }
-    if let Some(Checkpoint { every, .. }) = schema::parse(&file.checkpoint, &top.key("checkpoint"), report) {
-        let text = every.as_str().map_or_else(|| every.to_string(), String::from);
-        if !every.is_null() && text.parse::<std::num::NonZeroU64>().is_err() && Span::try_from(text).is_err() {
-            report.add(top.key("checkpoint").key("every"), "must be a number of steps, or a duration such as 20m");
-        }
     }
 }

@@ -41,9 +41,9 @@ pub(super) fn build(file: &File, registry: &Registry, report: &mut Report) -> Gr
             report.add(path.key("to"), format!("{} is already fed by another edge; an input takes one", spec.to));
         }
         let (Some((from, output)), Some((to, input))) = (from, to) else { continue };
-        let (gives, takes) = (graph[from].declaration.outputs[output].item, graph[to].declaration.inputs[input].item);
+        let (gives, takes) = (&graph[from].declaration.outputs[output].item, &graph[to].declaration.inputs[input].item);
         if gives != takes {
-            let converts = |ports: &[Port], item| ports.iter().any(|port| port.item == item);
+            let converts = |ports: &[Port], item: &str| ports.iter().any(|port| port.item == item);
             let mut kinds = registry.kinds().iter().map(|kind| &kind.declaration);
             let between = kinds.find(|kind| converts(&kind.inputs, gives) && converts(&kind.outputs, takes));
             let cure = between.map(|kind| format!("; put a {} node between them", kind.kind)).unwrap_or_default();
@@ -77,17 +77,25 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
         report.add(path.key("after"), unknown("node", after, file.nodes.keys().map(String::as_str)));
     }
     let kind = registry.find(&spec.kind).map_err(|message| report.add(path.key("kind"), message)).ok()?;
-    let single = kind.declaration.placement == Placement::OneCpu;
+    let mut declaration = kind.declaration.clone();
+    let maker = (kind.parse)(&spec.params, &path.key("params"), report).map(|(maker, ports)| {
+        ports.into_iter().for_each(|ports| [declaration.inputs, declaration.outputs] = ports);
+        maker
+    });
+    // A kind with no ports of its own takes them from its parameters, which are at fault.
+    if maker.is_none() && declaration.inputs.is_empty() && declaration.outputs.is_empty() {
+        return None;
+    }
+    let single = declaration.placement == Placement::OneCpu;
     let problem = match spec.devices[..] {
         [] => Some("must list at least one device".into()),
         [DeviceName::Cuda(_)] | [_, _, ..] if single => Some(format!("a {} runs as one replica on the CPU", spec.kind)),
-        [_, _, ..] if kind.declaration.inputs.is_empty() => Some("a node without inputs has one replica".into()),
+        [_, _, ..] if declaration.inputs.is_empty() => Some("a node without inputs has one replica".into()),
         _ if spec.devices.len() > MOST_REPLICAS => Some(format!("a node has at most {MOST_REPLICAS} replicas")),
         _ => None,
     };
     problem.into_iter().for_each(|message: String| report.add(path.key("devices"), message));
-    let maker = (kind.parse)(&spec.params, &path.key("params"), report);
-    Some(Vertex { name: name.into(), spec, declaration: kind.declaration.clone(), maker })
+    Some(Vertex { name: name.into(), spec, declaration, advice: kind.advice, maker })
 }
 
 /// The node and port that `node` or `node.port` names; `None` for a node that was left out.
@@ -103,14 +111,14 @@ fn endpoint(
     let Some(node) = *node else { return Ok(None) };
     let declaration = &graph[node].declaration;
     let (side, ports) = if is_input { ("input", &declaration.inputs) } else { ("output", &declaration.outputs) };
-    let names = || ports.iter().map(|port| port.name);
+    let names = || ports.iter().map(|port| port.name.as_str());
     let position = match (port, ports.len()) {
         (_, 0) => Err(format!("{name} has no {side}")),
         (Some(port), _) => names().position(|other| other == port).ok_or_else(|| unknown(side, port, names())),
         (None, 1) => Ok(0),
         (None, _) => Err(format!(
             "{name} has several {side}s; name one, as in {name}.{}",
-            nearest(name, names()).unwrap_or(ports[0].name)
+            nearest(name, names()).unwrap_or(&ports[0].name)
         )),
     };
     Ok(Some((node, position?)))

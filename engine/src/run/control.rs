@@ -1,6 +1,7 @@
-//! The first failure of a run, and waking everybody because of it.
+//! The first failure of a run, a request to stop, and waking everybody because of either.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
@@ -9,9 +10,33 @@ use crate::{Error, NodeResult};
 
 type Waker = Box<dyn FnOnce() + Send>;
 
+/// Stops one run from outside, as a signal handler does.
+#[derive(Clone, Default)]
+pub struct Interrupt(pub(super) Arc<Control>);
+
+impl Interrupt {
+    /// Asks the run to save at its next step and end with [`Error::Interrupted`]. Returns false if no items flow yet:
+    /// then there is nothing to save, and it ends as soon as it can.
+    pub fn save_and_stop(&self) -> bool {
+        self.0.interrupted.store(true, Ordering::SeqCst);
+        let is_flowing = self.0.flowing.load(Ordering::SeqCst);
+        if !is_flowing {
+            self.stop_now();
+        }
+        is_flowing
+    }
+
+    /// Ends the run without a further checkpoint.
+    pub fn stop_now(&self) {
+        self.0.fail(Error::Interrupted { saved: None });
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Control {
     stopping: AtomicBool,
+    interrupted: AtomicBool,
+    flowing: AtomicBool,
     cause: Mutex<Option<Error>>,
     wakers: Mutex<Vec<Waker>>,
 }
@@ -19,6 +44,14 @@ pub(crate) struct Control {
 impl Control {
     pub(crate) fn is_stopping(&self) -> bool {
         self.stopping.load(Ordering::Acquire)
+    }
+
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.interrupted.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn start_flowing(&self) {
+        self.flowing.store(true, Ordering::SeqCst);
     }
 
     /// Stops the run. Failures after the first are its consequences, and are dropped.
@@ -41,6 +74,7 @@ impl Control {
 
     /// Ends a stage: forgets its wakers, with what they keep alive, and gives its failure.
     pub(crate) fn conclude(&self) -> Result<(), Error> {
+        self.flowing.store(false, Ordering::SeqCst);
         self.wakers.lock().clear();
         self.cause.lock().take().map_or(Ok(()), Err)
     }

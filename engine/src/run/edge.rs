@@ -130,6 +130,6 @@ impl Edge {
     pub(crate) fn report(&self, seconds: f64) -> EdgeReport {
         let mut fill = self.fill.lock();
         fill.account();
-        EdgeReport { mean_envelopes: fill.area / seconds.max(1e-9), ..fill.report.clone() }
+        EdgeReport { waiting: fill.envelopes, mean_envelopes: fill.area / seconds.max(1e-9), ..fill.report.clone() }
     }
 }

@@ -1,36 +1,50 @@
 //! Runs a pipeline: its folder, its processes, and its stages one after another.
 
-mod control;
+mod checkpoint;
+pub(crate) mod control;
 mod edge;
 pub(crate) mod folder;
+mod meter;
 mod prepare;
+mod progress;
 pub(crate) mod ranks;
 mod replica;
+mod resume;
+pub(crate) mod saves;
 mod stage;
 pub(crate) mod summary;
+pub(crate) mod tensorboard;
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use checkpoint::{Saved, Shelf};
 use control::{Control, guarded};
 use folder::Folder;
+use parking_lot::Mutex;
 use ranks::Peers;
+use resume::Course;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Error, Observer, Pipeline, Rank, Status, Summary};
+use crate::{Error, Interrupt, Observer, Pipeline, Rank, Status, Summary};
 
 /// How to run a pipeline.
 pub struct RunOptions {
-    /// Move a finished run in the output folder aside, and start again.
+    /// Move the run in the output folder aside, and start again.
     pub fresh: bool,
     /// This process's place in the run.
     pub rank: Rank,
     /// Receives the run's events.
     pub observer: Observer,
+    /// Stops the run from outside. It serves one run.
+    pub interrupt: Interrupt,
 }
 
 impl Default for RunOptions {
     fn default() -> Self {
-        Self { fresh: false, rank: Rank::ALONE, observer: Arc::new(|_| {}) }
+        Self { fresh: false, rank: Rank::ALONE, observer: Arc::new(|_| {}), interrupt: Interrupt::default() }
     }
 }
 
@@ -38,7 +52,7 @@ impl Default for RunOptions {
 #[derive(Debug)]
 pub enum Outcome {
     /// It ran to its end.
-    Finished(Summary),
+    Finished(Box<Summary>),
     /// The output folder holds this very run, finished. Nothing was changed.
     AlreadyFinished,
 }
@@ -50,39 +64,54 @@ pub(crate) struct Run {
     pub(crate) observer: Observer,
     pub(crate) rank: Rank,
     pub(crate) peers: Option<Arc<Peers>>,
+    pub(crate) started: Mutex<SystemTime>,
+    /// No items will flow.
+    pub(crate) is_dry: bool,
+}
+
+impl Run {
+    /// What `make` returns on rank 0, on every rank.
+    pub(crate) fn broadcast<T: Serialize + DeserializeOwned, E: From<Error>>(
+        &self,
+        key: &str,
+        make: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let Some(peers) = &self.peers else { return make() };
+        if self.rank.index == 0 {
+            peers.publish(key, &make()?);
+        }
+        Ok(peers.receive(key)?)
+    }
 }
 
 impl Pipeline {
-    /// Runs every stage. The first failure of any node, or of any other rank, stops all and is returned.
+    /// Runs every stage, from the newest whole checkpoint in the output folder. The first failure of any node, or of
+    /// any other rank, stops all and is returned.
     pub fn run(&self, options: RunOptions) -> Result<Outcome, Error> {
-        let RunOptions { fresh, rank, observer } = options;
-        let (control, timeout) = (Arc::<Control>::default(), self.file.rank_timeout.0);
+        let RunOptions { fresh, rank, observer, interrupt } = options;
+        let control = interrupt.0;
+        let (folder, timeout) = (Folder::new(self.output()), self.file.rank_timeout.0);
         let peers =
             (rank.count > 1).then(|| Peers::start(rank, self.output(), timeout, self.settings(), control.clone()));
-        let run = Arc::new(Run { folder: Folder::new(self.output()), control, observer, rank, peers });
+        let started = Mutex::new(SystemTime::now());
+        let run = Arc::new(Run { folder, control, observer, rank, peers, started, is_dry: false });
         let mut summary = Summary { settings: self.settings(), ..Summary::default() };
         // A wait that was cut short reports what cut it.
         let ran = self.run_stages(&run, fresh, &mut summary).or_else(|error| run.control.conclude().and(Err(error)));
-        summary.status = if ran.is_ok() { Status::Finished } else { Status::Failed };
+        summary.status = Status::after(ran.as_ref().err());
         summary.error = ran.as_ref().err().map(Error::to_string);
         let written = run.folder.write_summary(&summary);
         run.folder.release();
         let ran = ran.and_then(|ran| written.map(|()| ran));
         run.peers.iter().for_each(|peers| peers.leave(ran.as_ref().err()));
-        Ok(if ran? { Outcome::Finished(summary) } else { Outcome::AlreadyFinished })
+        Ok(if ran? { Outcome::Finished(summary.into()) } else { Outcome::AlreadyFinished })
     }
 
     /// Takes every node through its plan and its warm-up, and stops before any loads. Writes no output.
     pub fn warm_up(&self, observer: Observer) -> Result<(), Error> {
-        let run = Arc::new(Run {
-            folder: Folder::new(self.output()),
-            control: Arc::default(),
-            observer,
-            rank: Rank::ALONE,
-            peers: None,
-        });
+        let run = self.dry_run(observer);
         for stage in &self.stages {
-            for (index, node) in prepare::prepare(&self.graph, stage, self.file.seed, &run)?.nodes {
+            for (index, node) in prepare::prepare(self, stage, &run, None)?.nodes {
                 let vertex = &self.graph[index];
                 guarded(&vertex.name, || (0..vertex.replicas()).try_for_each(|replica| node.warm_up(replica)))?;
             }
@@ -91,25 +120,49 @@ impl Pipeline {
         Ok(())
     }
 
+    /// Takes every node through its plan, without any device's memory or any weights. Each stage's nodes find what
+    /// `shared` makes in [`Context::shared`](crate::Context::shared), and it is returned with what they left in it.
+    pub fn plan<T: Send + Sync + 'static>(&self, shared: impl Fn() -> T) -> Result<Vec<Arc<T>>, Error> {
+        let run = self.dry_run(Arc::new(|_| {}));
+        let plan = |stage: &Vec<_>| {
+            let value = Arc::new(shared());
+            prepare::prepare(self, stage, &run, Some(value.clone()))?;
+            run.control.conclude().map(|()| value)
+        };
+        self.stages.iter().map(plan).collect()
+    }
+
+    fn dry_run(&self, observer: Observer) -> Arc<Run> {
+        let (folder, control, started) = (Folder::new(self.output()), Arc::default(), Mutex::new(SystemTime::now()));
+        Arc::new(Run { folder, control, observer, rank: Rank::ALONE, peers: None, started, is_dry: true })
+    }
+
     /// Returns whether there was anything left to run.
     fn run_stages(&self, run: &Arc<Run>, fresh: bool, summary: &mut Summary) -> Result<bool, Error> {
+        let (settings, mut as_run, mut ran) = (self.settings(), self.settings(), false);
         run.peers.iter().try_for_each(|peers| peers.gather())?;
-        let mut wanted = run.rank.index == 0 && run.folder.claim(&summary.settings, fresh)?.is_none();
-        if let Some(peers) = &run.peers {
-            peers.publish("start", vec![wanted.into()]);
-            wanted = peers.receive("start")? == [1];
-        }
-        if !wanted {
-            return Ok(false);
-        }
-        if !self.file.checkpoint.is_null() {
-            tracing::warn!(
-                "this version writes no checkpoints, so `checkpoint` has no effect: a stopped run starts over"
-            );
-        }
-        let mut as_run = self.settings();
-        for stage in &self.stages {
-            let prepared = prepare::prepare(&self.graph, stage, self.file.seed, run)?;
+        let was_finished = run.broadcast("claim", || {
+            match run.folder.claim(&settings, fresh)? {
+                Some(old) if !old.stages.is_empty() || old.status == Status::Running => *summary = old,
+                _ => run.folder.open(summary, |_, _| false)?,
+            }
+            Ok::<_, Error>(summary.status == Status::Finished && summary.settings == settings)
+        })?;
+        summary.graph = self.outline();
+        for (number, nodes) in self.stages.iter().enumerate() {
+            // Rank 0 comes here only when the stage before has left all its files.
+            let shelf = Shelf(self.output().join(self.checkpoints(number)));
+            // A checkpoint may have come without the summary.
+            let first_start = || shelf.steps().into_iter().find_map(|step| Some(shelf.read(step).ok()?.started));
+            let started = || Ok::<_, Error>(first_start().unwrap_or(summary.started));
+            *run.started.lock() = run.broadcast(&format!("date of {number}"), started)?;
+            let prepared = prepare::prepare(self, nodes, run, None)
+                .and_then(|prepared| Ok((prepared.report(self, number)?, prepared)));
+            let (stage, prepared) = match prepared {
+                // Its data, its model or its devices may be long gone.
+                Err(_) if was_finished && !ran => return Ok(false),
+                prepared => prepared?,
+            };
             for (index, node) in &prepared.nodes {
                 let name = &self.graph[*index].name;
                 let (mut params, devices) = guarded(name, || node.settings())?;
@@ -117,9 +170,34 @@ impl Pipeline {
                 as_run["nodes"][name]["params"] = params;
                 devices.into_iter().for_each(|devices| as_run["nodes"][name]["devices"] = json!(devices));
             }
+            let settle = || resume::settle(&run.folder, summary, number, &stage, &settings);
+            let Course::After(step) = run.broadcast(&format!("course of {number}"), settle)? else {
+                run.control.conclude()?;
+                continue;
+            };
+            let saved = if step == 0 {
+                Saved::at_start(stage, *run.started.lock())
+            } else {
+                let saved = shelf.read(step).map_err(|reason| Error::Occupied { path: shelf.folder(step), reason })?;
+                Saved { stage: stage.continuing(&saved.stage), ..saved }
+            };
             run.folder.write_pipeline(&as_run)?;
-            stage::run(&self.graph, prepared, run, summary)?;
+            let (mut report, measurements) = stage::run(self, prepared, shelf, saved, run)?;
+            let concluded = run.control.conclude();
+            (report.finished, ran) = (concluded.is_ok(), true);
+            summary.stages.truncate(number);
+            summary.record(report);
+            summary.measurements.extend(measurements);
+            concluded?;
+            run.folder.write_summary(summary)?;
+            if run.control.is_interrupted() && number + 1 < self.stages.len() {
+                return Err(Error::Interrupted { saved: None });
+            }
         }
-        Ok(true)
+        // A run that was killed between its last stage and its last summary.
+        if !ran && run.rank.index == 0 && summary.status != Status::Finished {
+            run.folder.open(summary, |_, _| true)?;
+        }
+        Ok(ran)
     }
 }

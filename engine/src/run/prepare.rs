@@ -1,27 +1,55 @@
 //! Makes a stage's nodes and lets them agree with each other, before any of them loads.
 
-use std::collections::HashMap;
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::NodeIndex;
 use petgraph::visit::EdgeRef;
+use serde_json::json;
 
 use super::Run;
 use super::control::guarded;
-use crate::context::Resources;
-use crate::graph::Graph;
+use super::summary::StageReport;
+use crate::context::Commons;
 use crate::registry::AnyNode;
-use crate::{Context, Description, Error, Needs, Outlet, Steps};
+use crate::{Context, Description, Error, Needs, Outlet, Pipeline, Steps};
 
 /// A stage's nodes, described and planned.
 pub(super) struct Prepared {
     pub(super) nodes: Vec<(NodeIndex, Box<dyn AnyNode>)>,
-    pub(super) steps: Option<u64>,
+    pub(super) commons: Arc<Commons>,
+    steps: Option<u64>,
 }
 
-pub(super) fn prepare(graph: &Graph, stage: &[NodeIndex], seed: u64, run: &Arc<Run>) -> Result<Prepared, Error> {
-    let (resources, mut nodes) = (Resources::default(), Vec::new());
+impl Prepared {
+    /// Stage `number` of the pipeline, before its first step.
+    pub(super) fn report(&self, pipeline: &Pipeline, number: usize) -> Result<StageReport, Error> {
+        let (graph, mut identity) = (&pipeline.graph, BTreeMap::from([("seed".into(), json!(pipeline.file.seed))]));
+        for (index, node) in &self.nodes {
+            let (name, own) = (&graph[*index].name, guarded(&graph[*index].name, || node.identity())?);
+            let mut inputs: Vec<_> = graph.edges_directed(*index, Incoming).map(|edge| edge.weight()).collect();
+            inputs.sort_by_key(|wire| wire.input);
+            let inputs: String = inputs.iter().map(|wire| format!(", fed by {}", wire.spec.from)).collect();
+            identity.insert(format!("the node {name}"), format!("a {}{inputs}", graph[*index].spec.kind).into());
+            let entries = own.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+            identity.extend(entries.map(|(key, value)| (format!("{name}'s {key}"), value.clone())));
+        }
+        let nodes: Vec<_> = self.nodes.iter().map(|(index, _)| graph[*index].name.clone()).collect();
+        let (name, checkpoints) = (nodes[0].clone(), pipeline.checkpoints(number));
+        Ok(StageReport { name, nodes, checkpoints, identity, total: self.steps, ..StageReport::default() })
+    }
+}
+
+/// The nodes find `resource` among what they share.
+pub(super) fn prepare(
+    pipeline: &Pipeline,
+    stage: &[NodeIndex],
+    run: &Arc<Run>,
+    resource: Option<Arc<dyn Any + Send + Sync>>,
+) -> Result<Prepared, Error> {
+    let (graph, commons, mut nodes) = (&pipeline.graph, Commons::new(resource), Vec::new());
     for &index in stage {
         let vertex = &graph[index];
         let outlet = |edge: petgraph::graph::EdgeReference<'_, crate::graph::Wire>| Outlet {
@@ -33,10 +61,10 @@ pub(super) fn prepare(graph: &Graph, stage: &[NodeIndex], seed: u64, run: &Arc<R
             name: vertex.name.clone(),
             devices: vertex.spec.devices.clone(),
             outlets: graph.edges(index).map(outlet).collect(),
-            seed,
+            seed: pipeline.file.seed,
             rank: run.rank,
             run: run.clone(),
-            resources: resources.clone(),
+            commons: commons.clone(),
         };
         let maker = vertex.maker.as_ref().expect("a pipeline without faults has every node's parameters");
         nodes.push((index, guarded(&vertex.name, || maker(context))?));
@@ -64,5 +92,5 @@ pub(super) fn prepare(graph: &Graph, stage: &[NodeIndex], seed: u64, run: &Arc<R
     nodes.iter_mut().try_for_each(|(index, node)| guarded(&graph[*index].name, || node.plan()))?;
     let steps =
         downstream.values().filter_map(|description| description.get::<Steps>().ok()).map(|steps| steps.0).max();
-    Ok(Prepared { nodes, steps })
+    Ok(Prepared { nodes, commons, steps })
 }

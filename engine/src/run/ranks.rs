@@ -4,11 +4,13 @@
 //! the others. A file is believed only if it holds the reader's own number, so one left by an earlier run never is.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -63,7 +65,7 @@ struct Card {
     /// By rank, the nonces that this process has read.
     seen: BTreeMap<usize, u64>,
     settings: Value,
-    published: BTreeMap<String, Vec<u8>>,
+    published: BTreeMap<String, Value>,
     status: Status,
     error: String,
 }
@@ -131,7 +133,7 @@ impl Peers {
         board.own.beat += 1;
         let (path, text) = (self.file(self.rank.index), serde_json::json!(board.own).to_string());
         std::fs::create_dir_all(&self.folder)
-            .and_then(|()| replace(&path, text.as_bytes()))
+            .and_then(|()| replace(&path, |file| file.write_all(text.as_bytes())))
             .map_err(Error::writing(path))?;
 
         let (patience, span) = (self.timeout.saturating_mul(PATIENCE_AT_START), humantime::format_duration);
@@ -150,6 +152,9 @@ impl Peers {
             }
             _ => None,
         };
+        if board.others.values().any(|(card, _)| card.status == Status::Interrupted) {
+            return Err(Error::Interrupted { saved: None });
+        }
         others().find_map(trouble).map_or(Ok(()), |message| Err(Error::Ranks(message)))
     }
 
@@ -169,29 +174,37 @@ impl Peers {
         self.wait_for(|board| (board.others.len() + 1 == self.rank.count).then_some(()))
     }
 
-    pub(crate) fn publish(&self, key: &str, value: Vec<u8>) {
-        self.board.lock().own.published.insert(key.into(), value);
+    pub(crate) fn publish(&self, key: &str, value: &impl Serialize) {
+        self.board.lock().own.published.insert(key.into(), serde_json::json!(value));
+    }
+
+    /// What the processes have published under `key` so far, this one too.
+    pub(super) fn published<T: DeserializeOwned>(&self, key: &str) -> Vec<T> {
+        let board = self.board.lock();
+        let cards = board.others.values().map(|(card, _)| card).chain([&board.own]);
+        cards.filter_map(|card| T::deserialize(card.published.get(key)?).ok()).collect()
     }
 
     /// Waits for what rank 0 has published under `key`.
-    pub(crate) fn receive(&self, key: &str) -> Result<Vec<u8>, Error> {
+    pub(crate) fn receive<T: DeserializeOwned>(&self, key: &str) -> Result<T, Error> {
         self.wait_for(|board| {
             let first = if self.rank.index == 0 { &board.own } else { &board.others.get(&0)?.0 };
-            first.published.get(key).cloned()
+            T::deserialize(first.published.get(key)?).ok()
         })
     }
 
-    /// Waits until every process has come to the point named `key`.
-    pub(super) fn meet(&self, key: &str) -> Result<(), Error> {
-        self.publish(key, Vec::new());
-        self.wait_for(|board| board.others.values().all(|(card, _)| card.published.contains_key(key)).then_some(()))
+    /// Waits until every process has come at least this far with what `key` counts.
+    pub(super) fn reach(&self, key: &str, count: u64) -> Result<(), Error> {
+        self.publish(key, &count);
+        let has_reached = |card: &Card| card.published.get(key).and_then(Value::as_u64) >= Some(count);
+        self.wait_for(|board| board.others.values().all(|(card, _)| has_reached(card)).then_some(()))
     }
 
     /// Tells the others how this process ended.
     pub(super) fn leave(&self, error: Option<&Error>) {
         {
             let own = &mut self.board.lock().own;
-            own.status = if error.is_some() { Status::Failed } else { Status::Finished };
+            own.status = Status::after(error);
             own.error = error.map(Error::to_string).unwrap_or_default();
         }
         // If even this cannot be written, the others notice the silence.

@@ -1,19 +1,24 @@
 //! The loop of one replica's thread.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Instant;
-
-use parking_lot::Mutex;
 
 use super::edge::{Edge, Stopped};
-use super::summary::ReplicaReport;
+use super::meter::{Activity, Meter};
+use super::saves::Saves;
 use crate::message::{Envelope, Message};
 use crate::{Mark, NodeResult, Outputs, Port, Work, Worker};
 
+/// The first index from `sent` on that falls to replica `number` of `of`.
+fn first_index(sent: u64, number: usize, of: usize) -> u64 {
+    sent + (number as u64 + of as u64 - sent % of as u64) % of as u64
+}
+
+/// An edge, and the place in the stage of the first replica at its far end.
+pub(super) type Link = (Arc<Edge>, usize);
+
 /// One replica's end of an incoming edge.
 pub(super) struct Inlet {
-    edge: Arc<Edge>,
+    link: Link,
     /// The running index that this replica reads next.
     next: u64,
     state: InletState,
@@ -26,28 +31,32 @@ enum InletState {
 }
 
 impl Inlet {
-    pub(super) fn new(edge: Arc<Edge>, replica: usize) -> Self {
-        Self { edge, next: replica as u64, state: InletState::Open }
+    /// `sent` envelopes passed the edge before the run was resumed.
+    pub(super) fn new(link: Link, replica: usize, sent: u64) -> Self {
+        Self { next: first_index(sent, replica, link.0.consumers), link, state: InletState::Open }
     }
 
     /// The next envelope of this step. The producer that would send it sends its mark instead when there is none.
-    fn read(&mut self, replica: usize) -> Result<Option<Envelope>, Stopped> {
+    fn read(&mut self, replica: usize, meter: &Meter) -> Result<Option<Envelope>, Stopped> {
         if !matches!(self.state, InletState::Open) {
             return Ok(None);
         }
-        let producer = (self.next % self.edge.producers as u64) as usize;
-        self.state = match self.edge.receive(producer, replica)? {
+        let (edge, first) = &self.link;
+        let receive = |producer: usize| {
+            let _waiting = meter.begin(Activity::Starved(first + producer));
+            edge.receive(producer, replica)
+        };
+        let producer = (self.next % edge.producers as u64) as usize;
+        self.state = match receive(producer)? {
             Message::Envelope(envelope) => {
                 assert_eq!(envelope.index, self.next, "envelopes arrive in the order of their index");
-                self.next += self.edge.consumers as u64;
+                self.next += edge.consumers as u64;
                 return Ok(Some(envelope));
             }
             Message::Mark(mark) => InletState::AtMark(mark),
             Message::End => InletState::Ended,
         };
-        for other in (0..self.edge.producers).filter(|&other| other != producer) {
-            self.edge.receive(other, replica)?;
-        }
+        (0..edge.producers).filter(|&other| other != producer).try_for_each(|other| receive(other).map(drop))?;
         Ok(None)
     }
 
@@ -63,101 +72,117 @@ pub(super) struct Replica {
     pub(super) node: String,
     pub(super) number: usize,
     pub(super) of: usize,
+    /// The envelopes that all the node's replicas had answered at the last mark.
+    pub(super) sent: u64,
     pub(super) inlets: Vec<Inlet>,
     /// For each output, its edges.
-    pub(super) outlets: Vec<(Port, Vec<Arc<Edge>>)>,
-    pub(super) report: Arc<Mutex<ReplicaReport>>,
+    pub(super) outlets: Vec<(Port, Vec<Link>)>,
+    pub(super) meter: Arc<Meter>,
 }
 
 impl Replica {
-    /// Runs to the end of the inputs, calling `passed` with each mark.
-    pub(super) fn run(&mut self, worker: &mut dyn Worker, passed: &dyn Fn(&Mark)) -> NodeResult {
+    /// Runs from `step` to the end of the inputs, calling `passed` with each mark that ends a step.
+    pub(super) fn run(
+        &mut self,
+        worker: &mut dyn Worker,
+        mut step: u64,
+        saves: &Saves,
+        passed: &dyn Fn(&Mark),
+    ) -> NodeResult {
         worker.start();
-        for step in 1.. {
+        let is_end = self.outlets.iter().all(|(_, links)| links.is_empty());
+        loop {
             let mark = if self.inlets.is_empty() { self.produce(worker, step)? } else { self.consume(worker)? };
             let Some(mut mark) = mark else { break };
-            self.timed(|report| &mut report.busy_seconds, || worker.mark(&mut mark))?;
-            passed(&mark);
+            self.sent += mark.envelopes as u64;
+            mark.place.sent.insert(self.node.clone(), self.sent);
+            if is_end && mark.ends_step {
+                let _waiting = self.meter.begin(Activity::Saving);
+                mark.save = saves.enter(mark.step)?;
+            }
+            self.working(tracing::trace_span!("mark", step = mark.step), || worker.mark(&mut mark))?;
+            if mark.ends_step {
+                passed(&mark);
+                step += 1;
+            }
+            if mark.save.take().is_some() {
+                let _waiting = self.meter.begin(Activity::Saving);
+                saves.leave(mark.step)?;
+            }
             self.broadcast(&Message::Mark(mark))?;
         }
-        worker.finish()?;
-        Ok(self.broadcast(&Message::End)?)
+        self.working(tracing::trace_span!("finish"), || worker.finish())?;
+        self.broadcast(&Message::End)?;
+        drop(self.meter.begin(Activity::Idle));
+        Ok(())
     }
 
     fn produce(&self, worker: &mut dyn Worker, step: u64) -> NodeResult<Option<Mark>> {
-        let Some(yielded) = self.timed(|report| &mut report.busy_seconds, || worker.next_step())? else {
+        let Some(yielded) = self.working(tracing::trace_span!("work", step), || worker.next_step())? else {
             return Ok(None);
         };
         let count = yielded.envelopes.len();
+        let mut mark = Mark::new(step, &yielded);
+        mark.place.counts.insert(self.node.clone(), yielded.counts);
         for (position, outputs) in yielded.envelopes.into_iter().enumerate() {
-            self.answer(step, position, count, outputs)?;
+            self.answer(Envelope { step, kind: mark.kind, index: 0, position, count, items: Vec::new() }, outputs)?;
         }
-        let counts = BTreeMap::from([(self.node.clone(), yielded.counts)]);
-        Ok(Some(Mark { step, kind: yielded.kind, state: BTreeMap::new(), counts }))
+        Ok(Some(mark))
     }
 
     /// Works through a step's envelopes, and returns its marks merged; `None` once all inputs have ended.
     fn consume(&mut self, worker: &mut dyn Worker) -> NodeResult<Option<Mark>> {
         loop {
-            let start = Instant::now();
-            let envelopes = self.inlets.iter_mut().map(|inlet| inlet.read(self.number)).collect::<Result<Vec<_>, _>>();
-            self.report.lock().starved_seconds += start.elapsed().as_secs_f64();
-            let envelopes = envelopes?;
-            let longest = envelopes.iter().flatten().max_by_key(|envelope| envelope.count);
-            let Some(&Envelope { step, position, count, .. }) = longest else { break };
+            let read = self.inlets.iter_mut().map(|inlet| inlet.read(self.number, &self.meter));
+            let envelopes = read.collect::<Result<Vec<_>, _>>()?;
+            let Some(longest) = envelopes.iter().flatten().max_by_key(|envelope| envelope.count) else { break };
+            let reply @ Envelope { step, kind, position, count, .. } = Envelope { items: Vec::new(), ..*longest };
             let inputs =
                 envelopes.into_iter().map(|envelope| envelope.map(|envelope| envelope.items).unwrap_or_default());
-            let work = Work { step, is_last: position + self.of >= count, inputs: inputs.collect() };
-            let outputs = self.timed(|report| &mut report.busy_seconds, || worker.process(&work))?;
+            let work = Work { step, kind, position, is_last: position + self.of >= count, inputs: inputs.collect() };
+            let outputs = self.working(tracing::trace_span!("work", step, position), || worker.process(&work))?;
             // The inputs' memory is free before this replica may block on its outputs.
             drop(work);
-            self.answer(step, position, count, outputs)?;
+            self.answer(reply, outputs)?;
         }
-        Ok(self.inlets.iter_mut().filter_map(Inlet::take_mark).reduce(|mut all, mark| {
-            all.state.extend(mark.state);
-            all.counts.extend(mark.counts);
-            all
-        }))
+        self.inlets.iter_mut().filter_map(Inlet::take_mark).map(Ok).reduce(|all, mark| all?.merge(mark?)).transpose()
     }
 
     /// Sends one envelope on every output.
-    fn answer(&self, step: u64, position: usize, count: usize, mut outputs: Outputs) -> NodeResult {
-        let index = {
-            let mut report = self.report.lock();
-            report.envelopes += 1;
-            (report.envelopes - 1) * self.of as u64 + self.number as u64
-        };
-        if let Some(port) = outputs.0.keys().find(|&&port| port >= self.outlets.len()) {
+    fn answer(&self, empty: Envelope, mut outputs: Outputs) -> NodeResult {
+        while let Some(make) = outputs.later.take() {
+            outputs = self.working(tracing::trace_span!("work", step = empty.step), make)?;
+        }
+        self.meter.count_envelope();
+        let index = self.sent + empty.position as u64;
+        if let Some(port) = outputs.items.keys().find(|&&port| port >= self.outlets.len()) {
             return Err(format!("it made an item for output {port}, but declares {}", self.outlets.len()).into());
         }
-        for (number, (port, edges)) in self.outlets.iter().enumerate() {
-            let items = outputs.0.remove(&number).unwrap_or_default();
-            if let Some(item) = items.iter().find(|item| item.kind != port.item) {
-                return Err(
-                    format!("it made {} for its output {}, which carries {}", item.kind, port.name, port.item).into()
-                );
+        for (number, (port, links)) in self.outlets.iter().enumerate() {
+            let items = outputs.items.remove(&number).unwrap_or_default();
+            if let Some(kind) = items.iter().map(|item| item.kind()).find(|kind| *kind != port.item) {
+                return Err(format!("it made {kind} for its output {}, which carries {}", port.name, port.item).into());
             }
-            let envelope = Message::Envelope(Envelope { step, index, position, count, items });
-            for edge in edges {
-                self.send(edge, (index % edge.consumers as u64) as usize, &envelope)?;
+            let envelope = Message::Envelope(Envelope { index, items, ..empty });
+            for link in links {
+                self.send(link, (index % link.0.consumers as u64) as usize, &envelope)?;
             }
         }
         Ok(())
     }
 
     fn broadcast(&self, message: &Message) -> Result<(), Stopped> {
-        let mut edges = self.outlets.iter().flat_map(|(_, edges)| edges);
-        edges.try_for_each(|edge| (0..edge.consumers).try_for_each(|consumer| self.send(edge, consumer, message)))
+        let mut links = self.outlets.iter().flat_map(|(_, links)| links);
+        links.try_for_each(|link| (0..link.0.consumers).try_for_each(|consumer| self.send(link, consumer, message)))
     }
 
-    fn send(&self, edge: &Edge, consumer: usize, message: &Message) -> Result<(), Stopped> {
-        self.timed(|report| &mut report.blocked_seconds, || edge.send(self.number, consumer, message.clone()))
+    fn send(&self, (edge, first): &Link, consumer: usize, message: &Message) -> Result<(), Stopped> {
+        let _waiting = self.meter.begin(Activity::Blocked(first + consumer));
+        edge.send(self.number, consumer, message.clone())
     }
 
-    fn timed<T>(&self, account: fn(&mut ReplicaReport) -> &mut f64, work: impl FnOnce() -> T) -> T {
-        let start = Instant::now();
-        let result = work();
-        *account(&mut self.report.lock()) += start.elapsed().as_secs_f64();
-        result
+    fn working<T>(&self, span: tracing::Span, work: impl FnOnce() -> T) -> T {
+        drop(self.meter.begin(Activity::Working));
+        span.in_scope(work)
     }
 }

@@ -1,149 +1,167 @@
-//! Runs one connected part of the graph, a thread per replica.
+//! Runs one connected part of the graph, a thread per replica, and watches it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use crossbeam::channel::{RecvTimeoutError, unbounded};
-use parking_lot::{Condvar, Mutex};
+use crossbeam::channel::{Receiver, RecvTimeoutError, unbounded};
 use petgraph::Direction::Incoming;
+use petgraph::graph::{EdgeIndex, NodeIndex};
 use petgraph::visit::EdgeRef;
 
 use super::Run;
+use super::checkpoint::{Saved, Shelf};
 use super::control::guarded;
-use super::edge::{Edge, Stopped};
+use super::edge::Edge;
+use super::meter::{Meter, describe_stall};
 use super::prepare::Prepared;
+use super::progress::Progress;
 use super::replica::{Inlet, Replica};
-use super::summary::{NodeReport, ReplicaReport, Summary};
+use super::saves::Saves;
+use super::summary::{Measurements, NodeReport, StageReport};
+use crate::context::Commons;
 use crate::graph::Graph;
 use crate::registry::AnyNode;
-use crate::{Counts, Error, Event, Mark};
+use crate::{Error, Event, Pipeline, Resume};
 
 /// After a failure, a replica that is stuck in a library for this long is left behind.
 const GRACE: Duration = Duration::from_secs(20);
+const TICK: Duration = Duration::from_millis(50);
+/// A stall is warned of this many times sooner than it ends the run.
+const WARNING_FACTOR: u32 = 5;
 
-/// What the replicas of a stage have all reached.
-struct Progress {
-    arrivals: usize,
-    stopped: bool,
-    /// Each replica's last mark.
-    steps: Vec<u64>,
-    /// The sources' totals at the steps that some replica has yet to finish.
-    counts: HashMap<u64, HashMap<String, Counts>>,
-    step: u64,
-    totals: HashMap<String, Counts>,
-    started: Option<Instant>,
-    last_step: Option<Instant>,
+/// A stage's edges and its replicas' meters.
+struct Wiring<'a> {
+    graph: &'a Graph,
+    edges: BTreeMap<EdgeIndex, Arc<Edge>>,
+    /// Each node's first place among the meters.
+    places: HashMap<NodeIndex, usize>,
+    meters: Vec<Arc<Meter>>,
 }
 
-struct Shared {
-    run: Arc<Run>,
-    replicas: usize,
-    total_steps: Option<u64>,
-    /// Names the stage's end among the ranks.
-    end_key: String,
-    progress: Mutex<Progress>,
-    arrived: Condvar,
+impl<'a> Wiring<'a> {
+    fn new(graph: &'a Graph, prepared: &Prepared) -> Result<Self, Error> {
+        let mut wiring = Self { graph, edges: BTreeMap::new(), places: HashMap::new(), meters: Vec::new() };
+        for (index, node) in &prepared.nodes {
+            let (name, spec) = (&graph[*index].name, &graph[*index].spec);
+            let devices = guarded(name, || node.settings())?.1.unwrap_or_else(|| spec.devices.clone());
+            wiring.places.insert(*index, wiring.meters.len());
+            for (number, device) in devices.iter().enumerate() {
+                let label =
+                    if devices.len() == 1 { name.clone() } else { format!("{name} (replica {number} on {device})") };
+                wiring.meters.push(Arc::new(Meter::new(label, device.to_string())));
+            }
+            for edge in graph.edges(*index) {
+                let (wire, [from, to]) = (edge.weight(), [*index, edge.target()].map(|end| graph[end].replicas()));
+                let new = Edge::new(&wire.spec.from, &wire.spec.to, from, to, wire.bounds());
+                wiring.edges.insert(edge.id(), Arc::new(new));
+            }
+        }
+        Ok(wiring)
+    }
+
+    fn replica(&self, index: NodeIndex, number: usize, saved: &Saved) -> Replica {
+        let (graph, vertex) = (self.graph, &self.graph[index]);
+        let sent = |node: NodeIndex| saved.place.sent.get(&graph[node].name).copied().unwrap_or_default();
+        let link = |edge, far| (self.edges[&edge].clone(), self.places[&far]);
+        let mut incoming: Vec<_> = graph.edges_directed(index, Incoming).collect();
+        incoming.sort_by_key(|edge| edge.weight().input);
+        let inlets = incoming.iter().map(|e| Inlet::new(link(e.id(), e.source()), number, sent(e.source())));
+        let leaving =
+            |port| graph.edges(index).filter(|e| e.weight().output == port).map(|e| link(e.id(), e.target())).collect();
+        Replica {
+            node: vertex.name.clone(),
+            number,
+            of: vertex.replicas(),
+            sent: sent(index),
+            inlets: inlets.collect(),
+            outlets: vertex.declaration.outputs.iter().zip(0..).map(|(port, i)| (port.clone(), leaving(i))).collect(),
+            meter: self.meters[self.places[&index] + number].clone(),
+        }
+    }
+
+    fn measure(&self, progress: &Progress) -> Measurements {
+        let seconds = progress.flowing_since().map_or(0.0, |start| start.elapsed().as_secs_f64());
+        let node = |(&index, &first): (&NodeIndex, &usize)| {
+            let vertex = &self.graph[index];
+            let replicas = self.meters[first..][..vertex.replicas()].iter().map(|meter| meter.report()).collect();
+            (vertex.name.clone(), NodeReport { kind: vertex.spec.kind.clone(), replicas })
+        };
+        let edges = self.edges.values().map(|edge| edge.report(seconds)).collect();
+        Measurements { nodes: self.places.iter().map(node).collect(), edges }
+    }
+
+    /// Until all threads have ended: shows the measurements, plans saves and looks out for a stall.
+    fn watch(&self, all_ended: &Receiver<()>, progress: &Progress, commons: &Commons, name: &str, limit: Duration) {
+        let (run, mut has_warned) = (&progress.run, false);
+        while all_ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            if run.control.is_stopping() {
+                let _ = all_ended.recv_timeout(GRACE);
+                return;
+            }
+            let Some(start) = progress.flowing_since() else { continue };
+            progress.saves.poll(name);
+            (run.observer)(Event::Measured(&self.measure(progress)));
+            if progress.saves.is_writing() {
+                commons.advance();
+            }
+            let since_change = self.meters.iter().map(|meter| meter.activity().1);
+            let quiet = since_change.fold(start.elapsed().min(commons.advanced.lock().elapsed()), Duration::min);
+            let stall = |span| {
+                format!("nothing has moved for {}: {}", humantime::format_duration(span), describe_stall(&self.meters))
+            };
+            if quiet >= limit {
+                run.control.fail(Error::Stalled(stall(limit)));
+            } else if quiet >= limit / WARNING_FACTOR && !has_warned {
+                tracing::warn!("{}", stall(limit / WARNING_FACTOR));
+            }
+            has_warned = quiet >= limit / WARNING_FACTOR;
+        }
+    }
 }
 
-impl Shared {
-    /// Waits until every replica has come here for the `round`th time. After the second, items flow.
-    fn barrier(&self, round: usize) -> Result<(), Stopped> {
-        let mut progress = self.progress.lock();
-        progress.arrivals += 1;
-        if progress.arrivals == 2 * self.replicas {
-            progress.started = Some(Instant::now());
-            (self.run.observer)(Event::Step { step: 0, total: self.total_steps, counts: Counts::default() });
-        }
-        self.arrived.notify_all();
-        self.arrived
-            .wait_while(&mut progress, |progress| !progress.stopped && progress.arrivals < round * self.replicas);
-        if progress.stopped { Err(Stopped) } else { Ok(()) }
-    }
-
-    /// Notes a replica's mark, or with `None` its end, and announces the steps that all have now finished.
-    fn passed(&self, replica: usize, mark: Option<&Mark>) {
-        let progress = &mut *self.progress.lock();
-        progress.steps[replica] = mark.map_or(u64::MAX, |mark| mark.step);
-        if let Some(mark) = mark {
-            progress.counts.entry(mark.step).or_default().extend(mark.counts.clone());
-        }
-        while progress.steps.iter().all(|&step| step > progress.step)
-            && let Some(counts) = progress.counts.remove(&(progress.step + 1))
-        {
-            progress.step += 1;
-            progress.totals.extend(counts);
-            progress.last_step = Some(Instant::now());
-            let counts = progress.totals.values().copied().sum();
-            (self.run.observer)(Event::Step { step: progress.step, total: self.total_steps, counts });
-        }
-    }
-}
-
-/// Runs the stage to its end or its first failure, and adds what was measured to the summary either way.
-pub(super) fn run(graph: &Graph, prepared: Prepared, run: &Arc<Run>, summary: &mut Summary) -> Result<(), Error> {
-    let replicas = prepared.nodes.iter().map(|(index, _)| graph[*index].replicas()).sum();
-    let progress = Progress {
-        arrivals: 0,
-        stopped: false,
-        steps: vec![0; replicas],
-        counts: HashMap::new(),
-        step: 0,
-        totals: HashMap::new(),
-        started: None,
-        last_step: None,
-    };
-    let shared = Shared {
-        run: run.clone(),
-        replicas,
-        total_steps: prepared.steps,
-        end_key: format!("end of {}", graph[prepared.nodes[0].0].name),
-        progress: Mutex::new(progress),
-        arrived: Condvar::new(),
-    };
-    let shared = Arc::new(shared);
-    let mut edges = std::collections::BTreeMap::new();
-    for edge in prepared.nodes.iter().flat_map(|(index, _)| graph.edges(*index)) {
-        let (wire, [from, to]) = (edge.weight(), [edge.source(), edge.target()].map(|end| graph[end].replicas()));
-        edges.insert(edge.id(), Arc::new(Edge::new(&wire.spec.from, &wire.spec.to, from, to, wire.bounds())));
-    }
-    let (to_wake, to_stop) = (shared.clone(), edges.clone());
+/// Runs the stage from `saved` to its end or its first failure, which [`Control::conclude`] then gives.
+///
+/// [`Control::conclude`]: super::control::Control::conclude
+pub(super) fn run(
+    pipeline: &Pipeline,
+    prepared: Prepared,
+    shelf: Shelf,
+    saved: Saved,
+    run: &Arc<Run>,
+) -> Result<(StageReport, Measurements), Error> {
+    let (graph, StageReport { name, steps: done, total, .. }) = (&pipeline.graph, &saved.stage);
+    let (wiring, commons) = (Wiring::new(graph, &prepared)?, prepared.commons);
+    commons.notes.lock().clone_from(&saved.stage.notes);
+    let saves = Saves::new(run.clone(), shelf.clone(), pipeline.checkpoint, *done, *total);
+    let progress = Arc::new(Progress::new(run.clone(), saves, commons.clone(), wiring.meters.len(), saved.clone()));
+    let (to_wake, to_stop) = (progress.clone(), wiring.edges.clone());
     run.control.on_stop(move || {
-        to_wake.progress.lock().stopped = true;
-        to_wake.arrived.notify_all();
+        to_wake.stop();
         to_stop.values().for_each(|edge| edge.stop());
     });
 
     // Nothing is sent on this channel: it closes when the last thread has ended.
     let (alive, all_ended) = unbounded::<()>();
-    let (mut reports, mut ids) = (Vec::new(), 0..);
     for (index, node) in prepared.nodes {
         let (vertex, node) = (&graph[index], Arc::<dyn AnyNode>::from(node));
-        let devices = guarded(&vertex.name, || node.settings())?.1.unwrap_or_else(|| vertex.spec.devices.clone());
-        let mut incoming: Vec<_> = graph.edges_directed(index, Incoming).collect();
-        incoming.sort_by_key(|edge| edge.weight().input);
-        let leaving =
-            |port| graph.edges(index).filter(|e| e.weight().output == port).map(|e| edges[&e.id()].clone()).collect();
-        for ((number, device), id) in devices.iter().enumerate().zip(&mut ids) {
-            let report = Arc::new(Mutex::new(ReplicaReport { device: device.to_string(), ..Default::default() }));
-            reports.push((vertex, report.clone()));
-            let replica = Replica {
-                node: vertex.name.clone(),
-                number,
-                of: devices.len(),
-                inlets: incoming.iter().map(|edge| Inlet::new(edges[&edge.id()].clone(), number)).collect(),
-                outlets: vertex.declaration.outputs.iter().enumerate().map(|(i, port)| (*port, leaving(i))).collect(),
-                report,
+        for number in 0..vertex.replicas() {
+            let life = Life {
+                node: node.clone(),
+                replica: wiring.replica(index, number, &saved),
+                place: wiring.places[&index] + number,
+                resume: Resume {
+                    step: *done,
+                    state: saved.state.get(&vertex.name).cloned().unwrap_or_default(),
+                    folder: shelf.folder(*done).join(&vertex.name),
+                },
+                end: format!("end of {name}"),
+                progress: progress.clone(),
             };
-            let label = if devices.len() == 1 {
-                vertex.name.clone()
-            } else {
-                format!("{} (replica {number} on {device})", vertex.name)
-            };
-            let (node, shared, alive, name) = (node.clone(), shared.clone(), alive.clone(), label.clone());
+            let (label, alive) = (life.replica.meter.label.clone(), alive.clone());
             let thread = std::thread::Builder::new().name(label.clone()).spawn(move || {
-                live(&name, &*node, replica, id, &shared);
-                drop((node, shared, alive));
+                life.live();
+                drop(alive);
             });
             if let Err(error) = thread {
                 run.control.fail(Error::Node { node: label, cause: error.into() });
@@ -151,42 +169,50 @@ pub(super) fn run(graph: &Graph, prepared: Prepared, run: &Arc<Run>, summary: &m
         }
     }
     drop(alive);
-    while all_ended.recv_timeout(Duration::from_millis(100)) == Err(RecvTimeoutError::Timeout) {
-        if run.control.is_stopping() {
-            let _ = all_ended.recv_timeout(GRACE);
-            break;
-        }
-    }
-
-    let progress = shared.progress.lock();
-    let seconds = progress.started.zip(progress.last_step).map_or(0.0, |(first, last)| (last - first).as_secs_f64());
-    summary.add_stage(progress.step, progress.totals.values().copied().sum(), seconds);
-    summary.edges.extend(edges.values().map(|edge| edge.report(seconds)));
-    for (vertex, report) in reports {
-        let node = NodeReport { kind: vertex.spec.kind.clone(), replicas: Vec::new() };
-        summary.nodes.entry(vertex.name.clone()).or_insert(node).replicas.push(report.lock().clone());
-    }
-    run.control.conclude()
+    wiring.watch(&all_ended, &progress, &commons, name, pipeline.file.stall_timeout.0);
+    let measurements = wiring.measure(&progress);
+    progress.saves.drain();
+    Ok((progress.report(), measurements))
 }
 
-/// The whole life of a replica.
-fn live(label: &str, node: &dyn AnyNode, mut replica: Replica, id: usize, shared: &Shared) {
-    let _span = tracing::debug_span!("replica", node = label).entered();
-    // The worker outlives the report of its failure: dropping it may wait for a device that only the stop frees.
-    let mut worker = None;
-    let result = guarded(label, || {
-        node.warm_up(replica.number)?;
-        shared.barrier(1)?;
-        let worker = worker.insert(node.worker(replica.number)?);
-        shared.barrier(2)?;
-        replica.run(&mut **worker, &|mark| shared.passed(id, Some(mark)))?;
-        shared.passed(id, None);
-        // No worker is dropped until all, on every rank, are done: freeing a card's memory, or closing a connection,
-        // can hang a reduction that another replica is still in.
-        shared.barrier(3)?;
-        Ok(shared.run.peers.iter().try_for_each(|peers| peers.meet(&shared.end_key))?)
-    });
-    if let Err(error) = result {
-        shared.run.control.fail(error);
+/// All that a replica's thread has.
+struct Life {
+    node: Arc<dyn AnyNode>,
+    replica: Replica,
+    /// Its place in the stage.
+    place: usize,
+    resume: Resume,
+    /// Names the stage's end among the ranks.
+    end: String,
+    progress: Arc<Progress>,
+}
+
+impl Life {
+    fn live(self) {
+        let Self { node, mut replica, place, resume, end, progress } = self;
+        let (label, number) = (replica.meter.label.clone(), replica.number);
+        // The worker outlives the report of its failure: dropping it may wait for a device that only the stop frees.
+        let mut worker = None;
+        let result = guarded(&label, || {
+            tracing::debug_span!("warm-up", node = label).in_scope(|| node.warm_up(number))?;
+            progress.barrier(1)?;
+            let loading = tracing::debug_span!("loading", node = label).entered();
+            let worker = worker.insert(node.worker(number)?);
+            if resume.step > 0 {
+                worker.resume(&resume)?;
+            }
+            drop(loading);
+            progress.barrier(2)?;
+            replica.run(&mut **worker, resume.step + 1, &progress.saves, &|mark| progress.passed(place, Some(mark)))?;
+            progress.passed(place, None);
+            // No worker is dropped until all, on every rank, are done: freeing a card's memory, or closing a
+            // connection, can hang a reduction that another replica is still in.
+            progress.barrier(3)?;
+            progress.run.peers.iter().try_for_each(|peers| peers.reach(&end, 1))?;
+            worker.conclude()
+        });
+        if let Err(error) = result {
+            progress.run.control.fail(error);
+        }
     }
 }

@@ -41,6 +41,7 @@ pub struct Params {
     delay_micros: u64,
     fail_at: Option<u64>,
     panic_at: Option<u64>,
+    hang_at: Option<u64>,
     drop_odd: bool,
     wants: Option<u64>,
     label: Option<String>,
@@ -91,6 +92,10 @@ impl<const ROLE: u8> Node for Toy<ROLE> {
         &self.0
     }
 
+    fn identity(&self) -> NodeResult<Value> {
+        Ok(json!({"steps": self.0.steps, "drop_odd": self.0.drop_odd}))
+    }
+
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         if self.0.label.as_deref() == Some("broadcast") {
             let bytes = self.1.broadcast(|| Ok(vec![self.1.rank.index as u8, rand::random(), rand::random()]))?;
@@ -118,13 +123,19 @@ impl<const ROLE: u8> Running<'_, ROLE> {
 }
 
 impl<const ROLE: u8> Worker for Running<'_, ROLE> {
+    fn resume(&mut self, from: &Resume) -> NodeResult {
+        (self.step, self.next) = (from.step as usize, from.state.as_u64().unwrap_or_default());
+        Ok(())
+    }
+
     fn next_step(&mut self) -> NodeResult<Option<Step>> {
         let Params { steps, sizes, .. } = &self.toy.0;
         let Some(&count) = steps.get(self.step) else { return Ok(None) };
+        std::thread::sleep(Duration::from_micros(self.toy.0.delay_micros));
         let item = |n: u64| Outputs::of(Number(n, sizes.get(n as usize % sizes.len().max(1)).copied().unwrap_or(1)));
         let envelopes = (self.next..self.next + count as u64).map(item).collect();
         (self.step, self.next) = (self.step + 1, self.next + count as u64);
-        Ok(Some(Step { envelopes, kind: MarkKind::Train, counts: Counts { rows: self.next, ..Counts::default() } }))
+        Ok(Some(Step::train(envelopes, Counts { rows: self.next, ..Counts::default() })))
     }
 
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
@@ -134,6 +145,11 @@ impl<const ROLE: u8> Worker for Running<'_, ROLE> {
             assert_ne!(params.panic_at, Some(n), "the toy broke");
             if params.fail_at == Some(n) {
                 return Err(format!("cannot stand {n}").into());
+            }
+            if params.hang_at == Some(n) {
+                while !self.toy.1.is_stopping() {
+                    std::thread::sleep(Duration::from_millis(10));
+                }
             }
             self.tell(json!(n));
             if ROLE != SINK && !(params.drop_odd && n % 2 == 1) {
@@ -176,14 +192,25 @@ pub fn load(text: &str, settings: &[&str]) -> Result<Pipeline, Error> {
 pub type Seen = BTreeMap<String, Vec<Value>>;
 
 pub fn run_as(text: &str, output: &Path, rank: Rank, fresh: bool) -> (Result<Outcome, Error>, Seen) {
+    run_until(text, output, rank, fresh, u64::MAX)
+}
+
+/// Interrupts the run once it has finished the step `last`.
+pub fn run_until(text: &str, output: &Path, rank: Rank, fresh: bool, last: u64) -> (Result<Outcome, Error>, Seen) {
+    let interrupt = Interrupt::default();
+    let signal = interrupt.clone();
     let (sender, receiver) = std::sync::mpsc::channel();
-    let observer = std::sync::Arc::new(move |event: Event<'_>| {
-        if let Event::Metrics(line) = event {
-            let _ = sender.send(line.clone());
-        }
+    let observer = std::sync::Arc::new(move |event: Event<'_>| match event {
+        Event::Metrics(line) => _ = sender.send(line.clone()),
+        Event::Step(stage) if stage.steps == last => assert!(signal.save_and_stop()),
+        _ => {}
     });
-    let outcome =
-        load(text, &[&format!("output={}", output.display())]).unwrap().run(RunOptions { fresh, rank, observer });
+    let outcome = load(text, &[&format!("output={}", output.display())]).unwrap().run(RunOptions {
+        fresh,
+        rank,
+        observer,
+        interrupt,
+    });
     let mut seen = Seen::new();
     receiver
         .try_iter()
@@ -194,7 +221,7 @@ pub fn run_as(text: &str, output: &Path, rank: Rank, fresh: bool) -> (Result<Out
 pub fn run(text: &str) -> (Result<Summary, Error>, Seen) {
     let (outcome, seen) = run_as(text, tempfile::tempdir().unwrap().path(), Rank::ALONE, false);
     (
-        outcome.map(|outcome| if let Outcome::Finished(summary) = outcome { summary } else { panic!("{outcome:?}") }),
+        outcome.map(|outcome| if let Outcome::Finished(summary) = outcome { *summary } else { panic!("{outcome:?}") }),
         seen,
     )
 }

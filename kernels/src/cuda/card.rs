@@ -34,6 +34,15 @@ pub(crate) fn card_count() -> Result<usize, String> {
     COUNT.get_or_init(count).clone()
 }
 
+/// A card's place on the PCI bus, by which other libraries know it.
+pub fn bus_id(ordinal: usize) -> Option<String> {
+    card_count().ok()?;
+    let (device, mut text) = (result::device::get(ordinal as i32).ok()?, [0u8; 32]);
+    // SAFETY: the buffer is as long as stated.
+    unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, device) }.result().ok()?;
+    Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.into())
+}
+
 #[derive(Default)]
 pub(crate) struct Loaded {
     /// Locked while this one module compiles, so that it compiles once.

@@ -7,6 +7,7 @@ mod libraries;
 pub(crate) mod nccl;
 mod queue;
 
+pub use card::bus_id;
 pub(crate) use card::{Card, LIBRARY_MEMORY, card_count};
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};

@@ -5,7 +5,7 @@ mod contest;
 mod slot;
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,6 +13,7 @@ use std::sync::{self, Arc};
 
 pub use cache::Cache;
 pub(crate) use cache::Shelf;
+use cache::digest;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use slot::Slot;
@@ -97,13 +98,21 @@ type Outcome = Result<Arc<dyn Any + Send + Sync>, String>;
 pub struct Tuner {
     kernels: RwLock<HashMap<&'static str, Arc<Slot<Outcome>>>>,
     cache: Cache,
+    /// The results in use, and those adopted from an earlier run, by a hash of all that they depend on.
+    choices: RwLock<BTreeMap<String, Record>>,
     tuned: AtomicUsize,
     loaded: AtomicUsize,
 }
 
 impl Tuner {
     pub(crate) fn new(cache: Cache) -> Self {
-        Self { kernels: RwLock::default(), cache, tuned: AtomicUsize::new(0), loaded: AtomicUsize::new(0) }
+        Self {
+            kernels: RwLock::default(),
+            choices: RwLock::default(),
+            cache,
+            tuned: AtomicUsize::new(0),
+            loaded: AtomicUsize::new(0),
+        }
     }
 
     /// Where compiled code and winners persist.
@@ -119,6 +128,16 @@ impl Tuner {
     /// How many keys it has taken from the cache.
     pub fn loaded(&self) -> usize {
         self.loaded.load(Ordering::Relaxed)
+    }
+
+    /// The results that this registry has used.
+    pub fn choices(&self) -> BTreeMap<String, Record> {
+        self.choices.read().clone()
+    }
+
+    /// Prefers an earlier run's [`Tuner::choices`] to the cache, where the device and its software are the same.
+    pub fn adopt(&self, choices: BTreeMap<String, Record>) {
+        self.choices.write().extend(choices);
     }
 
     /// Every result in the cache, in order.
@@ -137,10 +156,13 @@ impl Tuner {
                 // A module that does not compile fails again, and is reported, when its candidate runs.
                 self.modules(kernel, device).iter().for_each(|module| drop(card.load(module, &self.cache)));
             }
-            let _waiting = tracing::debug_span!("tuning lock", kernel = T::KERNEL).entered();
-            slot.resolve(&key, || match catch_unwind(AssertUnwindSafe(|| self.settle(kernel, stream))) {
-                Ok(winner) => winner.map(|winner| Arc::new(winner) as _),
-                Err(panic) => Err(format!("the tuning panicked: {}", panic_text(&*panic))),
+            let waiting = tracing::debug_span!("tuning lock", kernel = T::KERNEL).entered();
+            slot.resolve(&key, || {
+                drop(waiting);
+                match catch_unwind(AssertUnwindSafe(|| self.settle(kernel, stream))) {
+                    Ok(winner) => winner.map(|winner| Arc::new(winner) as _),
+                    Err(panic) => Err(format!("the tuning panicked: {}", panic_text(&*panic))),
+                }
             })
         });
         let winner = outcome.and_then(|any| any.downcast_ref().cloned().ok_or("two kernels have this name".into()));
@@ -160,9 +182,15 @@ impl Tuner {
     }
 
     fn stored<T: Tunable>(&self, kernel: &T, device: &Device, candidates: &[T::Candidate]) -> Option<T::Candidate> {
-        let body = self.cache.read(Shelf::Winners, &identity::<T>(&kernel.key(), device))?;
-        let record: Record = serde_json::from_slice(&body).ok()?;
-        candidates.iter().find(|candidate| candidate.to_string() == record.winner).cloned()
+        let key = kernel.key();
+        let identity = identity::<T>(&key, device);
+        let (name, cached) =
+            (digest(&identity), || serde_json::from_slice(&self.cache.read(Shelf::Winners, &identity)?).ok());
+        let adopted = self.choices.read().get(&name).cloned();
+        let record = adopted.or_else(cached)?;
+        let winner = candidates.iter().find(|candidate| candidate.to_string() == record.winner)?;
+        self.choices.write().insert(name, record);
+        Some(winner.clone())
     }
 
     /// Finds the winner in the cache or by a contest. Runs under the kernel's lock.
@@ -197,6 +225,7 @@ impl Tuner {
         };
         let body = serde_json::to_vec(&record).map_err(|error| error.to_string())?;
         self.cache.write(Shelf::Winners, &identity::<T>(&key, device), &body);
+        self.choices.write().insert(digest(&identity::<T>(&key, device)), record);
         Ok(winner.clone())
     }
 }

@@ -5,7 +5,8 @@ mod replies;
 mod template;
 mod tokenizer;
 
-use std::path::Path;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use serde_json::{Map, Value, json};
 pub use template::Template;
@@ -24,6 +25,17 @@ pub struct Tokens {
     pub mask: Vec<bool>,
 }
 
+/// How chats are written out, where the model's own way is not wanted.
+#[derive(Clone, Debug, Default)]
+pub struct ChatOptions {
+    /// A Jinja file in place of the model's template.
+    pub template: Option<PathBuf>,
+    /// Further variables for the template, such as `enable_thinking`.
+    pub variables: Map<String, Value>,
+    /// The time that the template sees; by default the present.
+    pub now: Option<SystemTime>,
+}
+
 /// Turns chats into tokens.
 pub struct Chat {
     source: Source,
@@ -32,14 +44,17 @@ pub struct Chat {
     template: Option<(Template, String)>,
     /// The texts of the tokens that end a turn.
     terminators: Vec<String>,
+    /// Their ids.
+    ends: Vec<u32>,
     /// Those tokens, with the start and padding tokens.
     structural: Vec<u32>,
     unknown: Option<u32>,
+    identity: Value,
 }
 
 impl Chat {
-    /// Reads a model's tokenizer, and its template unless `template_file` replaces it. `None` without `tokenizer.json`.
-    pub fn load(source: &Source, template_file: Option<&Path>) -> Result<Option<Self>> {
+    /// Reads a model's tokenizer, and its template unless the options replace it. `None` without `tokenizer.json`.
+    pub fn load(source: &Source, options: &ChatOptions) -> Result<Option<Self>> {
         let Some(path) = source.find("tokenizer.json")? else { return Ok(None) };
         let config: Value = source.json("tokenizer_config.json")?.unwrap_or_default();
         let model: Value = source.json("config.json")?.unwrap_or_default();
@@ -57,26 +72,42 @@ impl Chat {
         ends.extend(id("eos_token"));
         let (others, unknown) = ([id("bos_token"), id("pad_token")], id("unk_token"));
 
-        let text = match template_file
-            .map(Path::to_owned)
-            .map_or_else(|| source.find("chat_template.jinja"), |path| Ok(Some(path)))?
-        {
-            Some(path) => Some((read_text(&path)?, path)),
-            None => {
-                embedded_template(&config).map(|text| (text.to_owned(), path.with_file_name("tokenizer_config.json")))
-            }
-        };
+        let text =
+            match options.template.clone().map_or_else(|| source.find("chat_template.jinja"), |path| Ok(Some(path)))? {
+                Some(path) => Some((read_text(&path)?, path)),
+                None => embedded_template(&config)
+                    .map(|text| (text.to_owned(), path.with_file_name("tokenizer_config.json"))),
+            };
+        special.extend(options.variables.clone());
+        let now = jiff::ZonedDateTime::try_from(options.now.unwrap_or_else(SystemTime::now));
+        let now = now.map_err(|error| Error::Settings(error.to_string()))?;
+        let checksum = |text: &str| format!("checksum {:08x}", crc32fast::hash(text.as_bytes()));
+        let tells_time = text.as_ref().is_some_and(|(text, _)| text.contains("strftime_now"));
+        let identity = json!({
+            "tokenizer": checksum(&read_text(&path)?),
+            "chat_template": text.as_ref().map(|(text, _)| checksum(text)),
+            "date in the template (by TZ)": tells_time.then(|| now.date().to_string()),
+        });
         let compile = |(text, path): (String, _)| {
-            Ok::<_, Error>((Template::new(&text, &special).map_err(Error::in_file(path))?, text))
+            Ok::<_, Error>((Template::new(&text, &special, now).map_err(Error::in_file(path))?, text))
         };
         let template = text.map(compile).transpose()?;
-        let mut chat =
-            Self { source: source.clone(), tokenizer, template, terminators: vec![], structural: vec![], unknown };
+        let mut chat = Self {
+            source: source.clone(),
+            tokenizer,
+            template,
+            terminators: vec![],
+            ends: vec![],
+            structural: vec![],
+            unknown,
+            identity,
+        };
         ends.extend(chat.probe_terminators());
         ends.sort_unstable();
         ends.dedup();
         chat.terminators = ends.iter().filter_map(|&id| chat.tokenizer.id_to_token(id)).collect();
-        chat.structural = ends.into_iter().chain(others.into_iter().flatten()).collect();
+        chat.structural = ends.iter().copied().chain(others.into_iter().flatten()).collect();
+        chat.ends = ends;
         Ok(Some(chat))
     }
 
@@ -101,17 +132,13 @@ impl Chat {
 
     /// The template has written any start token already, so the tokenizer adds none.
     fn split(&self, text: &str) -> Result<Encoding> {
-        self.tokenizer.encode(text, false).map_err(|error| Error::Row(format!("the tokenizer refuses it: {error}")))
+        self.tokenizer.encode(text, false).map_err(refused)
     }
 
     /// The ids of a whole chat, masked to each reply from after its header through its end-of-turn token.
     /// [`Error::Row`] means that only this chat is at fault.
     pub fn encode(&self, messages: &[Value], tools: &Value) -> Result<Tokens> {
-        let absent = || {
-            self.source
-                .missing("it has no chat template; use an instruction-tuned model, or set the loader's chat_template")
-        };
-        let (template, _) = self.template.as_ref().ok_or_else(absent)?;
+        let template = self.template()?;
         let text = template.render(messages, tools, false)?;
         let token_starts = &|text: &str| Ok(self.split(text)?.get_offsets().iter().map(|offsets| offsets.0).collect());
         let vocabulary = replies::Vocabulary { terminators: &self.terminators, token_starts };
@@ -120,6 +147,39 @@ impl Chat {
             replies.get(replies.partition_point(|reply| reply.end <= start)).is_some_and(|reply| end > reply.start)
         };
         Ok(Tokens { ids: encoding.get_ids().into(), mask: encoding.get_offsets().iter().map(supervised).collect() })
+    }
+
+    fn template(&self) -> Result<&Template> {
+        let reason = "it has no chat template; use an instruction-tuned model, or set the loader's chat_template";
+        self.template.as_ref().map(|(template, _)| template).ok_or_else(|| self.source.missing(reason))
+    }
+
+    /// The ids of a chat and of the header of the reply to come.
+    pub fn encode_prompt(&self, messages: &[Value], tools: &Value) -> Result<Vec<u32>> {
+        Ok(self.split(&self.template()?.render(messages, tools, true)?)?.get_ids().into())
+    }
+
+    /// The ids of a plain text, with what the tokenizer puts around one. A start token in the text is not doubled.
+    pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.tokenizer.encode(text, true).map_err(refused)?;
+        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let is_doubled = added.first() == Some(&1) && ids.get(1) == ids.first();
+        Ok(ids[usize::from(is_doubled)..].into())
+    }
+
+    /// The text of some ids, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer.decode(ids, false).map_err(refused)
+    }
+
+    /// The tokens that end a turn.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.ends
+    }
+
+    /// What tells this way of writing and splitting chats from another, wherever its files lie.
+    pub fn identity(&self) -> &Value {
+        &self.identity
     }
 
     /// Whether a token ends a turn, or is the start or padding token.
@@ -141,6 +201,10 @@ impl Chat {
         );
         spare
     }
+}
+
+fn refused(error: tokenizers::Error) -> Error {
+    Error::Row(format!("the tokenizer refuses it: {error}"))
 }
 
 /// The template in `tokenizer_config.json`: one text, or the default among several.

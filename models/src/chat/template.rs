@@ -1,5 +1,7 @@
 //! A chat template, rendered as transformers renders it.
 
+use std::io;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
@@ -9,6 +11,9 @@ use crate::{Error, Result};
 
 /// The most instructions that one rendering may take; chats of thousands of turns stay far below.
 const FUEL: u64 = 20_000_000;
+/// The most bytes that it may write, and that a template may have.
+const LONGEST_TEXT: usize = 64 << 20;
+const LONGEST_SOURCE: usize = 1 << 20;
 
 /// A compiled template with the variables that every rendering gets.
 pub struct Template {
@@ -17,7 +22,15 @@ pub struct Template {
 
 impl Template {
     /// Compiles `source`. `variables` are the special tokens, such as `bos_token`, and any options.
-    pub fn new(source: &str, variables: &Map<String, Value>) -> Result<Self, minijinja::Error> {
+    /// `now` stands still, so that a row's tokens do not change at midnight.
+    pub fn new(
+        source: &str,
+        variables: &Map<String, Value>,
+        now: jiff::ZonedDateTime,
+    ) -> Result<Self, minijinja::Error> {
+        if source.len() > LONGEST_SOURCE {
+            return Err(minijinja::Error::new(ErrorKind::InvalidOperation, "a chat template has at most 1 MiB"));
+        }
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
@@ -25,8 +38,7 @@ impl Template {
         environment.add_filter("tojson", super::python::tojson);
         let refuse = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
         environment.add_function("raise_exception", move |message: String| Err::<(), _>(refuse(message)));
-        // One date for the whole run, so that a row's tokens do not change at midnight.
-        let now = jiff::ZonedDateTime::now();
+
         environment.add_function("strftime_now", move |format: &str| {
             jiff::fmt::strtime::format(format, &now).map_err(|error| refuse(error.to_string()))
         });
@@ -43,13 +55,33 @@ impl Template {
             documents => (),
             add_generation_prompt,
         };
-        let text = self.environment.get_template("chat").and_then(|template| template.render(variables));
-        text.map_err(|error| {
-            Error::Row(format!(
-                "the chat template refuses it: {}",
-                error.detail().map_or(error.to_string(), String::from)
-            ))
-        })
+        let (template, mut text) = (self.environment.get_template("chat"), Bounded(Vec::new()));
+        let rendered = template.and_then(|template| template.render_captured_to(variables, &mut text).map(drop));
+        rendered.map_err(|error| {
+            let cause = match error.kind() {
+                ErrorKind::OutOfFuel => format!("it takes over {FUEL} instructions"),
+                ErrorKind::WriteFailure => "its text would pass 64 MiB".into(),
+                _ => error.detail().map_or(error.to_string(), String::from),
+            };
+            Error::Row(format!("the chat template refuses it: {cause}"))
+        })?;
+        Ok(String::from_utf8(text.0).expect("a template writes whole strings"))
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.0.len() + bytes.len() > LONGEST_TEXT {
+            Err(io::ErrorKind::FileTooLarge.into())
+        } else {
+            self.0.write(bytes)
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

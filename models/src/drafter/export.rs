@@ -3,41 +3,42 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use dflash_kernels::Stream;
 use half::bf16;
-use safetensors::tensor::{Dtype, TensorView};
+use half::slice::HalfFloatSliceExt;
+use rayon::prelude::*;
 
-use super::Drafter;
-use super::parameters::Tensors;
-use crate::target::TargetConfig;
+use super::snapshot::Named;
+use crate::weights::{View, write_tensors};
 use crate::{Error, Result};
 
-impl Drafter {
-    /// Writes `config.json` and `model.safetensors` into a new `folder`, which appears whole or not at all.
-    pub fn export(&self, folder: &Path, target: &TargetConfig, stream: &Stream) -> Result<()> {
-        let mut tensors = Vec::new();
-        for (name, shape, tensor) in Tensors::over(&self.config, &self.master, &self.master).named(&self.config) {
-            let values: Vec<_> = stream.read(&tensor)?.into_iter().map(bf16::from_f32).collect();
-            if !values.iter().all(|value| value.is_finite()) {
-                return Err(Error::Settings(format!("{name} is no longer finite, so nothing was exported; lower lr")));
-            }
-            tensors.push((name, shape, values));
+const WEIGHTS: &str = "model.safetensors";
+
+/// Writes the weights in bf16, and `files` of (name, text) such as the config beside them. A new `folder` appears whole
+/// or not at all, and in an old one each file is replaced whole.
+pub fn export(folder: &Path, weights: &[Named], files: &[(&str, String)]) -> Result<()> {
+    let round = |Named { name, values, .. }: &Named| {
+        let mut rounded = vec![bf16::ZERO; values.len()];
+        rounded.convert_from_f32_slice(values);
+        let is_finite = rounded.iter().all(|value| value.is_finite());
+        let fault = || Error::Settings(format!("{name} is no longer finite, so nothing was exported; lower lr"));
+        is_finite.then_some(rounded).ok_or_else(fault)
+    };
+    let rounded = weights.par_iter().map(round).collect::<Result<Vec<_>>>()?;
+    let partial = folder.with_added_extension("partial");
+    let write = || -> std::io::Result<()> {
+        let _ = fs::remove_dir_all(&partial);
+        fs::create_dir_all(&partial)?;
+        let views = weights.iter().zip(&rounded).map(|(named, values)| View::of(&named.name, &named.shape, values));
+        write_tensors(&partial.join(WEIGHTS), views.collect())?;
+        files.iter().try_for_each(|(name, text)| fs::write(partial.join(name), text))?;
+        let names = || [WEIGHTS].into_iter().chain(files.iter().map(|(name, _)| *name));
+        names().try_for_each(|name| File::open(partial.join(name))?.sync_all())?;
+        if !folder.exists() {
+            return fs::rename(&partial, folder);
         }
-        let partial = folder.with_extension("partial");
-        let write = || -> Result<(), Box<dyn std::error::Error>> {
-            let (config, weights) = (partial.join("config.json"), partial.join("model.safetensors"));
-            let mut views = Vec::new();
-            for (name, shape, values) in &tensors {
-                views.push((name, TensorView::new(Dtype::BF16, shape.clone(), bytemuck::cast_slice(values))?));
-            }
-            fs::create_dir_all(&partial)?;
-            fs::write(&config, format!("{:#}\n", self.config.to_json(target)))?;
-            safetensors::serialize_to_file(views, Some([("format".into(), "pt".into())].into()), &weights)?;
-            // The library leaves its file readable by its owner alone, and a server may run as someone else.
-            fs::set_permissions(&weights, fs::metadata(&config)?.permissions())?;
-            [config, weights].iter().try_for_each(|path| File::open(path)?.sync_all())?;
-            Ok(fs::rename(&partial, folder)?)
-        };
-        write().map_err(|error| format!("the export could not be written: {error}")).map_err(Error::in_file(folder))
-    }
+        names().try_for_each(|name| fs::rename(partial.join(name), folder.join(name)))
+    };
+    let written = write();
+    let _ = fs::remove_dir_all(&partial);
+    written.map_err(|error| format!("the export could not be written: {error}")).map_err(Error::in_file(folder))
 }

@@ -26,7 +26,7 @@ pub fn choose_mask_token(given: Option<u32>, target: &TargetConfig, chat: Option
     let published = match target.family {
         Family::Qwen2 | Family::Qwen3 => Some(151_669),
         Family::Qwen35 => Some(248_070),
-        Family::Llama | Family::Mistral => None,
+        Family::Llama | Family::Mistral | Family::Other => None,
     };
     // With no tokenizer nothing is known of the rows, and the last is as good as any.
     let spare = chat.map_or_else(|| (0..rows).rev().take(64).collect(), |chat| chat.spare_tokens(rows));

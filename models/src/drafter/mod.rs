@@ -8,12 +8,15 @@ mod mask_token;
 mod model;
 mod parameters;
 mod schedule;
+mod snapshot;
 mod trainer;
 
 pub use blocks::{AnchoredRow, Pass, can_anchor, draw_anchors};
 pub use config::{DrafterConfig, LayerType, Overrides, default_gamma};
+pub use export::export;
 pub use mask_token::choose_mask_token;
 pub use model::Drafter;
 pub use parameters::Start;
 pub use schedule::Schedule;
+pub use snapshot::{HostState, Named, Snapshot};
 pub use trainer::{Recipe, StepMetrics, Trainer};

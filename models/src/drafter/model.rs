@@ -69,7 +69,7 @@ impl Drafter {
         let rounded = (stream.dtype() == Dtype::Bf16 && precision == Precision::Native)
             .then(|| stream.alloc(1, master.cols(), Dtype::Bf16))
             .transpose()?;
-        rounded.iter().try_for_each(|out| stream.run(Convert { x: &master, out }))?;
+
         let mut fp8 = Vec::new();
         let weights = Tensors::over(config, rounded.as_ref().unwrap_or(&master), &master).map_matrices(|weight| {
             if precision == Precision::Native {
@@ -81,7 +81,13 @@ impl Drafter {
         })?;
         let angles = Angles::new(&config.rope, config.shape.head_dim, stream)?;
         let drafter = Self { config: config.clone(), master, rounded, weights, fp8, embedding, head, angles };
-        drafter.refresh(stream).map(|()| drafter)
+        drafter.round(stream).map(|()| drafter)
+    }
+
+    /// Brings every rounded copy up to date with the master weights.
+    pub(super) fn round(&self, stream: &Stream) -> Result<()> {
+        self.rounded.iter().try_for_each(|out| stream.run(Convert { x: &self.master, out }))?;
+        self.refresh(stream)
     }
 
     /// Brings the FP8 matrices up to date with the master weights.
@@ -100,6 +106,21 @@ impl Drafter {
         })
     }
 
+    /// Adds a pass to the totals, and learns nothing from it.
+    pub(super) fn score(
+        &self,
+        pass: &Pass,
+        features: &Tensor,
+        gamma: f64,
+        totals: &Tensor,
+        stream: &Stream,
+        arena: &Arena,
+    ) -> Result<()> {
+        let frame = self.frame(pass, features, stream, arena)?;
+        let (_, normed, _) = self.forward(pass, &frame)?;
+        self.loss(pass, &normed, gamma, totals, false, &frame)
+    }
+
     /// Adds the gradients of `sum(weight * cross-entropy)` over a pass. The step divides by its own sum of weights.
     pub(super) fn learn(
         &self,
@@ -116,7 +137,7 @@ impl Drafter {
         };
         let frame = self.frame(pass, features, stream, arena)?;
         let (x, normed, saved) = self.forward(pass, &frame)?;
-        arena.scope(|| self.loss(pass, &normed, gamma, sinks.totals, &frame))?;
+        arena.scope(|| self.loss(pass, &normed, gamma, sinks.totals, true, &frame))?;
 
         let (d_last, d_context) = (arena.take(x.rows(), x.cols())?, arena.take(frame.context.rows(), x.cols())?);
         norm(&x, &w.norm, &normed, &d_last, &g.norm)?;
@@ -191,8 +212,16 @@ impl Drafter {
         Ok((x, normed, saved))
     }
 
-    /// Scores the slots a chunk of logits at a time, and replaces `normed` by its gradient.
-    fn loss(&self, pass: &Pass, normed: &Tensor, gamma: f64, totals: &Tensor, frame: &Frame<'_>) -> Result<()> {
+    /// Scores the slots a chunk of logits at a time, and if it `learns` replaces `normed` by its gradient.
+    fn loss(
+        &self,
+        pass: &Pass,
+        normed: &Tensor,
+        gamma: f64,
+        totals: &Tensor,
+        learns: bool,
+        frame: &Frame<'_>,
+    ) -> Result<()> {
         let (Frame { stream, arena, .. }, slots, vocabulary) = (frame, normed.rows(), self.head.outputs());
         let by_slot: Vec<_> = (0..pass.block_size).map(|slot| ((1.0 - slot as f64) / gamma).exp() as f32).collect();
         let weights: Vec<_> = pass.counted.iter().map(|&slot| by_slot[slot as usize % pass.block_size]).collect();
@@ -213,8 +242,10 @@ impl Drafter {
                 weights: &chunk(weights),
                 outcomes: &chunk(outcomes),
             })?;
-            // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
-            Products { stream, arena }.input_gradient(logits, Fp8::E5m2, &self.head, None, x)?;
+            if learns {
+                // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
+                Products { stream, arena }.input_gradient(logits, Fp8::E5m2, &self.head, None, x)?;
+            }
         }
         let (ranks, (rows, tokens)) = (&frame.counted.ranks, pass.data);
         Ok(stream.run(Tally { outcomes, weights, ranks, block_size: pass.block_size, rows, tokens, totals })?)

@@ -23,12 +23,14 @@ pub struct Recipe {
 }
 
 /// What a step measured, over all replicas and before its update.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct StepMetrics {
     /// The weighted mean cross-entropy.
     pub loss: f64,
     /// The share of counted slots that were right.
     pub accuracy: f64,
+    /// The same for each slot from 1.
+    pub slot_accuracy: Vec<f64>,
     /// The mean over blocks of 1 + the run of right slots.
     pub acceptance: f64,
     /// The gradient's norm before clipping. Where it is not finite, the weights were left as they were.
@@ -41,14 +43,14 @@ pub struct StepMetrics {
 
 /// A drafter with its gradients and its optimizer's state.
 pub struct Trainer {
-    drafter: Drafter,
+    pub(super) drafter: Drafter,
     recipe: Recipe,
     /// The totals, then the gradients.
     sums: Tensor,
     gradients: Tensors,
-    moments: [Tensor; 2],
+    pub(super) moments: [Tensor; 2],
     partials: Tensor,
-    updates: u64,
+    pub(super) updates: u64,
     /// Where each layer's gradients start in `sums`.
     layer_starts: Vec<usize>,
     member: Option<Member>,
@@ -133,20 +135,49 @@ impl Trainer {
             member.finish(stream, &self.sums)?;
         }
         self.optimise(lr, stream)?;
+        let (totals, mut metrics) = self.take_totals(stream)?;
+        metrics.grad_norm = SumSquares::root(&stream.read(&self.partials)?) / f64::from(totals.weight);
+        self.updates += u64::from(metrics.grad_norm.is_finite());
+        Ok(metrics)
+    }
+
+    /// How many steps have changed the weights.
+    pub fn updates(&self) -> u64 {
+        self.updates
+    }
+
+    /// Adds a pass of held-out rows to the figures that [`Trainer::scores`] gives.
+    pub fn score(&self, pass: &Pass, features: &Tensor, stream: &Stream, arena: &Arena) -> Result<()> {
+        arena.scope(|| self.drafter.score(pass, features, self.recipe.gamma, &self.totals(), stream, arena))
+    }
+
+    /// The figures of the passes scored, over all replicas. They have no gradient.
+    pub fn scores(&mut self, stream: &Stream) -> Result<StepMetrics> {
+        let totals = self.totals();
+        if let Some(member) = &mut self.member {
+            member.contribute(stream, &totals, 0..totals.cols())?;
+            member.finish(stream, &totals)?;
+        }
+        Ok(self.take_totals(stream)?.1)
+    }
+
+    /// Reads the totals, and clears them.
+    fn take_totals(&self, stream: &Stream) -> Result<(Totals, StepMetrics)> {
         let totals: Totals = bytemuck::cast_slice(&stream.read(&self.totals())?)[0];
-        let grad_norm = SumSquares::root(&stream.read(&self.partials)?) / f64::from(totals.weight);
         self.member.iter().try_for_each(Member::confirm)?;
         stream.run(Fill::constant(&self.totals(), 0.0))?;
-        self.updates += u64::from(grad_norm.is_finite());
         let ratio = |a: f32, b: f32| f64::from(a) / f64::from(b);
-        Ok(StepMetrics {
+        let of_slot = |slot: usize| ratio(totals.correct_by_slot[slot], totals.counted_by_slot[slot]);
+        let metrics = StepMetrics {
             loss: ratio(totals.loss, totals.weight),
             accuracy: ratio(totals.correct, totals.counted),
+            slot_accuracy: (1..self.drafter.config.block_size).map(of_slot).collect(),
             acceptance: 1.0 + ratio(totals.accepted, totals.blocks),
-            grad_norm,
+            grad_norm: f64::NAN,
             rows: totals.rows as u64,
             tokens: totals.tokens as u64,
-        })
+        };
+        Ok((totals, metrics))
     }
 
     fn totals(&self) -> Tensor {

@@ -21,6 +21,8 @@ pub enum Family {
     Qwen3,
     /// `qwen3_5` and `qwen3_5_text`: Qwen3.5 and Qwen3.6.
     Qwen35,
+    /// Any other, which only a plugin can run.
+    Other,
 }
 
 const FAMILIES: [(&str, Family); 6] = [
@@ -31,6 +33,8 @@ const FAMILIES: [(&str, Family); 6] = [
     ("qwen3_5", Family::Qwen35),
     ("qwen3_5_text", Family::Qwen35),
 ];
+
+const BY_PLUGIN: &str = "run it through transformers, as pipelines/transformers-target.yaml does";
 
 /// How a layer mixes its tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -132,6 +136,14 @@ impl TargetConfig {
         })
     }
 
+    /// What a drafter needs to know of a target that a plugin runs, from sizes under the keys of a Llama's config.
+    pub fn from_sizes(sizes: &Value) -> Result<Self, String> {
+        let mut config = sizes.as_object().cloned().ok_or("it must be an object")?;
+        config.insert("model_type".into(), "llama".into());
+        let family = FAMILIES.iter().find(|(name, _)| sizes["model_type"] == *name).map(|(_, family)| *family);
+        Ok(Self { family: family.unwrap_or(Family::Other), ..Self::from_json(&config.into())? })
+    }
+
     /// The taps to use when none are given: up to five, spread from layer 1 to the third last.
     pub fn default_taps(&self) -> Vec<usize> {
         let layers = self.layers.len();
@@ -167,12 +179,15 @@ fn family(top: &Value, config: &Value) -> Result<Family, String> {
         .find_map(|key| config[key].as_u64().filter(|&n| n > 0))
     {
         return Err(format!(
-            "model_type {name:?} is a mixture of {experts} experts, which is not supported; use a dense model"
+            "model_type {name:?} is a mixture of {experts} experts, which is not supported; {BY_PLUGIN}"
         ));
     }
     let known = FAMILIES.iter().find(|(other, _)| *other == name).map(|(_, family)| *family);
     known.ok_or_else(|| {
-        format!("model_type {name:?} is not supported; these are: {}", FAMILIES.map(|(name, _)| name).join(", "))
+        format!(
+            "model_type {name:?} is not supported; these are: {}. Or {BY_PLUGIN}",
+            FAMILIES.map(|(name, _)| name).join(", ")
+        )
     })
 }
 

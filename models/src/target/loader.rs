@@ -2,72 +2,18 @@
 
 use std::cell::Cell;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
 
 use dflash_kernels::ops::{Fill, Fp8, Quantise, Quantised};
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
-use parking_lot::Mutex;
 
-use super::{Family, TargetConfig};
+use super::{Family, TargetModel};
 use crate::matrix::Matrix;
-use crate::{Checkpoint, Error, Precision, Result, Source, seed_for};
+use crate::{Checkpoint, Error, Precision, Result, seed_for};
 
-const EMBEDDING: &str = "embed_tokens.weight";
-const HEAD: &str = "lm_head.weight";
+pub(super) const EMBEDDING: &str = "embed_tokens.weight";
+pub(super) const HEAD: &str = "lm_head.weight";
 /// What stands before `layers.N` in the checkpoints of multimodal, causal and bare models.
 const PREFIXES: [&str; 4] = ["model.language_model.", "language_model.model.", "model.", ""];
-
-/// A target that has not been loaded: its config, and where its weights will come from.
-pub struct TargetModel {
-    /// Its files.
-    pub source: Source,
-    /// Its config.
-    pub config: TargetConfig,
-    /// The seed of random weights, if they stand in for the real ones.
-    random: Option<u64>,
-    checkpoint: Mutex<Option<Arc<Checkpoint>>>,
-    /// The size in bf16 of the layers that are run, which a rehearsal finds and progress is shown against.
-    pub(super) planned_bytes: OnceLock<u64>,
-}
-
-impl TargetModel {
-    /// Reads the config. With a seed in `random`, no other file is needed.
-    pub fn open(source: Source, random: Option<u64>) -> Result<Self> {
-        Ok(Self {
-            config: TargetConfig::load(&source)?,
-            source,
-            random,
-            checkpoint: Mutex::default(),
-            planned_bytes: OnceLock::new(),
-        })
-    }
-
-    /// Whether noise stands in for its weights.
-    pub fn is_random(&self) -> bool {
-        self.random.is_some()
-    }
-
-    fn checkpoint(&self) -> Result<Arc<Checkpoint>> {
-        let mut checkpoint = self.checkpoint.lock();
-        Ok(match &*checkpoint {
-            Some(checkpoint) => checkpoint.clone(),
-            None => checkpoint
-                .insert(Arc::new(Checkpoint::open(&self.source)?.with_scale_block(self.config.scale_block)))
-                .clone(),
-        })
-    }
-
-    /// The embedding, which all nodes on a device share.
-    pub(crate) fn embedding(&self, stream: &Stream) -> Result<Tensor> {
-        Loader::new(self, Precision::Native, stream).embedding()
-    }
-
-    /// The output head, ready for gradients to pass through. It is the embedding where the config ties them.
-    pub(crate) fn head(&self, precision: Precision, stream: &Stream) -> Result<Matrix> {
-        let (name, shape) = (if self.config.tied { EMBEDDING } else { HEAD }, &self.config.shape);
-        Loader::new(self, precision, stream).matrix(&[Part::whole(name, shape.vocabulary)], shape.hidden, true)
-    }
-}
 
 /// Some rows of a stored matrix.
 pub(super) struct Part {
@@ -213,6 +159,9 @@ impl<'a> Loader<'a> {
     }
 
     fn stored_name(&self, checkpoint: &Checkpoint, name: &str) -> Result<String> {
+        if let Some(foreign) = &self.model.foreign {
+            return Ok(if name == HEAD { &foreign.head } else { &foreign.embedding }.clone());
+        }
         if name == HEAD {
             let found = [HEAD, "language_model.lm_head.weight"].into_iter().find(|name| checkpoint.has(name));
             let reason = "the tensor lm_head.weight is missing, and config.json does not set \

@@ -5,6 +5,7 @@ mod config;
 mod delta;
 mod linear;
 mod loader;
+mod model;
 
 use std::collections::HashMap;
 
@@ -15,7 +16,7 @@ use dflash_kernels::ops::{Gather, RmsNorm, Segments, Span, SwiGlu, Visibility};
 use dflash_kernels::{Arena, Stream, Tensor};
 use linear::Linear;
 use loader::Loader;
-pub use loader::TargetModel;
+pub use model::{Foreign, TargetModel};
 
 use crate::matrix::Products;
 use crate::rope::Angles;

@@ -1,142 +1,141 @@
-//! JSON Lines files, indexed once so that rows can be read in any order without holding them in memory.
+//! Data files, indexed once so that rows can be read in any order without holding them in memory.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// The longest row, in bytes.
-const LONGEST_ROW: u64 = 16 << 20;
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-const IN_FOLDERS: [&str; 3] = ["jsonl", "json", "ndjson"];
-const UNSUPPORTED: [&str; 6] = ["parquet", "gz", "zst", "arrow", "csv", "zip"];
+use dflash_models::Progress;
 
-/// Data that cannot be read at all.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum DataError {
-    #[error(
-        "data {0:?} is no file, folder or pattern that matches any JSON Lines file; relative paths start at \
-         the working directory"
-    )]
-    NotFound(String),
-    #[error("cannot read {}: {source}", path.display())]
-    Read { path: PathBuf, source: io::Error },
-    #[error("{} is {what}, and this version reads only JSON Lines; convert it to an object per line", path.display())]
-    Form { path: PathBuf, what: String },
-    #[error("the data has no rows")]
-    Empty,
-}
+use super::records::{LONGEST_ROW, Record, split};
+use super::{DataError, Forms, paths};
+
+/// Progress is reported after this many rows.
+const REPORT_EVERY: usize = 1 << 14;
 
 struct Entry {
     offset: u64,
-    /// Saturates, which is past the limit anyway.
     length: u32,
+    /// 0 outside JSON Lines.
     line: u32,
+    checksum: u32,
+    /// Whether the offset is the spool's, and not the file's.
+    is_spooled: bool,
 }
 
 /// Where a row stands.
-pub(crate) struct Origin<'a> {
-    pub(crate) file: &'a Path,
-    /// From 1 in its file, blank lines not counted.
-    pub(crate) row: u64,
-    pub(crate) line: u32,
+pub struct Origin<'a> {
+    /// Its file.
+    pub file: &'a Path,
+    /// From 1 in that file, blank lines not counted.
+    pub row: u64,
+    line: u32,
 }
 
-pub(crate) struct Files {
+impl std::fmt::Display for Origin<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}, row {}", self.file.display(), self.row)?;
+        if u64::from(self.line) > self.row { write!(f, " (line {})", self.line) } else { Ok(()) }
+    }
+}
+
+/// The rows of some files.
+pub struct Files {
     /// Each with the index of its first row.
     files: Vec<(PathBuf, usize)>,
     entries: Vec<Entry>,
+    /// The rows that cannot be read where they are. The file has no name, so it goes when the process does.
+    spool: Option<BufWriter<File>>,
+    spooled: u64,
 }
 
 impl Files {
-    /// Indexes the files that paths, folders and glob patterns name, in the order given and then by name.
-    pub(crate) fn index(patterns: &[String]) -> Result<Self, DataError> {
-        let mut all = Self { files: Vec::new(), entries: Vec::new() };
-        for pattern in patterns {
-            for path in expand(pattern).ok_or_else(|| DataError::NotFound(pattern.clone()))? {
-                let form = |what: String| DataError::Form { path: path.clone(), what };
-                if let Some(extension) = UNSUPPORTED.iter().find(|extension| has_extension(&path, extension)) {
-                    return Err(form(format!("a .{extension} file")));
-                }
-                all.files.push((path.clone(), all.entries.len()));
-                if !all.scan(&path).map_err(|source| DataError::Read { path: path.clone(), source })? {
-                    return Err(form("a JSON array, or JSON spread over lines".into()));
-                }
+    /// Indexes the files that paths, folders, glob patterns and dataset ids name, in the order given and then by name.
+    pub fn index(names: &[String], forms: &Forms, progress: &Progress) -> Result<Self, DataError> {
+        let mut all = Self { files: Vec::new(), entries: Vec::new(), spool: None, spooled: 0 };
+        for path in names.iter().map(|name| paths::expand(name, progress)).collect::<Result<Vec<_>, _>>()?.concat() {
+            if let Some(extension) = paths::unsupported(&path) {
+                return Err(DataError::Form { path, extension });
             }
+            all.files.push((path.clone(), all.entries.len()));
+            let mut bytes = 0;
+            let mut add = |record: Record<'_>| {
+                bytes += record.text.len() as u64;
+                let reports = (all.entries.len() + 1).is_multiple_of(REPORT_EVERY);
+                if reports && !progress("indexing the data", bytes, 0) {
+                    return Err(io::Error::other("the run is stopping"));
+                }
+                all.add(&record)
+            };
+            let read = split(&path, &|column| forms.reads(column), &mut add);
+            read.map_err(|source| DataError::Read { path, source })?;
         }
+        let flushed = all.spool.iter_mut().try_for_each(Write::flush).map_err(spool_error);
+        flushed.map_err(|source| DataError::Read { path: names.join(", ").into(), source })?;
         if all.entries.is_empty() { Err(DataError::Empty) } else { Ok(all) }
     }
 
-    /// Adds a file's rows. Returns false if it starts like JSON that is not JSON Lines.
-    fn scan(&mut self, path: &Path) -> io::Result<bool> {
-        let (mut reader, mut text) = (BufReader::with_capacity(1 << 20, File::open(path)?), Vec::new());
-        let (mut offset, before) = (0, self.entries.len());
-        for line in 1.. {
-            text.clear();
-            let mut length = reader.by_ref().take(LONGEST_ROW + 1).read_until(b'\n', &mut text)? as u64;
-            if length == 0 {
-                break;
-            }
-            if !text.ends_with(b"\n") {
-                length += reader.skip_until(b'\n')? as u64;
-            }
-            let content = without_mark(&text).trim_ascii();
-            if self.entries.len() == before && (content.starts_with(b"[") || content == b"{") {
-                return Ok(false);
-            }
-            if !content.is_empty() {
-                self.entries.push(Entry { offset, length: length.try_into().unwrap_or(u32::MAX), line });
-            }
-            offset += length;
+    fn add(&mut self, &Record { text, offset, line }: &Record<'_>) -> io::Result<()> {
+        let (length, checksum) = (text.len().min(LONGEST_ROW + 1) as u32, crc32fast::hash(text));
+        let (is_spooled, line) = (offset.is_none(), line.unwrap_or_default());
+        self.entries.push(Entry { offset: offset.unwrap_or(self.spooled), length, line, checksum, is_spooled });
+        if is_spooled && text.len() <= LONGEST_ROW {
+            let spool = match &mut self.spool {
+                Some(spool) => spool,
+                None => {
+                    self.spool.insert(BufWriter::with_capacity(1 << 20, tempfile::tempfile().map_err(spool_error)?))
+                }
+            };
+            spool.write_all(text).map_err(spool_error)?;
+            self.spooled += text.len() as u64;
         }
-        Ok(true)
+        Ok(())
     }
 
-    pub(crate) fn len(&self) -> usize {
+    /// The number of rows.
+    pub fn count(&self) -> usize {
         self.entries.len()
     }
 
-    pub(crate) fn origin(&self, index: usize) -> Origin<'_> {
+    /// What tells these rows from others, wherever their files lie.
+    pub(crate) fn identity(&self) -> String {
+        let mut hash = crc32fast::Hasher::new();
+        self.entries.iter().for_each(|entry| hash.update(&entry.checksum.to_le_bytes()));
+        format!("{} rows with the checksum {:08x}", self.count(), hash.finalize())
+    }
+
+    /// Where the row with this index over all files stands.
+    pub fn origin(&self, index: usize) -> Origin<'_> {
         let (file, first) = &self.files[self.files.partition_point(|(_, first)| *first <= index) - 1];
         Origin { file, row: (index - first + 1) as u64, line: self.entries[index].line }
     }
 
     /// A row's bytes; `None` if it is longer than the limit.
-    pub(crate) fn read(&self, index: usize) -> Result<Option<Vec<u8>>, DataError> {
-        let (Entry { offset, length, .. }, path) = (&self.entries[index], self.origin(index).file);
-        if u64::from(*length) > LONGEST_ROW {
+    pub(super) fn read(&self, index: usize) -> Result<Option<Vec<u8>>, DataError> {
+        let (&Entry { offset, length, checksum, is_spooled, .. }, path) =
+            (&self.entries[index], self.origin(index).file);
+        if length as usize > LONGEST_ROW {
             return Ok(None);
         }
-        let mut text = vec![0; *length as usize];
-        let read = File::open(path)
-            .and_then(|mut file| file.seek(SeekFrom::Start(*offset)).and_then(|_| file.read_exact(&mut text)));
-        read.map_err(|source| DataError::Read { path: path.into(), source })?;
-        Ok(Some(without_mark(&text).trim_ascii().to_vec()))
+        let mut text = vec![0; length as usize];
+        let read = match self.spool.as_ref().filter(|_| is_spooled) {
+            Some(spool) => spool.get_ref().read_exact_at(&mut text, offset),
+            None => File::open(path).and_then(|file| file.read_exact_at(&mut text, offset)),
+        };
+        match read {
+            Ok(()) if crc32fast::hash(&text) == checksum => Ok(Some(text)),
+            Err(source) if source.kind() != io::ErrorKind::UnexpectedEof => {
+                Err(DataError::Read { path: path.into(), source })
+            }
+            _ => Err(DataError::Changed(path.into())),
+        }
     }
 }
 
-/// Files that were joined end to end have the mark on later lines too.
-fn without_mark(line: &[u8]) -> &[u8] {
-    line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line)
-}
-
-fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
-}
-
-fn expand(pattern: &str) -> Option<Vec<PathBuf>> {
-    let path = Path::new(pattern);
-    let mut paths: Vec<PathBuf> = if path.is_dir() {
-        let is_data =
-            |path: &PathBuf| IN_FOLDERS.iter().chain(&UNSUPPORTED).any(|extension| has_extension(path, extension));
-        let visible =
-            path.read_dir().ok()?.flatten().filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-        visible.map(|entry| entry.path()).filter(is_data).collect()
-    } else if path.exists() {
-        vec![path.into()]
-    } else {
-        glob::glob(pattern).ok()?.flatten().collect()
-    };
-    paths.retain(|path| path.is_file());
-    paths.sort();
-    Some(paths).filter(|paths| !paths.is_empty())
+fn spool_error(error: io::Error) -> io::Error {
+    let folder = std::env::temp_dir();
+    io::Error::other(format!(
+        "its rows cannot be unpacked into {} ({error}); set TMPDIR to a disk with room",
+        folder.display()
+    ))
 }

@@ -1,5 +1,7 @@
 //! Which rows each step has, and how a step is cut into micro-batches. Neither depends on devices or timing.
 
+use std::ops::Range;
+
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -18,7 +20,7 @@ pub(crate) fn generator(seed: u64, number: u64, purpose: Purpose) -> ChaCha8Rng 
 
 /// Deals row numbers into steps, epoch after epoch.
 pub(crate) struct Dealer {
-    rows: usize,
+    rows: Range<usize>,
     batch_size: usize,
     /// The seed, if rows are shuffled.
     shuffle: Option<u64>,
@@ -27,12 +29,12 @@ pub(crate) struct Dealer {
 }
 
 impl Dealer {
-    pub(crate) fn new(rows: usize, batch_size: usize, shuffle: Option<u64>) -> Self {
+    pub(crate) fn new(rows: Range<usize>, batch_size: usize, shuffle: Option<u64>) -> Self {
         Self { rows, batch_size, shuffle, current: None }
     }
 
     pub(crate) fn steps_per_epoch(&self) -> u64 {
-        self.rows.div_ceil(self.batch_size) as u64
+        self.rows.len().div_ceil(self.batch_size) as u64
     }
 
     /// The epoch and the rows of the step that follows `done` others. An epoch's last step may be short.
@@ -40,11 +42,11 @@ impl Dealer {
         let (epoch, within) = (done / self.steps_per_epoch(), (done % self.steps_per_epoch()) as usize);
         self.current.take_if(|(current, _)| *current != epoch);
         let (_, order) = self.current.get_or_insert_with(|| {
-            let mut order: Vec<_> = (0..self.rows).collect();
+            let mut order: Vec<_> = self.rows.clone().collect();
             self.shuffle.into_iter().for_each(|seed| order.shuffle(&mut generator(seed, epoch, Purpose::Shuffle)));
             (epoch, order)
         });
-        (epoch, &order[within * self.batch_size..self.rows.min((within + 1) * self.batch_size)])
+        (epoch, &order[within * self.batch_size..self.rows.len().min((within + 1) * self.batch_size)])
     }
 }
 
@@ -75,7 +77,7 @@ mod tests {
 
     #[test]
     fn every_epoch_has_each_row_once_in_its_own_order() {
-        let mut dealer = Dealer::new(10, 4, Some(7));
+        let mut dealer = Dealer::new(0..10, 4, Some(7));
         let steps: Vec<_> = (0..6).map(|done| dealer.deal(done).1.to_vec()).collect();
         assert_eq!(steps.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 2, 4, 4, 2]);
         let (mut first, mut second) = (steps[..3].concat(), steps[3..].concat());
@@ -83,7 +85,7 @@ mod tests {
         first.sort();
         second.sort();
         assert_eq!((first, second), ((0..10).collect(), (0..10).collect()));
-        assert_eq!(Dealer::new(10, 4, Some(7)).deal(4), (1, &steps[4][..]));
+        assert_eq!(Dealer::new(0..10, 4, Some(7)).deal(4), (1, &steps[4][..]));
     }
 
     #[test]

@@ -1,10 +1,10 @@
 //! The `drafter-step` node.
 
+mod exporter;
 mod params;
 mod replica;
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
 
 use dflash_engine::{
     Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Steps, Worker,
@@ -12,8 +12,12 @@ use dflash_engine::{
 
 use dflash_kernels::{Arena, Courier, Device, Group, Member, Ranks, Stream};
 use dflash_models::drafter::{Drafter, DrafterConfig, Recipe, Start, Trainer, choose_mask_token, default_gamma};
+use exporter::Exporter;
 use params::Params;
+use replica::{Keeper, Replica};
+use serde_json::{Value, json};
 
+use crate::card::Card;
 use crate::devices::{self, HELD_PER_REPLICA, Rehearsed};
 use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, need};
 
@@ -21,13 +25,15 @@ use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, need};
 struct Setup {
     config: DrafterConfig,
     recipe: Recipe,
+    card: Card,
     features: FeaturesInfo,
     most_tokens: usize,
     most_blocks: usize,
     steps: u64,
 }
 
-pub(crate) struct DrafterStep {
+/// The `drafter-step` node.
+pub struct DrafterStep {
     params: Params,
     context: Context,
     devices: Vec<Device>,
@@ -83,13 +89,16 @@ impl DrafterStep {
 impl Node for DrafterStep {
     type Params = Params;
 
+    const ADVICE: &'static str =
+        "list more devices for it, set its precision to fp8, or lower the anchors of the pack node";
+
     fn declare() -> Declaration {
         Declaration {
             kind: "drafter-step",
             about: "Trains the drafter, with an update at each mark, and exports it. Replicas are data parallel.",
             inputs: vec![Port::of::<Blocks>("blocks")],
             outputs: vec![],
-            placement: Placement::Replicas,
+            placement: Placement::DataParallel,
         }
     }
 
@@ -98,7 +107,7 @@ impl Node for DrafterStep {
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
-        let devices = devices::open(&context)?;
+        let devices = devices::open_devices(&context)?;
         params.precision = params.precision.on(&devices)?;
         let group = Group::new(&devices, Ranks { rank: context.rank.index, count: context.rank.count })?;
         let to_abort = group.clone();
@@ -121,16 +130,17 @@ impl Node for DrafterStep {
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
         let Some(given) = &self.given else { return Ok(()) };
+        needs.require(need::BASELINE, true)?;
         needs.require(need::TAPS, &given.taps)?;
         needs.require(need::BLOCK_SIZE, given.block_size)
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
         let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?.clone());
-        let (&BlocksInfo { block_size, most_blocks }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
+        let (&BlocksInfo { block_size, most_blocks, anchors }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
         let (target, overrides) = (&features.model.config, self.params.overrides());
         self.given.iter().try_for_each(|given| given.check_fits(target))?;
-        let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id);
+        let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id).or(rows.mask_token);
         let mask_token = choose_mask_token(wanted, target, rows.chat.as_deref())?;
         let config = match &self.given {
             Some(given) => self.warm_config(given)?,
@@ -140,7 +150,12 @@ impl Node for DrafterStep {
         let gamma = *self.params.gamma.get_or_insert(default_gamma(block_size));
         let clip = if self.params.clip > 0.0 { self.params.clip } else { f32::INFINITY };
         let recipe = Recipe { gamma, clip, weight_decay: self.params.weight_decay };
-        self.setup = Some(Setup { config, recipe, features, most_tokens: rows.most_tokens, most_blocks, steps });
+        let run = json!({"taps": config.taps, "anchors": anchors, "batch_size": rows.most_rows, "steps": steps, "seed": self.context.seed});
+        let mut facts =
+            crate::identity(&self.params, &["max_skipped"], [run])?.as_object().cloned().unwrap_or_default();
+        facts.retain(|_, value| !value.is_null());
+        let card = Card::new(&features.model, block_size, facts);
+        self.setup = Some(Setup { config, recipe, card, features, most_tokens: rows.most_tokens, most_blocks, steps });
         Ok(Description::default())
     }
 
@@ -164,6 +179,14 @@ impl Node for DrafterStep {
         Ok(())
     }
 
+    fn identity(&self) -> NodeResult<Value> {
+        let init = match &self.start {
+            Start::From(source) => Some(dflash_models::Checkpoint::open(source)?.checksum(|_| true)?),
+            Start::Random(_) => None,
+        };
+        crate::identity(&self.params, &["max_skipped"], [json!({"init": init}), self.params.precision.identity()])
+    }
+
     fn warm_up(&self, replica: usize) -> NodeResult {
         self.rehearsed[replica].warm_up(&self.context)
     }
@@ -175,17 +198,26 @@ impl Node for DrafterStep {
         courier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
         let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
         stream.synchronize()?;
-        let (reports, last_step) = (replica == 0, Instant::now());
-        Ok(Box::new(replica::Replica {
+        let keeper =
+            (replica == 0 && self.context.rank.index == 0).then(|| device.stream()).transpose()?.map(|stream| {
+                let (folder, config) = (
+                    self.context.output().join(&self.context.name),
+                    setup.config.to_json(&setup.features.model.config),
+                );
+                Keeper {
+                    exporter: Arc::new(Exporter::new(folder, &config, setup.card.clone())),
+                    stream: Arc::new(stream),
+                }
+            });
+        Ok(Box::new(Replica {
             stream,
             node: self,
             setup,
             trainer,
             arena,
             courier,
-            reports,
-            has_learned: false,
-            last_step,
+            keeper,
+            progress: Default::default(),
         }))
     }
 }

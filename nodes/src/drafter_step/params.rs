@@ -8,7 +8,7 @@ use crate::devices::Precision;
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
-pub(crate) struct Params {
+pub struct Params {
     /// The drafter's layers. By default 5.
     #[schemars(range(min = 1, max = 1024))]
     layers: Option<usize>,
@@ -30,6 +30,9 @@ pub(crate) struct Params {
     pub(super) gamma: Option<f64>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products. Master weights are always f32.
     pub(super) precision: Precision,
+    /// A step whose loss or gradient is not finite is skipped. This many in a row stop the run.
+    #[schemars(range(min = 1))]
+    pub(super) max_skipped: u64,
     /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps, block size and mask token apply.
     pub(super) init: Option<String>,
     /// The token in the slots after the anchor. By default one that the target's chats never hold.
@@ -64,6 +67,7 @@ impl Default for Params {
             weight_decay: 0.0,
             gamma: None,
             precision: Precision::Auto,
+            max_skipped: 5,
             init: None,
             mask_token_id: None,
             layer_types: None,

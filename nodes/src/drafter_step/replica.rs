@@ -1,13 +1,40 @@
 //! One running replica of `drafter-step`.
 
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, channel};
 use std::time::Instant;
 
-use dflash_engine::{Event, Mark, MarkKind, NodeResult, Outputs, Work, Worker};
+use dflash_engine::{Event, Mark, MarkKind, NodeResult, Outputs, Resume, Save, Work, Worker};
 use dflash_kernels::{Arena, Courier, Stream};
 use dflash_models::drafter::{StepMetrics, Trainer};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use super::exporter::{Exporter, Standing};
 use super::{DrafterStep, Setup};
 use crate::items::Blocks;
+
+/// What the drafter knows besides its tensors. All replicas have the same, and it travels on every mark.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct History {
+    updates: u64,
+    /// Steps left out because they were not finite.
+    skipped: u64,
+    /// The acceptance of the first step and of the last, on their own rows.
+    trained: Option<(f64, f64)>,
+    /// The held-out acceptance before the first step.
+    initial: Option<f64>,
+    /// The last and the best, each with its step.
+    last: Option<(u64, f64)>,
+    best: Option<(u64, f64)>,
+}
+
+/// What the first replica of the first rank has, since it writes for all.
+pub(super) struct Keeper {
+    pub(super) exporter: Arc<Exporter>,
+    /// For the copies to the host, which run beside the next step.
+    pub(super) stream: Arc<Stream>,
+}
 
 pub(super) struct Replica<'a> {
     pub(super) stream: Stream,
@@ -16,64 +43,201 @@ pub(super) struct Replica<'a> {
     pub(super) trainer: Trainer,
     pub(super) arena: Arena,
     pub(super) courier: Courier,
-    /// All replicas have the same metrics and weights, and one of them writes them.
-    pub(super) reports: bool,
-    pub(super) has_learned: bool,
-    pub(super) last_step: Instant,
+    pub(super) keeper: Option<Keeper>,
+    pub(super) progress: Progress,
+}
+
+/// What changes from step to step.
+#[derive(Default)]
+pub(super) struct Progress {
+    history: History,
+    step: u64,
+    last_step: Option<Instant>,
+    /// The step's line of metrics, until its last mark.
+    line: serde_json::Map<String, Value>,
+    skipped_in_a_row: u64,
+    /// Closes when a checkpoint has read the weights and moments.
+    copying: Option<Receiver<()>>,
+    /// The last step whose checkpoint refreshed the export.
+    exported: Option<u64>,
+}
+
+impl Replica<'_> {
+    fn note(&mut self, figures: Value) {
+        self.progress.line.extend(figures.as_object().cloned().unwrap_or_default());
+    }
+
+    fn update(&mut self, step: u64) -> NodeResult {
+        let (params, progress) = (&self.node.params, &mut self.progress);
+        let lr = params.lr * params.schedule.factor(step, self.setup.steps, params.warmup);
+        if let Some(copying) = progress.copying.take() {
+            let _ = tracing::debug_span!("waiting for the checkpoint's copy").in_scope(|| copying.recv());
+        }
+        let StepMetrics { loss, accuracy, slot_accuracy, acceptance, grad_norm, rows, tokens } =
+            self.trainer.update(lr as f32, &self.stream)?;
+        let seconds = progress.last_step.replace(Instant::now()).map_or(0.0, |last| last.elapsed().as_secs_f64());
+        let history = &mut progress.history;
+        if grad_norm.is_finite() {
+            (history.updates, progress.skipped_in_a_row) = (self.trainer.updates(), 0);
+            history.trained = Some((history.trained.map_or(acceptance, |(first, _)| first), acceptance));
+        } else if rows > 0 {
+            history.skipped += 1;
+            progress.skipped_in_a_row += 1;
+            if self.keeper.is_some() {
+                tracing::warn!(
+                    "{}: step {step} is skipped, since its loss or gradient is not finite",
+                    self.node.context.name
+                );
+            }
+        }
+        let skipped = history.skipped;
+        self.note(json!({
+            "loss": loss, "accuracy": accuracy, "acceptance": acceptance, "lr": lr, "grad_norm": grad_norm,
+            "rows": rows, "tokens": tokens, "tokens_per_s": tokens as f64 / seconds, "seconds": seconds,
+            "skipped": skipped, "slot_accuracy": slot_accuracy,
+        }));
+        Ok(())
+    }
+
+    /// Ends the held-out rows that follow a step, or that come before the first.
+    fn score(&mut self, mark: &Mark) -> NodeResult {
+        let StepMetrics { loss, accuracy, slot_accuracy, acceptance, rows, .. } = self.trainer.scores(&self.stream)?;
+        if rows == 0 || !loss.is_finite() {
+            return Ok(());
+        }
+        let history = &mut self.progress.history;
+        if !mark.ends_step {
+            history.initial = Some(acceptance);
+            self.note(json!({"initial_acceptance": acceptance}));
+            return Ok(());
+        }
+        history.last = Some((mark.step, acceptance));
+        if history.best.is_none_or(|(_, best)| acceptance > best) {
+            history.best = history.last;
+            if let Some(Keeper { exporter, .. }) = &self.keeper {
+                exporter.write(&self.trainer.snapshot().read_weights(&self.stream)?, self.standing(), true)?;
+            }
+        }
+        self.note(json!({
+            "eval_loss": loss, "eval_accuracy": accuracy, "eval_acceptance": acceptance, "eval_slot_accuracy": slot_accuracy,
+        }));
+        Ok(())
+    }
+
+    fn standing(&self) -> Standing {
+        Standing { step: self.progress.step, held_out: self.progress.history.last }
+    }
+
+    /// The copy to the host overlaps the next step, whose update waits for it.
+    fn save(&mut self, save: &Save) -> NodeResult {
+        if self.progress.skipped_in_a_row > 0 {
+            save.decline();
+            return Ok(());
+        }
+        let Some(Keeper { exporter, stream }) = &self.keeper else { return Ok(()) };
+        let (exporter, stream, (copied, copying)) = (exporter.clone(), stream.clone(), channel());
+        let (snapshot, standing, has_learned) = (self.trainer.snapshot(), self.standing(), self.trainer.updates() > 0);
+        (self.progress.copying, self.progress.exported) = (Some(copying), Some(standing.step));
+        save.write(&self.node.context, move |folder| {
+            let state = tracing::debug_span!("copy", to = "the checkpoint").in_scope(|| snapshot.read(&stream))?;
+            drop((copied, snapshot));
+            let weights = state.write(folder)?;
+            if has_learned { exporter.write(&weights, standing, false) } else { Ok(()) }
+        })
+    }
+
+    /// What the run has to say of its acceptance.
+    fn verdict(&self) -> String {
+        let (History { initial, last, best, trained, skipped, .. }, name) =
+            (&self.progress.history, &self.node.context.name);
+        let mut lines = Vec::new();
+        match (initial, last, trained) {
+            (Some(before), Some((_, after)), _) => {
+                lines.push(format!("{name}: held-out acceptance {before:.2} before, {after:.2} after"));
+            }
+            (None, Some((_, after)), _) => lines.push(format!("{name}: held-out acceptance {after:.2}")),
+            (_, None, Some((before, after))) if self.node.given.is_some() => lines.push(format!(
+                "{name}: acceptance {before:.2} before, {after:.2} after, on training rows; set the loader's holdout \
+                 for a fair figure"
+            )),
+            _ => {}
+        }
+        if let Some((step, best)) = best.filter(|best| Some(*best) != *last) {
+            lines.push(format!("{name}/best holds step {step}, whose held-out acceptance was {best:.2}"));
+        }
+        if *skipped > 0 {
+            lines.push(format!("{name}: {skipped} steps were skipped, since their loss or gradient was not finite"));
+        }
+        lines.into_iter().map(|line| line + "\n").collect()
+    }
 }
 
 impl Worker for Replica<'_> {
+    fn resume(&mut self, from: &Resume) -> NodeResult {
+        (self.progress.history, self.progress.step) = (History::deserialize(&from.state)?, from.step);
+        Ok(self.trainer.restore(&from.folder, self.progress.history.updates, &self.stream)?)
+    }
+
     fn start(&mut self) {
-        self.last_step = Instant::now();
+        self.progress.last_step = Some(Instant::now());
     }
 
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
         let mut left: usize = work.items::<Blocks>(0).map(|blocks| blocks.passes.len()).sum();
         for blocks in work.items::<Blocks>(0) {
-            let features = self.courier.deliver(&blocks.features, &self.stream)?;
+            let (features, stream) = (self.courier.deliver(&blocks.features, &self.stream)?, &self.stream);
             for pass in &blocks.passes {
                 left -= 1;
-                self.trainer.accumulate(pass, &features, work.is_last && left == 0, &self.stream, &self.arena)?;
+                match work.kind {
+                    MarkKind::Train => {
+                        self.trainer.accumulate(pass, &features, work.is_last && left == 0, stream, &self.arena)
+                    }
+                    MarkKind::Eval => self.trainer.score(pass, &features, stream, &self.arena),
+                }?;
             }
-            self.stream.pace()?;
+            stream.pace()?;
         }
         Ok(Outputs::default())
     }
 
     fn mark(&mut self, mark: &mut Mark) -> NodeResult {
-        if mark.kind != MarkKind::Train {
-            return Err("this version's drafter-step takes only training steps".into());
+        let (context, step) = (&self.node.context, mark.step);
+        self.progress.step = step;
+        if mark.kind == MarkKind::Train { self.update(step) } else { self.score(mark) }?;
+        if !mark.ends_step {
+            return Ok(());
         }
-        let (params, context, step) = (&self.node.params, &self.node.context, mark.step);
-        let lr = params.lr * params.schedule.factor(step, self.setup.steps, params.warmup);
-        let StepMetrics { loss, accuracy, acceptance, grad_norm, rows, tokens } =
-            self.trainer.update(lr as f32, &self.stream)?;
-        let seconds = std::mem::replace(&mut self.last_step, Instant::now()).elapsed().as_secs_f64();
-        if self.reports {
-            context.record_metrics(&serde_json::json!({
-                "node": context.name, "step": step, "loss": loss, "accuracy": accuracy, "acceptance": acceptance,
-                "lr": lr, "grad_norm": grad_norm, "rows": rows, "tokens": tokens,
-                "tokens_per_s": tokens as f64 / seconds, "seconds": seconds,
-            }))?;
+        let line = std::mem::take(&mut self.progress.line);
+        if self.keeper.is_some() {
+            context.record_metrics(step, &line.into())?;
+            context.note(&format!("{}'s skipped steps", context.name), self.progress.history.skipped.into());
         }
-        if rows > 0 && !(loss + grad_norm).is_finite() {
-            let found = format!("step {step} has the loss {loss} and the gradient norm {grad_norm}");
-            return Err(format!("{found}; lower lr, or check the target's weights").into());
+        let streak = self.progress.skipped_in_a_row;
+        if streak >= self.node.params.max_skipped {
+            return Err(format!(
+                "the loss or the gradient was not finite in {streak} steps in a row, up to step {step}. No checkpoint \
+                 was made of them; lower lr, or check the target's weights"
+            )
+            .into());
         }
-        self.has_learned |= rows > 0;
-        Ok(())
+        mark.state.insert(context.name.clone(), serde_json::to_value(&self.progress.history)?);
+        mark.save.as_deref().map_or(Ok(()), |save| self.save(save))
     }
 
     fn finish(&mut self) -> NodeResult {
-        let (context, target) = (&self.node.context, &self.setup.features.model);
-        if !self.has_learned {
-            return Err("no row reached it, so there is nothing to export".into());
+        match &self.progress.history {
+            History { updates: 0, skipped: 0, .. } => Err("no row reached it, so there is nothing to export")?,
+            History { updates: 0, .. } => Err("no step had a finite loss and gradient; check the target's weights")?,
+            _ => {}
         }
-        if self.reports && context.rank.index == 0 {
-            let folder = context.output().join(&context.name);
-            self.trainer.drafter().export(&folder, &target.config, &self.stream)?;
-            context.notify(Event::Result(&crate::serving::instructions(&folder, target, self.setup.config.block_size)));
+        if self.progress.skipped_in_a_row > 1 {
+            return Err("its last steps were not finite, so its weights are not exported; lower lr".into());
         }
+        let Some(Keeper { exporter, .. }) = &self.keeper else { return Ok(()) };
+        if self.progress.exported != Some(self.progress.step) {
+            exporter.write(&self.trainer.snapshot().read_weights(&self.stream)?, self.standing(), false)?;
+        }
+        self.node.context.notify(Event::Result(&(self.verdict() + &exporter.instructions())));
         Ok(())
     }
 }

@@ -1,47 +1,53 @@
 //! The `loader` node.
 
 mod params;
+mod reader;
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use dflash_engine::{
-    Context, Counts, Declaration, Description, Mark, MarkKind, Needs, Node, NodeResult, Outputs, Placement, Port, Step,
-    Steps, Worker,
-};
-use dflash_models::Error;
-use dflash_models::chat::{Chat, Tokens};
-use dflash_models::drafter::can_anchor;
-use params::{Params, Paths};
+use dflash_engine::{Context, Declaration, Description, Needs, Node, NodeResult, Placement, Port, Steps, Worker};
+use dflash_models::chat::{Chat, ChatOptions, Tokens};
+use params::{Params, Split};
 use rand::RngExt;
-use rayon::prelude::*;
+use serde_json::{Value, json};
 
-use crate::data::files::Files;
-use crate::data::row::parse_row;
-use crate::data::steps::{Dealer, Purpose, balance, generator};
+use crate::data::steps::{Dealer, Purpose, generator};
+use crate::data::{Corpus, Files, Verdict};
 use crate::items::{Row, Rows, RowsInfo, need};
+use crate::{devices, identity};
 
-/// This many rejected rows never stop a run, whatever their share.
-const TOLERATED: u64 = 10;
 /// The length of a synthetic epoch.
 const SYNTHETIC_STEPS: usize = 100;
+/// No more than one row in this many is held out.
+const HELD_OUT_ONE_IN: usize = 5;
+/// Held-out rows are scored this often in a run, unless `eval_every` says otherwise.
+const EVALUATIONS: u64 = 10;
 
 enum Data {
-    Files(Files, Option<Arc<Chat>>),
+    Files(Corpus),
     /// Rows of this length.
     Synthetic(usize),
 }
 
-pub(crate) struct Loader {
+/// The `loader` node.
+pub struct Loader {
     params: Params,
     context: Context,
     data: Data,
-    max_length: usize,
     vocabulary: Option<u32>,
+    /// Whether rows are to be answered, and not learned from.
+    as_prompts: bool,
+    /// Whether held-out rows are scored before the first step too.
+    scores_start: bool,
 }
 
 impl Node for Loader {
     type Params = Params;
+
+    const ADVICE: &'static str = "give the process more cores, put the data on a faster disk, or tokenise it \
+                                  beforehand with `dflash-flow data --json`";
 
     fn declare() -> Declaration {
         Declaration {
@@ -54,52 +60,55 @@ impl Node for Loader {
     }
 
     fn check(params: &Params) -> Vec<(&'static str, String)> {
-        let neither = params.data.is_none() && params.synthetic.is_none();
-        neither
-            .then(|| ("data", "data is missing: give a JSON Lines file, a folder or a glob".into()))
-            .into_iter()
-            .collect()
+        params.faults()
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
         let max_length = *params.max_length.get_or_insert(params.synthetic.unwrap_or(4096));
-        let data = match (params.synthetic, &params.data) {
-            (Some(length), _) => Data::Synthetic(length),
-            (None, data) => {
-                let files = Files::index(match data {
-                    Some(Paths::One(path)) => std::slice::from_ref(path),
-                    Some(Paths::Many(paths)) => paths,
-                    None => &[],
-                })?;
-                let chat = Chat::load(
-                    &crate::devices::source(&params.model, &context)?,
-                    params.chat_template.as_deref().map(Path::new),
-                )?;
-                Data::Files(files, chat.map(Arc::new))
+        let is_to_come = |name: &String| Path::new(name).starts_with(context.output()) && !Path::new(name).exists();
+        let data = match params.synthetic {
+            Some(length) => Data::Synthetic(length.min(max_length)),
+            None if context.is_dry() && params.paths().iter().any(is_to_come) => Data::Synthetic(max_length),
+            None => {
+                let (forms, source) = (params.forms(), devices::source(&params.model, &context)?);
+                let files = Files::index(params.paths(), &forms, &devices::progress(&context))?;
+                let template = params.chat_template.as_ref().map(Into::into);
+                let variables = params.template_options.clone().unwrap_or_default();
+                let chat = Chat::load(&source, &ChatOptions { template, variables, now: Some(context.started()) })?;
+                Data::Files(Corpus { files, forms, chat: chat.map(Arc::new), max_length, vocabulary: None })
             }
         };
-        Ok(Self { params, context, data, max_length, vocabulary: None })
+        Ok(Self { params, context, data, vocabulary: None, as_prompts: false, scores_start: false })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
         self.vocabulary = needs.take(need::VOCABULARY)?;
+        self.as_prompts = needs.take(need::PROMPTS)?.unwrap_or_default();
+        self.scores_start = needs.take(need::BASELINE)?.unwrap_or_default();
+        if let Data::Files(corpus) = &mut self.data {
+            corpus.vocabulary = self.vocabulary;
+        }
         Ok(())
     }
 
     fn describe(&mut self, _: &[Description]) -> NodeResult<Description> {
-        let per_epoch = self.dealer().steps_per_epoch();
-        let Params { model, batch_size, micro_batch_tokens, epochs, steps, .. } = &mut self.params;
-        *epochs = epochs.or(steps.is_none().then_some(6));
-        let steps =
-            Steps(*steps.insert(
-                steps.unwrap_or(u64::MAX).min(epochs.map_or(u64::MAX, |epochs| epochs.saturating_mul(per_epoch))),
-            ));
-        let most_tokens = self.max_length.max(*micro_batch_tokens).min(*batch_size * self.max_length);
-        let chat = if let Data::Files(_, chat) = &self.data { chat.clone() } else { None };
-        Ok(Description::default().with(steps).with(RowsInfo {
+        if self.dealt().is_empty() {
+            return Err(format!("no row is held out, since that takes {HELD_OUT_ONE_IN} rows of data or more").into());
+        }
+        let (per_epoch, scores) = (self.dealer().steps_per_epoch(), !self.scored().is_empty());
+        let Params { model, batch_size, micro_batch_tokens, epochs, steps, eval_every, max_length, .. } =
+            &mut self.params;
+        *epochs = if self.as_prompts { Some(1) } else { epochs.or(steps.is_none().then_some(6)) };
+        let by_epochs = epochs.map_or(u64::MAX, |epochs| epochs.saturating_mul(per_epoch));
+        let steps = *steps.insert(steps.unwrap_or(u64::MAX).min(by_epochs));
+        *eval_every = eval_every.or(scores.then(|| steps.div_ceil(EVALUATIONS)));
+        let max_length = max_length.unwrap_or_default();
+        Ok(Description::default().with(Steps(steps)).with(RowsInfo {
             model: model.clone(),
-            chat,
-            most_tokens,
+            chat: if let Data::Files(corpus) = &self.data { corpus.chat.clone() } else { None },
+            mask_token: None,
+            max_length,
+            most_tokens: max_length.max(*micro_batch_tokens).min(*batch_size * max_length),
             most_rows: *batch_size,
         }))
     }
@@ -108,141 +117,55 @@ impl Node for Loader {
         &self.params
     }
 
+    fn identity(&self) -> NodeResult<Value> {
+        let free =
+            ["model", "data", "chat_template", "epochs", "steps", "micro_batch_tokens", "eval_every", "max_rejected"];
+        let Data::Files(Corpus { files, chat, .. }) = &self.data else { return identity(&self.params, &free, []) };
+        let of_chat = chat.as_ref().map(|chat| chat.identity().clone()).unwrap_or_default();
+        identity(&self.params, &free, [json!({"data": files.identity()}), of_chat])
+    }
+
     fn worker(&self, _: usize) -> NodeResult<Box<dyn Worker + '_>> {
-        Ok(Box::new(Reader {
-            loader: self,
-            dealer: self.dealer(),
-            done: 0,
-            batches: 0,
-            counts: Counts::default(),
-            last_reject: String::new(),
-        }))
+        Ok(Box::new(reader::Reader::new(self)))
     }
 }
 
 impl Loader {
-    fn dealer(&self) -> Dealer {
-        let Params { batch_size, shuffle, .. } = self.params;
-        let rows = if let Data::Files(files, _) = &self.data { files.len() } else { SYNTHETIC_STEPS * batch_size };
-        Dealer::new(rows, batch_size, shuffle.then_some(self.context.seed))
-    }
-
-    /// A row's tokens, or the cause of its rejection.
-    fn tokens(&self, index: usize) -> NodeResult<Result<Tokens, String>> {
-        let mut tokens = match &self.data {
-            Data::Synthetic(length) => {
-                let vocabulary =
-                    self.vocabulary.ok_or("synthetic rows need a target downstream, for its vocabulary")?;
-                let mut random = generator(self.context.seed, index as u64, Purpose::Synthetic);
-                Tokens {
-                    ids: (0..*length).map(|_| random.random_range(0..vocabulary)).collect(),
-                    mask: vec![true; *length],
-                }
-            }
-            Data::Files(files, chat) => match files.read(index)?.map(|text| parse_row(&text, chat.as_deref())) {
-                Some(Ok(tokens)) => tokens,
-                Some(Err(Error::Row(cause))) => return Ok(Err(cause)),
-                Some(Err(error)) => return Err(error.into()),
-                None => return Ok(Err("it is longer than 16 MiB".into())),
-            },
+    /// The rows at the end of the data that are never learned from.
+    fn held_out(&self) -> Range<usize> {
+        let rows = match &self.data {
+            Data::Files(corpus) => corpus.files.count(),
+            Data::Synthetic(_) => SYNTHETIC_STEPS * self.params.batch_size,
         };
-        let was_cut = tokens.ids.len() > self.max_length;
-        tokens.ids.truncate(self.max_length);
-        tokens.mask.truncate(self.max_length);
-        let vocabulary = self.vocabulary.unwrap_or(u32::MAX);
-        Ok(match tokens.ids.iter().find(|&&id| id >= vocabulary) {
-            Some(id) => Err(format!("its token {id} is outside the target's vocabulary of {vocabulary}")),
-            None if can_anchor(&tokens.mask).next().is_some() => Ok(tokens),
-            None if was_cut => Err(format!("its first {} tokens hold no reply; raise max_length", self.max_length)),
-            None => Err("it has no two supervised tokens in a row".into()),
-        })
-    }
-}
-
-struct Reader<'a> {
-    loader: &'a Loader,
-    dealer: Dealer,
-    /// Steps sent.
-    done: u64,
-    /// Micro-batches cut, over all ranks.
-    batches: usize,
-    counts: Counts,
-    last_reject: String,
-}
-
-impl Reader<'_> {
-    fn reject(&mut self, index: usize, cause: &str) -> NodeResult {
-        self.counts.rejected += 1;
-        self.last_reject = cause.into();
-        let Data::Files(files, _) = &self.loader.data else { return Ok(()) };
-        let origin = files.origin(index);
-        let line =
-            if u64::from(origin.line) == origin.row { String::new() } else { format!(" (line {})", origin.line) };
-        self.last_reject = format!("{}, row {}{line}: {cause}", origin.file.display(), origin.row);
-        if self.counts.rejected <= TOLERATED {
-            tracing::warn!("rejected {}", self.last_reject);
-        }
-        self.loader.context.record_rejected(origin.file, origin.row, cause)
+        rows - self.params.holdout.unwrap_or_default().min(rows / HELD_OUT_ONE_IN)..rows
     }
 
-    /// Stops a run whose data is mostly unusable. `all_read` says that no new rows will come.
-    fn judge(&self, all_read: bool) -> NodeResult {
-        let (Counts { rows, rejected, .. }, limit) = (self.counts, self.loader.params.max_rejected);
-        if rejected > TOLERATED && rejected as f64 > limit * (rows + rejected) as f64 {
-            let read = rows + rejected;
-            return Err(format!(
-                "{rejected} of the {read} rows read were rejected, which is over max_rejected ({limit}). \
-                 rejected.jsonl lists them; the last was {}",
-                self.last_reject
-            )
-            .into());
-        }
-        if all_read && rows == 0 {
-            Err(format!("no row is usable; the last was {}", self.last_reject).into())
-        } else {
-            Ok(())
-        }
+    /// The rows that make up the steps.
+    fn dealt(&self) -> Range<usize> {
+        if self.params.split == Some(Split::Holdout) { self.held_out() } else { 0..self.held_out().start }
     }
-}
 
-impl Worker for Reader<'_> {
-    fn next_step(&mut self) -> NodeResult<Option<Step>> {
-        let loader = self.loader;
-        let steps = loader.params.steps.unwrap_or_default();
-        if self.done == steps {
-            return Ok(None);
-        }
-        let (epoch, indices) = self.dealer.deal(self.done);
-        let read: Vec<_> =
-            indices.par_iter().map(|&index| Ok((index, loader.tokens(index)?))).collect::<NodeResult<_>>()?;
-        let mut rows = Vec::new();
-        for (index, tokens) in read {
-            match tokens {
-                Ok(tokens) => {
-                    self.counts.rows += 1;
-                    self.counts.tokens += tokens.ids.len() as u64;
-                    rows.push(Row { epoch, number: index as u64 + 1, tokens });
-                }
-                // Later epochs meet the same rows again.
-                Err(cause) if epoch == 0 => self.reject(index, &cause)?,
-                Err(_) => {}
+    /// The rows that are scored between steps.
+    fn scored(&self) -> Range<usize> {
+        if self.as_prompts || self.params.split == Some(Split::Holdout) { 0..0 } else { self.held_out() }
+    }
+
+    fn dealer(&self) -> Dealer {
+        Dealer::new(self.dealt(), self.params.batch_size, self.params.shuffle.then_some(self.context.seed))
+    }
+
+    fn row(&self, index: usize, epoch: u64) -> Verdict<Row> {
+        let row = |tokens, prompt| Row { epoch, number: index as u64 + 1, tokens, prompt };
+        Ok(match &self.data {
+            Data::Synthetic(length) => {
+                let mut random = generator(self.context.seed, index as u64, Purpose::Synthetic);
+                let ids = (0..*length).map(|_| random.random_range(0..self.vocabulary.unwrap_or(256))).collect();
+                Ok(row(Tokens { ids, mask: vec![!self.as_prompts; *length] }, None))
             }
-        }
-        self.done += 1;
-        self.judge(self.done == steps || self.done == self.dealer.steps_per_epoch())?;
-        // Every rank cuts the whole step alike and keeps its turn of it, so the cut does not depend on the ranks.
-        let (batches, rank) =
-            (balance(rows, |row| row.tokens.ids.len(), loader.params.micro_batch_tokens), loader.context.rank);
-        let turns = self.batches..;
-        self.batches += batches.len();
-        let own = turns.zip(batches).filter(|(turn, _)| turn % rank.count == rank.index);
-        let envelopes = own.map(|(_, rows)| Outputs::of(Rows(rows.into()))).collect();
-        Ok(Some(Step { envelopes, kind: MarkKind::Train, counts: self.counts }))
-    }
-
-    fn mark(&mut self, mark: &mut Mark) -> NodeResult {
-        mark.state
-            .insert(self.loader.context.name.clone(), serde_json::json!({"steps": self.done, "counts": self.counts}));
-        Ok(())
+            Data::Files(corpus) if self.as_prompts => corpus.prompt(index)?.map(|prompt| {
+                row(Tokens { ids: prompt.ids.clone(), mask: vec![false; prompt.ids.len()] }, Some(prompt.into()))
+            }),
+            Data::Files(corpus) => corpus.row(index)?.map(|usable| row(usable.tokens, None)),
+        })
     }
 }

@@ -11,7 +11,7 @@ use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 pub struct Totals {
     /// Weight times loss, over the slots that count.
     pub loss: f32,
-    /// Their weights.
+    /// Their weights. NaN if the loss is not finite, so that the optimizer leaves such a step out.
     pub weight: f32,
     /// How many of them were right.
     pub correct: f32,
@@ -25,6 +25,10 @@ pub struct Totals {
     pub rows: f32,
     /// Their tokens.
     pub tokens: f32,
+    /// By slot, how many counted.
+    pub counted_by_slot: [f32; 32],
+    /// And how many of those were right.
+    pub correct_by_slot: [f32; 32],
 }
 
 impl Totals {
@@ -47,7 +51,7 @@ pub struct Tally<'a> {
     pub weights: &'a Tensor,
     /// For every slot its row in `outcomes`, or [`NO_ROW`].
     pub ranks: &'a Tensor,
-    /// Slots in a block.
+    /// Slots in a block, at most 32.
     pub block_size: usize,
     /// Rows of data in the micro-batch.
     pub rows: usize,
@@ -80,13 +84,22 @@ impl Op for Tally<'_> {
                 rank != NO_ROW && outcomes.row::<f32>(rank as usize)[1] != 0.0
             };
             let starts = (0..ranks.rows()).step_by(block_size);
+            let by_slot = |is: &dyn Fn(&usize) -> bool| {
+                std::array::from_fn(|slot| {
+                    starts.clone().filter(|start| slot < block_size && is(&(start + slot))).count() as f32
+                })
+            };
+            let loss = sum(&|outcome, weight| weight * outcome[0]);
             let sums = Totals {
-                loss: sum(&|outcome, weight| weight * outcome[0]),
-                weight: sum(&|_, weight| weight),
+                loss,
+                weight: if loss.is_finite() { sum(&|_, weight| weight) } else { f32::NAN },
+                counted_by_slot: by_slot(&|slot| ranks.row::<u32>(*slot)[0] != NO_ROW),
+                correct_by_slot: by_slot(&is_right),
                 correct: sum(&|outcome, _| outcome[1]),
                 counted: outcomes.rows() as f32,
                 blocks: starts.len() as f32,
-                accepted: starts.flat_map(|start| (start + 1..start + block_size).take_while(is_right)).count() as f32,
+                accepted: starts.clone().flat_map(|start| (start + 1..start + block_size).take_while(is_right)).count()
+                    as f32,
                 rows: rows as f32,
                 tokens: tokens as f32,
             };

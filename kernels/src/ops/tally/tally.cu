@@ -14,7 +14,17 @@ extern "C" __global__ void tally(Rows<const float> outcomes, i64 counted, Rows<c
             accepted += 1.f;
         }
     }
-    const float sums[8] = {block_sum(loss), block_sum(weight), block_sum(correct), (float)counted,
+    loss = block_sum(loss);
+    const float sums[8] = {loss, block_sum(weight) + 0.f * loss, block_sum(correct), (float)counted,
                            block_sum(accepted), (float)blocks, rows, tokens};
     if (threadIdx.x == 0) EACH(i) totals.first[i] += sums[i];
+    // A warp for each slot.
+    const int slot = threadIdx.x / 32;
+    float seen = 0.f, right = 0.f;
+    for (i64 block = threadIdx.x % 32; block < blocks && slot < block_size; block += 32) {
+        const u32 rank = *ranks[block * block_size + slot];
+        if (rank < counted) seen += 1.f, right += outcomes[rank][1];
+    }
+    seen = lanes_sum<32>(seen), right = lanes_sum<32>(right);
+    if (threadIdx.x % 32 == 0) totals.first[8 + slot] += seen, totals.first[40 + slot] += right;
 }

@@ -1,0 +1,71 @@
+//! `run`, and the signals that end one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::time::Duration;
+
+use dflash_engine::{Error, Interrupt, Outcome, Pipeline, Rank, RunOptions};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::iterator::Signals;
+
+use crate::Failure;
+use crate::terminal::Terminal;
+use crate::watch::{Watch, conclusion};
+
+/// With nothing to save, a run gets this long to end in good order. A download cannot be cut short.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// After a second signal, only as long as it takes to kill the plugins.
+const HASTE: Duration = Duration::from_millis(100);
+
+/// Makes the first SIGINT or SIGTERM save and stop, and the second exit. Returns where the first one's number is kept.
+fn listen(interrupt: Interrupt, terminal: Terminal) -> std::io::Result<Arc<AtomicI32>> {
+    // A limit on the size of files is then a failed write, like a full disk.
+    signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
+    let (mut signals, first) = (Signals::new([SIGINT, SIGTERM])?, Arc::new(AtomicI32::new(0)));
+    let noted = first.clone();
+    std::thread::spawn(move || {
+        for signal in &mut signals {
+            let wait = if noted.swap(signal, Ordering::SeqCst) != 0 {
+                interrupt.stop_now();
+                HASTE
+            } else if interrupt.save_and_stop() {
+                terminal.note("Saving at the next step; a second signal exits at once.");
+                continue;
+            } else {
+                PATIENCE
+            };
+            std::thread::spawn(move || {
+                std::thread::sleep(wait);
+                signal_hook::low_level::exit(128 + signal);
+            });
+        }
+    });
+    Ok(first)
+}
+
+pub(crate) fn run(pipeline: &Pipeline, fresh: bool, terminal: &Terminal) -> Result<(), Failure> {
+    let (rank, watch, interrupt) = (Rank::from_env()?, Watch::new(terminal, pipeline.outline()), Interrupt::default());
+    let signal = listen(interrupt.clone(), terminal.clone()).map_err(|error| Failure::Other(error.into()))?;
+    // All ranks see the same steps, so one of them speaks.
+    let observer = if rank.index == 0 { watch.observer() } else { RunOptions::default().observer };
+    let outcome = pipeline.run(RunOptions { fresh, rank, observer, interrupt });
+    watch.clear();
+    match outcome {
+        // Without a signal of its own, this rank was stopped by another's.
+        Err(error @ Error::Interrupted { .. }) => {
+            let signal = Some(signal.load(Ordering::SeqCst)).filter(|&signal| signal != 0).unwrap_or(SIGTERM);
+            return Err(Failure::Signal(signal as u8, error));
+        }
+        Err(error) => return Err(error.into()),
+        Ok(_) if rank.index > 0 => {}
+        Ok(Outcome::Finished(summary)) => {
+            terminal.note(&conclusion(&summary));
+            watch.results().iter().for_each(|result| terminal.result(result));
+        }
+        Ok(Outcome::AlreadyFinished) => terminal.result(&format!(
+            "The run in {} has already finished; pass --fresh to run it again.",
+            pipeline.output().display()
+        )),
+    }
+    Ok(())
+}

@@ -1,0 +1,56 @@
+//! The JSON Schema of pipeline files, for editors.
+
+use serde_json::{Value, json};
+
+use super::schema::of;
+use super::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
+use crate::{Kind, Registry};
+
+/// A struct's schema as a file may meet it: no unknown key, but merge keys, and a variable in place of any value.
+fn as_written(mut schema: Value) -> Value {
+    let Some(keywords) = schema.as_object_mut() else { return schema };
+    keywords.retain(|keyword, _| !["$schema", "title"].contains(&keyword.as_str()));
+    for property in schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flat_map(|p| p.values_mut())
+    {
+        let shown =
+            ["description", "default"].map(|key| (key, property.as_object_mut().and_then(|p| p.shift_remove(key))));
+        *property = json!({"anyOf": [with_variables(property.take()), {"type": "null"}]});
+        shown.into_iter().filter_map(|(key, value)| Some((key, value?))).for_each(|(key, value)| property[key] = value);
+    }
+    schema["patternProperties"] = json!({"^<<$": true});
+    schema["additionalProperties"] = false.into();
+    schema
+}
+
+fn with_variables(mut schema: Value) -> Value {
+    if let Some(items) = schema.get_mut("items") {
+        *items = with_variables(items.take());
+    }
+    json!({"anyOf": [schema, {"type": "string", "pattern": "\\$\\{"}]})
+}
+
+impl Registry {
+    /// The schema of a pipeline file that may name these kinds.
+    pub fn schema(&self) -> Value {
+        let name = |kind: &Kind| kind.declaration.kind;
+        let of_kind = |kind: &Kind| {
+            let params = json!({"properties": {"params": as_written(kind.schema.clone())}});
+            json!({"if": {"properties": {"kind": {"const": name(kind)}}, "required": ["kind"]}, "then": params})
+        };
+        let choice = |kind: &Kind| json!({"const": name(kind), "description": kind.declaration.about});
+        let mut node = of::<NodeSpec>();
+        node["properties"]["kind"]["oneOf"] = self.kinds().iter().map(choice).collect();
+        let mut node = as_written(node);
+        node["allOf"] = self.kinds().iter().map(of_kind).collect();
+        let mut file = of::<File>();
+        file["properties"]["nodes"]["additionalProperties"] = node;
+        file["properties"]["nodes"]["propertyNames"] = json!({"pattern": "^[A-Za-z0-9_-]{1,100}$"});
+        file["properties"]["edges"]["items"] = as_written(of::<EdgeSpec>());
+        file["properties"]["checkpoint"]["allOf"] = json!([as_written(of::<Checkpoint>())]);
+        let mut file = as_written(file);
+        file["patternProperties"]["^x-"] = true.into();
+        file["title"] = "A dflash-flow pipeline".into();
+        file["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+        file
+    }
+}

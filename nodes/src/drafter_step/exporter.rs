@@ -1,0 +1,49 @@
+//! Keeps a drafter's export up to date, from whichever thread has its weights.
+
+use std::path::PathBuf;
+
+use dflash_engine::NodeResult;
+use dflash_models::drafter::{Named, export};
+use parking_lot::Mutex;
+
+use crate::card::Card;
+
+/// How far the weights have come.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    pub(super) step: u64,
+    /// The last held-out acceptance, with its step.
+    pub(super) held_out: Option<(u64, f64)>,
+}
+
+pub(super) struct Exporter {
+    folder: PathBuf,
+    config: String,
+    card: Card,
+    /// The step that the export holds, so that a slow checkpoint does not put an older one back.
+    written: Mutex<u64>,
+}
+
+impl Exporter {
+    pub(super) fn new(folder: PathBuf, config: &serde_json::Value, card: Card) -> Self {
+        Self { folder, config: format!("{config:#}\n"), card, written: Mutex::new(0) }
+    }
+
+    /// Refreshes the export, and if these weights are the best so far the one in `best` within it.
+    pub(super) fn write(&self, weights: &[Named], Standing { step, held_out }: Standing, is_best: bool) -> NodeResult {
+        let mut written = self.written.lock();
+        let mut card = self.card.clone();
+        (card.step, card.held_out) = (step, held_out);
+        let mut files = card.files()?;
+        files.push(("config.json", self.config.clone()));
+        if step > *written {
+            export(&self.folder, weights, &files)?;
+            *written = step;
+        }
+        Ok(if is_best { export(&self.folder.join("best"), weights, &files) } else { Ok(()) }?)
+    }
+
+    pub(super) fn instructions(&self) -> String {
+        self.card.instructions(&self.folder)
+    }
+}

@@ -1,0 +1,146 @@
+//! The `feature-write` node.
+
+use std::fs::{self, File};
+use std::path::PathBuf;
+
+use dflash_engine::{
+    Context, Declaration, Description, Event, Mark, MarkKind, NoParams, Node, NodeResult, Outputs, Placement, Port,
+    Resume, Work, Worker,
+};
+use dflash_kernels::Courier;
+use dflash_models::drafter::choose_mask_token;
+use dflash_models::{View, write_tensors};
+
+use serde_json::{Value, json};
+
+use super::{FORMAT, MANIFEST, Manifest, Shard};
+use crate::devices;
+use crate::items::{Features, FeaturesInfo, Row, RowsInfo};
+
+/// The `feature-write` node.
+pub struct FeatureWrite {
+    context: Context,
+    folder: PathBuf,
+    upstream: Description,
+}
+
+impl Node for FeatureWrite {
+    type Params = NoParams;
+
+    const ADVICE: &'static str = "put `output` on a faster disk, or list more CPU devices for it";
+
+    fn declare() -> Declaration {
+        Declaration {
+            kind: "feature-write",
+            about: "Stores each micro-batch with its features as a safetensors shard, in the folder of its name in `output`.",
+            inputs: vec![Port::of::<Features>("features")],
+            outputs: vec![],
+            placement: Placement::Replicas,
+        }
+    }
+
+    fn new(_: NoParams, context: Context) -> NodeResult<Self> {
+        Ok(Self { folder: context.output().join(&context.name), context, upstream: Description::default() })
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        self.upstream = inputs[0].clone();
+        Ok(Description::default())
+    }
+
+    fn params(&self) -> &NoParams {
+        &NoParams {}
+    }
+
+    /// These decide the shards' names, and a resumed run must write over the very shards that it makes again.
+    fn identity(&self) -> NodeResult<Value> {
+        Ok(json!({"ranks": self.context.rank.count, "tokens in a shard": self.upstream.get::<RowsInfo>()?.most_tokens}))
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        let courier = Courier::new(&devices::host(&self.context)?, &self.upstream.get::<FeaturesInfo>()?.devices);
+        fs::create_dir_all(&self.folder).map_err(|error| format!("cannot write {}: {error}", self.folder.display()))?;
+        Ok(Box::new(Writer { node: self, courier, leads: replica == 0, step: 0, part: 0 }))
+    }
+}
+
+struct Writer<'a> {
+    node: &'a FeatureWrite,
+    courier: Courier,
+    leads: bool,
+    step: u64,
+    part: usize,
+}
+
+impl Writer<'_> {
+    fn write(&mut self, Features { rows, values }: &Features, shard: Shard) -> NodeResult {
+        let (tensor, path) = (self.courier.fetch(values)?, self.node.folder.join(shard.name()));
+        let per_row = |of: fn(&Row) -> u32| rows.0.iter().map(of).collect::<Vec<_>>();
+        let (lengths, numbers) = (per_row(|row| row.tokens.ids.len() as u32), per_row(|row| row.number as u32));
+        let epochs = per_row(|row| row.epoch as u32);
+        let ids: Vec<u32> = rows.0.iter().flat_map(|row| row.tokens.ids.iter().copied()).collect();
+        let mask: Vec<u32> = rows.0.iter().flat_map(|row| row.tokens.mask.iter().map(|&is| u32::from(is))).collect();
+        let (by_row, by_token, shape, bytes) =
+            ([lengths.len()], [ids.len()], [ids.len(), tensor.cols()], tensor.to_bytes());
+        let views = vec![
+            View { name: "features", shape: &shape, dtype: tensor.dtype(), bytes: &bytes },
+            View::of("input_ids", &by_token, &ids),
+            View::of("loss_mask", &by_token, &mask),
+            View::of("lengths", &by_row, &lengths),
+            View::of("rows", &by_row, &numbers),
+            View::of("epochs", &by_row, &epochs),
+        ];
+        // Synced, since a checkpoint may count on it.
+        let written = write_tensors(&path, views).and_then(|()| File::open(&path)?.sync_all());
+        Ok(written.map_err(|error| format!("cannot write {}: {error}", path.display()))?)
+    }
+}
+
+impl Worker for Writer<'_> {
+    fn resume(&mut self, from: &Resume) -> NodeResult {
+        self.step = from.step;
+        Ok(())
+    }
+
+    fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
+        let (is_held_out, rank) = (work.kind == MarkKind::Eval, self.node.context.rank.index);
+        let shard = Shard { step: work.step, part: self.part, position: work.position, rank, is_held_out };
+        match work.items::<Features>(0).collect::<Vec<_>>()[..] {
+            [] => {}
+            [features] => self.write(features, shard)?,
+            _ => return Err("an envelope must hold one micro-batch at most".into()),
+        }
+        Ok(Outputs::default())
+    }
+
+    fn mark(&mut self, mark: &mut Mark) -> NodeResult {
+        (self.step, self.part) = (mark.step, if mark.ends_step { 0 } else { self.part + 1 });
+        Ok(())
+    }
+
+    fn conclude(&mut self) -> NodeResult {
+        let FeatureWrite { context, folder, upstream } = self.node;
+        if !self.leads || context.rank.index > 0 {
+            return Ok(());
+        }
+        let (rows, FeaturesInfo { model, taps, most_bytes, .. }) = (upstream.get::<RowsInfo>()?, upstream.get()?);
+        let manifest = Manifest {
+            format: FORMAT,
+            model: model.source.name().into(),
+            identity: model.identity(0)?,
+            random: model.origin().0,
+            foreign: model.origin().1.cloned(),
+            taps: taps.clone(),
+            mask_token: choose_mask_token(rows.mask_token, &model.config, rows.chat.as_deref()).ok(),
+            max_length: rows.max_length,
+            most_tokens: rows.most_tokens,
+            most_rows: rows.most_rows,
+            most_bytes: *most_bytes,
+            steps: self.step,
+            shards: Shard::all_in(folder)?.len(),
+        };
+        crate::write_whole(&folder.join(MANIFEST), |file| Ok(serde_json::to_writer_pretty(file, &manifest)?))?;
+        context.notify(Event::Result(&format!("The features of {} steps are in {}", self.step, folder.display())));
+        Ok(())
+    }
+}
