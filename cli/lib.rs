@@ -3,8 +3,11 @@
 
 mod data;
 mod draw;
+mod eval;
+mod init;
 mod kernel_commands;
 mod kinds;
+mod plan;
 mod report;
 mod run;
 mod terminal;
@@ -13,11 +16,10 @@ mod watch;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{Args, Parser, Subcommand};
 use draw::{Format, Picture};
-use engine::{Event, Outline, Pipeline, Rank, Registry, Summary};
+use engine::{Outline, Pipeline, Rank, Registry, Summary};
 use kernel_commands::KernelCommand;
 use terminal::Terminal;
 use watch::Watch;
@@ -46,6 +48,29 @@ enum Command {
     },
     /// Report every fault in a pipeline file; needs no GPU, weights, data or network
     Validate(PipelineFile),
+    /// Work out a pipeline's memory, its limiting stage and its time; reads configs, not weights
+    Plan {
+        #[command(flatten)]
+        file: PipelineFile,
+        /// Plan for these cards, as in 4xH100, and not for this machine's
+        #[arg(long, value_name = "NxMODEL", value_parser = plan::parse_gpus)]
+        gpus: Option<(usize, kernels::CardModel)>,
+        /// Print a JSON list of the stages
+        #[arg(long)]
+        json: bool,
+    },
+    /// Write DIR/dflash.yaml to suit a model and this machine
+    Init(init::InitCommand),
+    /// Measure a drafter by real speculative decoding
+    Eval(eval::EvalCommand),
+    /// Say whether vLLM, SGLang and z-lab's code would serve a drafter correctly
+    Check {
+        /// The drafter: a folder or a Hugging Face id
+        dir: String,
+        /// Its target, likewise
+        #[arg(long)]
+        model: String,
+    },
     /// Draw a pipeline
     Graph {
         #[command(flatten)]
@@ -154,12 +179,7 @@ fn create_trace(path: PathBuf) -> Result<File, Failure> {
 /// Shows the downloads and the loading that `work` reports.
 fn with_progress<T>(terminal: &Terminal, work: impl FnOnce(&models::Progress) -> T) -> T {
     let watch = Watch::new(terminal, Outline::default());
-    let observer = watch.observer();
-    let progress: models::Progress = Arc::new(move |label, done, total| {
-        observer(Event::Task { label, done, total, bytes: true });
-        true
-    });
-    let result = work(&progress);
+    let result = work(&watch.progress());
     watch.clear();
     result
 }
@@ -169,6 +189,15 @@ fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result
         Command::Run { file, fresh } => return run::run(&file.load(registry)?, fresh, terminal),
         Command::Data(command) => return command.execute(terminal),
         Command::Kernels(command) => return command.execute(registry, terminal),
+        Command::Init(command) => return command.execute(registry, terminal),
+        Command::Eval(command) => return command.execute(terminal),
+        Command::Check { dir, model } => return eval::check(&dir, &model, terminal),
+        Command::Plan { file, gpus, json } => {
+            let stages = plan::stages(&file.load(registry)?, gpus)?;
+            terminal.result(&if json { format!("{:#}", serde_json::json!(stages)) } else { plan::describe(&stages) });
+            let fits = stages.iter().all(plan::Stage::fits);
+            return if fits { Ok(()) } else { Err(Failure::Other("the pipeline does not fit its devices".into())) };
+        }
         Command::Validate(file) => {
             let Outline { nodes, edges } = file.load(registry)?.outline();
             format!("{} is valid: {} nodes, {} edges", file.pipeline.display(), nodes.len(), edges.len())

@@ -75,6 +75,15 @@ impl Watch {
         Arc::new(move |event| watch.show(event))
     }
 
+    /// Shows downloads and loading outside a run.
+    pub(crate) fn progress(self: &Arc<Self>) -> dflash_models::Progress {
+        let watch = self.clone();
+        Arc::new(move |label, done, total| {
+            watch.show(Event::Task { label, done, total, bytes: true });
+            true
+        })
+    }
+
     pub(crate) fn show(&self, event: Event<'_>) {
         if let Event::Started(_) = event {
             self.clear();

@@ -111,9 +111,19 @@ impl Context {
         *self.run.started.lock()
     }
 
-    /// Whether the pipeline is only being planned or tuned, so that earlier stages have made nothing yet.
-    pub fn is_dry(&self) -> bool {
-        self.run.is_dry
+    /// Whether the pipeline is only being planned or tuned, and this is a path that an earlier stage has yet to write.
+    pub fn is_to_come(&self, path: &Path) -> bool {
+        self.run.is_dry && path.starts_with(self.output()) && !path.exists()
+    }
+
+    /// For long work between marks that has nothing to save: an error once the run has failed or is asked to stop.
+    /// Otherwise it counts as [`Context::advance`].
+    pub fn give_up_if_interrupted(&self) -> NodeResult {
+        self.advance();
+        if self.run.control.is_interrupted() {
+            self.run.control.fail(crate::Error::Interrupted { saved: None });
+        }
+        if self.is_stopping() { Err("the run is stopping".into()) } else { Ok(()) }
     }
 
     /// Keeps a small fact about the stage in `summary.json` and in its checkpoints.

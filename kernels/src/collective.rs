@@ -91,7 +91,9 @@ impl Group {
                         .into(),
                 ));
             }
-            nccl::require()?;
+            if !devices[0].is_imagined() {
+                nccl::require()?;
+            }
         }
         Ok(Arc::new(group))
     }

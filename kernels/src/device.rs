@@ -9,9 +9,13 @@ use parking_lot::Mutex;
 
 use crate::cuda::{self, Card};
 use crate::memory::Source;
+use crate::ops::Matmul;
 use crate::store::{Store, free_host_memory};
 use crate::tuner::{Cache, Tuner};
-use crate::{Dtype, Pool, Result, Stream};
+use crate::{CardModel, Dtype, Error, Pool, Rates, Result, Stream};
+
+/// What the driver takes of a card before a program can ask what is free.
+const CONTEXT_MEMORY: u64 = 600 << 20;
 
 /// Names a device. CPU devices with different numbers have their own threads and share their memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -47,6 +51,8 @@ pub struct Options {
     pub portable: bool,
     /// Threads of each CPU device; 0 leaves it to `RAYON_NUM_THREADS` or the number of cores.
     pub threads: usize,
+    /// For planning: so many cards of this model stand in for the machine's own. They can only rehearse.
+    pub imagined: Option<(usize, CardModel)>,
 }
 
 impl Options {
@@ -58,6 +64,7 @@ impl Options {
             cache: cache.or_else(|| Some(dirs::cache_dir()?.join("dflash-flow"))),
             portable: set("DFLASH_FLOW_PORTABLE").is_some_and(|value| value != "0"),
             threads: 0,
+            imagined: None,
         }
     }
 }
@@ -89,6 +96,17 @@ impl Devices {
                 let threads = threads.thread_name(move |i| format!("{id}/{i}")).build()?;
                 (Backend::Cpu(threads), self.host.get_or_init(|| Store::new(free_host_memory())).clone())
             }
+            DeviceId::Cuda(ordinal) if let Some((count, model)) = self.options.imagined => {
+                if ordinal >= count {
+                    return Err(Error::NoDevice {
+                        device: id.to_string(),
+                        reason: format!("the plan is for {count} GPU(s), numbered from 0"),
+                    });
+                }
+                let store = Store::new((model.memory * f64::from(1 << 30)) as u64 - CONTEXT_MEMORY);
+                store.reserve("libraries", cuda::LIBRARY_MEMORY);
+                (Backend::Imagined(model), store)
+            }
             DeviceId::Cuda(ordinal) => {
                 let card = Card::open(ordinal, self.options.portable)?;
                 let store = Store::new(card.free_memory()?);
@@ -99,11 +117,22 @@ impl Devices {
         let (model, software) = match &backend {
             Backend::Cpu(threads) => (format!("CPU, {} threads", threads.current_num_threads()), crate::cpu::name()),
             Backend::Cuda(card) => (card.model(), card.software()),
+            Backend::Imagined(model) => (model.name.into(), String::new()),
         };
         let (tuner, timing) = (self.tuner.clone(), Mutex::new(()));
         let device = Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing }));
         open.insert(id, device.clone());
         Ok(device)
+    }
+
+    /// The device that is meant where none is named: the first GPU, or else the CPU.
+    pub fn auto(&self) -> DeviceId {
+        if self.options.imagined.is_some() { DeviceId::Cuda(0) } else { DeviceId::auto() }
+    }
+
+    /// The devices that have been opened.
+    pub fn opened(&self) -> Vec<Device> {
+        self.open.lock().values().cloned().collect()
     }
 
     /// Refuses a plan that exceeds the free memory of any open device.
@@ -120,6 +149,7 @@ impl Devices {
 pub(crate) enum Backend {
     Cpu(rayon::ThreadPool),
     Cuda(Arc<Card>),
+    Imagined(CardModel),
 }
 
 pub(crate) struct Inner {
@@ -151,7 +181,7 @@ impl Device {
 
     /// Whether it is a GPU.
     pub fn is_gpu(&self) -> bool {
-        self.card().is_some()
+        !matches!(self.0.backend, Backend::Cpu(_))
     }
 
     /// The type of activations and frozen matrices: f32 on a CPU, bf16 on a GPU.
@@ -170,6 +200,11 @@ impl Device {
         Stream::new(self.clone(), Some(purpose.to_owned()))
     }
 
+    /// A rehearsal that stays out of the memory plan, for [`Stream::take_cost`] alone.
+    pub fn costing(&self) -> Result<Stream> {
+        Stream::new(self.clone(), Some(String::new()))
+    }
+
     /// An empty pool of this device's memory.
     pub fn pool(&self) -> Pool {
         Pool::new(self.card().map_or(Source::Host, |card| Source::Card(card.clone())))
@@ -185,6 +220,44 @@ impl Device {
         self.0.store.plan()
     }
 
+    /// The bytes that were free when it was opened.
+    pub fn free(&self) -> u64 {
+        self.0.store.free
+    }
+
+    /// Whether it only stands in for a card, in a plan.
+    pub fn is_imagined(&self) -> bool {
+        matches!(self.0.backend, Backend::Imagined(_))
+    }
+
+    /// Refuses FP8 on a card that does not have it.
+    pub(crate) fn require_fp8(&self) -> Result<()> {
+        match &self.0.backend {
+            Backend::Cuda(card) => card.require_fp8(),
+            Backend::Imagined(CardModel { name, fp8_tflops: None, .. }) => {
+                Err(Error::Unsupported(format!("{name} cards have no fp8; set precision to auto")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// What it keeps up: by its maker's figures for a known card, and otherwise by timing two products on it.
+    pub fn rates(&self) -> Result<Rates> {
+        if let Some(model) = CardModel::named(self.model()).filter(|_| self.is_gpu()) {
+            return Ok(model.rates());
+        }
+        let (stream, size) = (self.stream()?, if self.is_gpu() { 8192 } else { 4096 });
+        let weight = stream.alloc(size, size, self.dtype())?;
+        stream.run(crate::ops::Fill::normal(&weight, 0, 1.0))?;
+        let time = |tokens| -> Result<f64> {
+            let (x, out) = (weight.slice_rows(0..tokens), stream.alloc(tokens, size, self.dtype())?);
+            let once = || stream.run(Matmul::linear(&x, &weight, &out));
+            Ok(once().and_then(|()| stream.time(once))?.as_secs_f64())
+        };
+        let flops = (2 * size / 16 * size * size) as f64 / time(size / 16)?;
+        Ok(Rates { flops: [flops; 2], bytes: weight.bytes() as f64 / time(1)?, launch: 5e-6 })
+    }
+
     /// Whether both devices work in the same memory: two CPU devices, or one card.
     pub fn shares_memory_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.store, &other.0.store)
@@ -192,7 +265,7 @@ impl Device {
 
     pub(crate) fn card(&self) -> Option<&Arc<Card>> {
         match &self.0.backend {
-            Backend::Cpu(_) => None,
+            Backend::Cpu(_) | Backend::Imagined(_) => None,
             Backend::Cuda(card) => Some(card),
         }
     }

@@ -10,7 +10,7 @@ use crate::{Error, Result, Tensor};
 
 pub(crate) struct Store {
     /// Bytes that were free when the device was opened.
-    free: u64,
+    pub(crate) free: u64,
     frozen: Mutex<HashMap<String, Arc<Mutex<Option<Tensor>>>>>,
     planned_frozen: Mutex<HashSet<String>>,
     plan: Mutex<BTreeMap<String, u64>>,
@@ -32,7 +32,7 @@ impl Store {
     }
 
     pub(crate) fn reserve(&self, purpose: &str, bytes: usize) {
-        if bytes > 0 {
+        if bytes > 0 && !purpose.is_empty() {
             *self.plan.lock().entry(purpose.to_owned()).or_default() += bytes as u64;
         }
     }

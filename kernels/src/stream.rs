@@ -10,9 +10,13 @@ use rayon::prelude::*;
 
 use crate::cuda::{Argument, Grid, Module, Queue};
 use crate::device::Backend;
+use crate::forecast::Charge;
 use crate::memory::Block;
-use crate::tuner::Tunable;
-use crate::{Device, Dtype, Error, Result, Tensor};
+use crate::tuner::{Tunable, bucket};
+use crate::{Cost, Device, Dtype, Error, Result, Tensor};
+
+/// One token and a whole block share a tuning, so that checking a guess rounds exactly as plain decoding does.
+const DECODING_BUCKET: usize = 32;
 
 /// A fused operation, written once for each back end. Its fields are its arguments.
 pub trait Op {
@@ -34,6 +38,7 @@ struct Agenda {
     modules: HashSet<Module>,
     keys: HashSet<(&'static str, String)>,
     tunings: Vec<Tuning>,
+    cost: Cost,
 }
 
 /// Makes tuned kernels take one candidate, so that each can be checked.
@@ -51,13 +56,24 @@ pub struct Stream {
     pub(crate) forced: Mutex<Option<Forced>>,
     /// Set during a tuning, whose memory is freed in stream order, since a plain free waits for the whole card.
     pub(crate) scratch: AtomicBool,
+    is_decoding: AtomicBool,
 }
 
 impl Stream {
     pub(crate) fn new(device: Device, rehearsal: Option<String>) -> Result<Self> {
+        if device.is_imagined() && rehearsal.is_none() {
+            return Err(Error::Unsupported(format!("{} is only being planned for", device.id())));
+        }
         let queue = device.card().filter(|_| rehearsal.is_none()).map(Queue::new).transpose()?;
         let rehearsal = rehearsal.map(|purpose| (purpose, Mutex::default()));
-        Ok(Self { device, queue, rehearsal, forced: Mutex::default(), scratch: AtomicBool::new(false) })
+        Ok(Self {
+            device,
+            queue,
+            rehearsal,
+            forced: Mutex::default(),
+            scratch: AtomicBool::new(false),
+            is_decoding: AtomicBool::new(false),
+        })
     }
 
     /// The device that the work runs on.
@@ -125,7 +141,9 @@ impl Stream {
         match &self.device.0.backend {
             _ if self.is_rehearsal() => {}
             Backend::Cpu(threads) => threads.install(work),
-            Backend::Cuda(_) => return Err(Error::Unsupported("a CPU kernel cannot run on a GPU's stream".into())),
+            Backend::Cuda(_) | Backend::Imagined(_) => {
+                return Err(Error::Unsupported("a CPU kernel cannot run on a GPU's stream".into()));
+            }
         }
         Ok(())
     }
@@ -142,7 +160,15 @@ impl Stream {
         args: &[&dyn Argument],
     ) -> Result<()> {
         if let Some((_, agenda)) = &self.rehearsal {
-            agenda.lock().modules.insert(module.clone());
+            let agenda = &mut *agenda.lock();
+            agenda.modules.insert(module.clone());
+            // A kernel that picks rows from a table moves about as much as its other tensors hold.
+            let mut sizes: Vec<_> = args.iter().filter_map(|arg| arg.tensor()).map(Tensor::bytes).collect();
+            sizes.sort_unstable();
+            let largest = sizes.pop().unwrap_or(0);
+            let bytes = sizes.iter().sum::<usize>()
+                + if ["gather", "scatter"].contains(&function) { sizes.iter().sum() } else { largest };
+            agenda.cost.0.push(Charge { bytes, ..Charge::default() });
             return Ok(());
         }
         let queue = self.gpu()?;
@@ -176,6 +202,36 @@ impl Stream {
             return Ok(candidates.get(forced.index % candidates.len().max(1)).cloned());
         }
         self.device.0.tuner.choose(&kernel, self).map(Some)
+    }
+
+    /// Says that products over very few tokens will be common, so that they get tunings of their own.
+    pub fn expect_decoding(&self) {
+        self.is_decoding.store(true, Ordering::Relaxed);
+    }
+
+    /// The size that stands for the tokens of a product in a key, and the least such size.
+    pub(crate) fn product_bucket(&self, tokens: usize) -> (usize, usize) {
+        let least = if self.is_decoding.load(Ordering::Relaxed) { DECODING_BUCKET } else { bucket(0) };
+        (tokens.next_power_of_two().clamp(least, bucket(tokens)), least)
+    }
+
+    /// Notes in a rehearsal the work of a tuned kernel, which has this `share` of its key's.
+    pub(crate) fn charge<T: Tunable>(&self, kernel: &T, share: f64, charge: Charge) {
+        if let Some((_, agenda)) = &self.rehearsal {
+            // Far below a bucket's size, time is not in proportion.
+            let measured = self.device.0.tuner.seconds(kernel, &self.device).map(|seconds| seconds * share.max(0.5));
+            agenda.lock().cost.0.push(Charge { measured, ..charge });
+        }
+    }
+
+    /// The same for a kernel whose time depends on more than its key.
+    pub(crate) fn charge_work(&self, flops: f64) {
+        self.rehearsal.iter().for_each(|(_, agenda)| agenda.lock().cost.0.push(Charge { flops, ..Charge::default() }));
+    }
+
+    /// The kernels that this rehearsal has met since the last call.
+    pub fn take_cost(&self) -> Cost {
+        self.rehearsal.as_ref().map(|(_, agenda)| std::mem::take(&mut agenda.lock().cost)).unwrap_or_default()
     }
 
     /// Loads every module and tunes every kernel that this rehearsal met, reporting (done, total) as it goes.

@@ -81,8 +81,8 @@ impl Tensor {
         Self { block, offset, rows, cols, stride: dtype.stride(cols), dtype }
     }
 
-    /// A shape with no memory, to ask a library what it could do with one.
-    pub(crate) fn phantom(rows: usize, cols: usize, dtype: Dtype) -> Self {
+    /// A shape with no memory, to work out what could be done with one. No operation takes it.
+    pub fn phantom(rows: usize, cols: usize, dtype: Dtype) -> Self {
         Self::over(Block::phantom(dtype.bytes(rows, cols)), 0, rows, cols, dtype)
     }
 

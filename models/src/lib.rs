@@ -4,6 +4,7 @@
 //! yields its memory plan and the kernels to tune, and reads no weights.
 
 pub mod chat;
+pub mod decode;
 pub mod drafter;
 mod error;
 mod hub_data;

@@ -5,7 +5,10 @@ use std::io::Write;
 use std::path::Path;
 
 use dflash_engine::NodeResult;
-use dflash_models::target::{Family, TargetModel};
+use dflash_models::Source;
+use dflash_models::chat::Chat;
+use dflash_models::drafter::{DrafterConfig, Findings, check};
+use dflash_models::target::{Family, TargetConfig, TargetModel};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -21,11 +24,21 @@ pub(crate) struct Card {
     sglang_serves: bool,
     block_size: usize,
     recipe: Map<String, Value>,
+    /// The config that it was trained with.
+    pub(crate) config: Value,
     pub(crate) step: u64,
     /// The last acceptance on held-out rows during training, with its step.
     pub(crate) held_out: Option<(u64, f64)>,
     /// What real decoding gave, as a sentence.
     pub(crate) decoded: Option<String>,
+}
+
+/// Whether the servers would serve this drafter correctly. One trained here is also held against its record.
+pub fn check_export(drafter: &Source, target: &TargetConfig, chat: Option<&Chat>) -> Findings {
+    let card = drafter.json::<Card>(FACTS).ok().flatten();
+    let mut findings = check(drafter, card.as_ref().map(|card| &card.config), target, chat);
+    findings.faults.extend(card.filter(|card| card.is_random).map(|_| "it was trained for random weights".into()));
+    findings
 }
 
 fn absolute(path: &Path) -> String {
@@ -38,14 +51,15 @@ fn verbatim(text: &str) -> String {
 }
 
 impl Card {
-    pub(crate) fn new(target: &TargetModel, block_size: usize, recipe: Map<String, Value>) -> Self {
+    pub(crate) fn new(target: &TargetModel, config: &DrafterConfig, recipe: Map<String, Value>) -> Self {
         let name = target.source.name();
         Self {
             target: if Path::new(name).is_dir() { absolute(name.as_ref()) } else { name.into() },
             is_random: target.is_random(),
             sglang_serves: target.config.family != Family::Qwen2,
-            block_size,
+            block_size: config.block_size,
             recipe,
+            config: config.to_json(&target.config),
             step: 0,
             held_out: None,
             decoded: None,

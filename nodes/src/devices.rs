@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use dflash_engine::{Context, DeviceName, Event, NodeResult, Outlet};
 use dflash_kernels::{Device, DeviceId, Devices, Options, Stream};
+use dflash_models::target::TargetModel;
 use dflash_models::{Progress, Source};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,8 @@ pub const KERNELS: &str = "kernels";
 
 /// The devices, and with them the tuner registry, that all nodes of a stage share.
 pub fn stage_devices(context: &Context) -> Arc<Devices> {
-    context.shared(|| Devices::new(Options::from_env()))
+    let own = || context.shared(|| Devices::new(Options::from_env()));
+    context.find::<crate::forecast::Forecast>().map_or_else(own, |forecast| forecast.devices.clone())
 }
 
 /// The device that a name in a pipeline file means on this machine.
@@ -31,7 +33,8 @@ pub fn device_id(name: DeviceName) -> DeviceId {
 /// A device for each of the node's replicas.
 pub fn open_devices(context: &Context) -> NodeResult<Vec<Device>> {
     let devices = stage_devices(context);
-    Ok(context.devices.iter().map(|&name| devices.open(device_id(name))).collect::<Result<_, _>>()?)
+    let id = |&name| if name == DeviceName::Auto { devices.auto() } else { device_id(name) };
+    Ok(context.devices.iter().map(|name| devices.open(id(name))).collect::<Result<_, _>>()?)
 }
 
 /// The CPU, for features that pass through host memory.
@@ -48,6 +51,27 @@ pub(crate) fn name(id: DeviceId) -> DeviceName {
 
 pub(crate) fn names(devices: &[Device]) -> Vec<DeviceName> {
     devices.iter().map(|device| name(device.id())).collect()
+}
+
+/// Where a target's weights come from.
+#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Weights {
+    #[default]
+    Pretrained,
+    Random,
+}
+
+impl Weights {
+    pub(crate) fn open(self, model: &str, context: &Context) -> NodeResult<Arc<TargetModel>> {
+        Ok(Arc::new(TargetModel::open(source(model, context)?, (self == Self::Random).then_some(context.seed))?))
+    }
+}
+
+/// What tells a target from others, by its first `layers`. Their files are fetched only if the stage fits its devices.
+pub(crate) fn model_identity(model: &TargetModel, layers: usize, context: &Context) -> NodeResult<serde_json::Value> {
+    stage_devices(context).check_fit()?;
+    Ok(model.identity(layers)?)
 }
 
 /// The number type that a node computes in.

@@ -2,26 +2,34 @@
 
 mod card;
 pub mod data;
+mod decoding;
 mod devices;
 mod drafter_step;
+pub mod evaluate;
 mod features;
+pub mod forecast;
 pub mod items;
 mod loader;
 mod pack;
 mod process;
+mod regenerate;
 mod target_forward;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::Path;
 
+pub use card::check_export;
+pub use decoding::sampling;
 pub use devices::{KERNELS, Rehearsed, device_id, open_devices, stage_devices};
 use dflash_engine::{NodeResult, Registry};
 pub use drafter_step::DrafterStep;
+pub use evaluate::Evaluate;
 pub use features::{FeatureRead, FeatureWrite};
 pub use loader::Loader;
 pub use pack::Pack;
 pub use process::Process;
+pub use regenerate::Regenerate;
 use serde_json::Value;
 pub use target_forward::TargetForward;
 
@@ -32,6 +40,8 @@ pub fn registry() -> Registry {
         .with::<TargetForward>()
         .with::<Pack>()
         .with::<DrafterStep>()
+        .with::<Regenerate>()
+        .with::<Evaluate>()
         .with::<FeatureWrite>()
         .with::<FeatureRead>()
         .with::<Process>()

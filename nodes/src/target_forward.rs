@@ -11,16 +11,9 @@ use dflash_models::target::{Target, TargetModel};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::{self, Precision, Rehearsed};
+use crate::devices::{self, Precision, Rehearsed, Weights};
+use crate::forecast::Forecast;
 use crate::items::{Features, FeaturesInfo, Rows, RowsInfo, need};
-
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-enum Weights {
-    #[default]
-    Pretrained,
-    Random,
-}
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 pub struct Params {
@@ -55,6 +48,7 @@ pub struct TargetForward {
     /// Every edge on which its buffers wait.
     outlets: Vec<Outlet>,
     most_tokens: usize,
+    upstream: Description,
     rehearsed: Vec<Rehearsed>,
 }
 
@@ -97,8 +91,7 @@ impl Node for TargetForward {
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
         let devices = devices::open_devices(&context)?;
         params.precision = params.precision.on(&devices)?;
-        let random = (params.weights == Weights::Random).then_some(context.seed);
-        let model = Arc::new(TargetModel::open(devices::source(&params.model, &context)?, random)?);
+        let model = params.weights.open(&params.model, &context)?;
         Ok(Self {
             params,
             outlets: context.outlets.clone(),
@@ -107,6 +100,7 @@ impl Node for TargetForward {
             devices,
             taps: vec![],
             most_tokens: 0,
+            upstream: Description::default(),
             rehearsed: vec![],
         })
     }
@@ -127,7 +121,7 @@ impl Node for TargetForward {
                 self.params.model
             );
         }
-        self.most_tokens = rows.most_tokens;
+        (self.most_tokens, self.upstream) = (rows.most_tokens, inputs[0].clone());
         let most_bytes = self.devices.iter().map(|device| self.most_bytes(device)).max().unwrap_or_default();
         Ok(inputs[0].clone().with(FeaturesInfo {
             model: self.model.clone(),
@@ -147,18 +141,29 @@ impl Node for TargetForward {
 
     fn plan(&mut self) -> NodeResult {
         self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
-            Target::rehearse(&self.model, &self.taps, self.params.precision.of_products(), self.most_tokens, stream)
+            Ok(Target::rehearse(
+                &self.model,
+                &self.taps,
+                self.params.precision.of_products(),
+                self.most_tokens,
+                stream,
+            )?
+            .0)
         })?;
         self.devices
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes(device)));
-        Ok(())
+        Forecast::enter(&self.context, &self.devices, &self.upstream, |typical, rows| {
+            let (stream, tokens) = (self.devices[0].costing()?, rows * typical.mean(|tokens, _| tokens));
+            let (batches, precision) = ((tokens / self.most_tokens as f64).ceil(), self.params.precision.of_products());
+            let (_, cost) =
+                Target::rehearse(&self.model, &self.taps, precision, (tokens / batches).ceil() as usize, &stream)?;
+            Ok((vec![(cost, batches)], Default::default()))
+        })
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
-        // Before any weights are fetched.
-        devices::stage_devices(&self.context).check_fit()?;
-        let model = self.model.identity(self.taps[self.taps.len() - 1] + 1)?;
+        let model = devices::model_identity(&self.model, self.taps[self.taps.len() - 1] + 1, &self.context)?;
         crate::identity(&self.params, &["model", "weights"], [model, self.params.precision.identity()])
     }
 

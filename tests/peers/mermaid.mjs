@@ -13,7 +13,7 @@ for (const file of process.argv.slice(2)) {
   const text = readFileSync(file, "utf8");
   await mermaid.parse(text);
   const drawn = new JSDOM((await mermaid.render("drawn", text)).svg).window.document;
-  const lines = (label) => [...label.childNodes].filter((part) => part.nodeName === "#text").map((part) => part.data);
+  const lines = (label) => [...(label.children.length ? label.children : [label])].map((line) => line.textContent);
   const labels = (selector) => [...drawn.querySelectorAll(selector)].map(lines);
-  console.log(JSON.stringify({ nodes: labels(".node p"), edges: labels("span.edgeLabel p") }));
+  console.log(JSON.stringify({ nodes: labels(".node text"), edges: labels(".edgeLabel text") }));
 }

@@ -53,7 +53,7 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let Some(Training { folder, gamma, most_blocks }) = &request.drafter else { return Ok(results) };
 
     let source = Source::new(folder)?;
-    let config = DrafterConfig::load(&source)?;
+    let config = DrafterConfig::load(&source, Some(&model.config))?;
     let drafter = Drafter::new(&config, &Start::From(source), &model, precision, stream)?;
     let mut trainer = Trainer::new(drafter, Recipe { gamma: *gamma, clip: 1.0, weight_decay: 0.0 }, None, stream)?;
     let rows: Vec<_> = request

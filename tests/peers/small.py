@@ -16,9 +16,9 @@ import references
 ROWS, BATCH, QUESTIONS, TAPS = 600, 4, 24, [1, 14, 27]
 
 
-def train_ours(rows: list[dict[str, Any]], seed: int, work: Path) -> tuple[Path, float]:
+def train_ours(rows: list[dict[str, Any]], seed: int, pipeline: str, work: Path) -> tuple[Path, float]:
     """Returns the export and the tokens per second."""
-    ours.train(work / "run", {"data": ours.write_lines(work / "rows.jsonl", rows), "seed": seed}, "bench-small.yaml")
+    ours.train(work / "run", {"data": ours.write_lines(work / "rows.jsonl", rows), "seed": seed}, pipeline)
     return work / "run" / "drafter", json.loads((work / "run" / "summary.json").read_text())["tokens_per_s"]
 
 
@@ -72,14 +72,16 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
     parser.add_argument("trainer", choices=["dflash-flow", "specforge"])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--regenerate", action="store_true", help="for dflash-flow: train on the target's own answers")
     args = parser.parse_args()
+    pipeline = "bench-small-regenerated.yaml" if args.regenerate else "bench-small.yaml"
     torch.manual_seed(args.seed)
     rows = references.read_lines(args.gsm8k)
     target = references.load_target(references.SMOL)
     tokenizer = transformers.AutoTokenizer.from_pretrained(references.SMOL)
     with tempfile.TemporaryDirectory() as work:
         if args.trainer == "dflash-flow":
-            export, rate = train_ours(rows[:ROWS], args.seed, Path(work))
+            export, rate = train_ours(rows[:ROWS], args.seed, pipeline, Path(work))
         else:
             export, rate = train_specforge(target, tokenizer, rows[:ROWS], Path(work))
         questions = [row["question"] for row in rows[-QUESTIONS:]]

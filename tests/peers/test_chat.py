@@ -20,11 +20,11 @@ GENERATED = {
     "gemma3": ["One.<end_of_turn>", "<b>Two</b>.<end_of_turn>"],
     "gptoss": ["<|channel|>final<|message|>One.<|end|>", "<|channel|>final<|message|><b>Two</b>.<|return|>"],
     "llama3_1": ["One.<|eot_id|>", "<b>Two</b>.<|eot_id|>"],
-        "mistral": [" One.</s>", " <b>Two</b>.</s>"],
+    "mistral": ["One.</s>", "<b>Two</b>.</s>"],
     "mistral_nemo_2407": ["One.</s>", "<b>Two</b>.</s>"],
     "qwen3": ["One.<|im_end|>", "<think>\n\n</think>\n\n<b>Two</b>.<|im_end|>"],
     "qwen3_5_nothink": ["One.<|im_end|>", "<b>Two</b>.<|im_end|>"],
-        "qwen3_5_think": ["One.<|im_end|>", "\n\n</think>\n\n<b>Two</b>.<|im_end|>"],
+    "qwen3_5_think": ["One.<|im_end|>", "\n\n</think>\n\n<b>Two</b>.<|im_end|>"],
     # The header ends in a line break, which shares its token with the first one generated.
     "qwen3_6": ["One.<|im_end|>", "\n\n</think>\n\n<b>Two</b>.<|im_end|>"],
     "qwen3_instruct_2507": ["One.<|im_end|>", "<b>Two</b>.<|im_end|>"],
@@ -41,7 +41,9 @@ def with_template(name, folder):
     """SmolLM2's tokenizer with another model's template and special tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(references.SMOL)
     if name == "mistral":
-        tokenizer.chat_template = json.loads(ours.data("templates/mistral.tokenizer_config.json").read_text())["chat_template"]
+        tokenizer.chat_template = json.loads(ours.data("templates/mistral.tokenizer_config.json").read_text())[
+            "chat_template"
+        ]
     else:
         tokenizer.chat_template = ours.data(f"templates/{name}.jinja").read_text()
     special = re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>|<\w+_of_turn>|\[/?[A-Z_]+\]", tokenizer.chat_template)

@@ -32,11 +32,21 @@ def from_sharegpt(row):
 @pytest.fixture(scope="module")
 def public(tmp_path_factory):
     """The files of conversations, and the messages and tools of all their rows."""
-    arrays = [ours.data(f"conversations/{name}.json") for name in ["glaive_toolcall_en_demo", "sharegpt_dummy_conversation"]]
+    arrays = [
+        ours.data(f"conversations/{name}.json") for name in ["glaive_toolcall_en_demo", "sharegpt_dummy_conversation"]
+    ]
     pairs = ours.data("conversations/gsm8k_test.jsonl")
-    questions = {row["question_id"]: row for row in references.read_lines(ours.data("conversations/mt_bench_question.jsonl"))}
+    questions = {
+        row["question_id"]: row for row in references.read_lines(ours.data("conversations/mt_bench_question.jsonl"))
+    }
     answered = [
-        chat(zip(["user", "assistant"] * 2, sum(zip(questions[row["question_id"]]["turns"], row["choices"][0]["turns"], strict=True), ()), strict=True))
+        chat(
+            zip(
+                ["user", "assistant"] * 2,
+                sum(zip(questions[row["question_id"]]["turns"], row["choices"][0]["turns"], strict=True), ()),
+                strict=True,
+            )
+        )
         for row in references.read_lines(ours.data("conversations/mt_bench_reference_answers.jsonl"))
     ]
     joined = ours.write_lines(tmp_path_factory.mktemp("data") / "mt.jsonl", [{"messages": one} for one in answered])
@@ -51,6 +61,10 @@ def test_the_text_is_transformers_own_and_the_mask_is_the_replies(name, public, 
     rows = [row for file in files for row in ours.file_tokens(tmp_path, file)]
     ends = "|".join(re.escape(re.search(r"(<[^<]+)$", text)[1]) for text in GENERATED[name])
     for row, (messages, tools) in zip(rows, chats, strict=True):
+        if name == "deepseekv3":  # It takes arguments only as text.
+            messages = json.loads(json.dumps(messages))
+            for function in (call["function"] for message in messages for call in message.get("tool_calls", [])):
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         try:
             text = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
         except Exception:
@@ -64,7 +78,8 @@ def test_the_text_is_transformers_own_and_the_mask_is_the_replies(name, public, 
         assert len(runs) == len(replies), (runs, text)
         for run, reply in zip(runs, replies, strict=True):
             if "tool_calls" in reply:
-                assert reply["tool_calls"][0]["function"]["name"] in run, (run, text)
+                # SmolLM3's template leaves calls out.
+                assert reply["tool_calls"][0]["function"]["name"] in run or name == "smollm3", (run, text)
                 assert re.search(rf"({ends}|<\|call\|>|<\|eom_id\|>)$", run), run
                 continue
             opening = r"(<\|channel\|>final<\|message\|>|(<think>)?\s*</think>\n\n?)?"

@@ -1,5 +1,6 @@
 """Process plugins, well and badly behaved, and the example in Rust."""
 
+import itertools
 import json
 import os
 import signal
@@ -103,7 +104,7 @@ def test_features_and_items_of_their_own_cross_between_plugins_unchanged(setting
 
     nodes = {"wrap": node(wrap, "features", "mine"), "unwrap": node(unwrap, "mine", "features")}
     chain = ["loader", "target", "wrap", "unwrap", "pack", "drafter"]
-    edges = [{"from": a, "to": b} for a, b in zip(chain, chain[1:], strict=False)]
+    edges = [{"from": a, "to": b} for a, b in itertools.pairwise(chain)]
     settings |= {"loader.micro_batch_tokens": 64}
     more = [f"--set=nodes.{name}={json.dumps(node)}" for name, node in nodes.items()]
     subprocess.run([*ours.command("train.yaml", tmp_path / "out", settings | {"edges": edges}), *more], check=True)
@@ -191,8 +192,10 @@ def test_the_rust_example_tunes_its_kernel_in_the_shared_registry(settings, tmp_
     assert len((PLUGINS / "rust" / "src" / "main.rs").read_text().splitlines()) < 60
     command = ours.command("plugins/rust/pipeline.yaml", tmp_path / "out", settings | {"loader.batch_size": 10})
     environment = os.environ | {"DFLASH_FLOW_CACHE": str(tmp_path / "cache")}
-    subprocess.run([ours.BUILD / "feature-meter", *command[1:]], check=True, env=environment)
+    subprocess.run([ours.BUILD / "examples" / "feature-meter", *command[1:]], check=True, env=environment)
     expected = float(ours.numbers(settings["model"], [1, 2], tiny.rows(LENGTHS))["features"].abs().max())
     peaks = [line["peak"] for line in ours.metrics(tmp_path / "out") if line["node"] == "meter"]
     assert peaks == pytest.approx([expected] * 6, rel=1e-5)
-    assert "| peak | 512 x 96 |" in subprocess.check_output([ours.BINARY, "kernels", "list"], env=environment, text=True)
+    assert "| peak | 512 x 96 |" in subprocess.check_output(
+        [ours.BINARY, "kernels", "list"], env=environment, text=True
+    )

@@ -77,7 +77,12 @@ def test_the_schema_takes_every_shipped_pipeline_and_finds_mistakes():
     for pipeline in SHIPPED:
         validator.validate(yaml.safe_load(pipeline.read_text()))
     text = (ours.ROOT / "pipelines" / "train.yaml").read_text()
-    for right, wrong in [("lr:", "rate:"), ("layers: 2", "layers: 0"), ("kind: pack", "kind: pak"), ("to: pack", "t: a")]:
+    for right, wrong in [
+        ("lr:", "rate:"),
+        ("layers: 2", "layers: 0"),
+        ("kind: pack", "kind: pak"),
+        ("to: pack", "t: a"),
+    ]:
         assert right in text and not validator.is_valid(yaml.safe_load(text.replace(right, wrong))), wrong
 
 

@@ -46,7 +46,7 @@ impl Control {
         self.stopping.load(Ordering::Acquire)
     }
 
-    pub(super) fn is_interrupted(&self) -> bool {
+    pub(crate) fn is_interrupted(&self) -> bool {
         self.interrupted.load(Ordering::SeqCst)
     }
 

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub(crate) const LIBRARY_MEMORY: usize = 1 << 30;
 
 /// How many cards the driver sees, or why there is no driver to ask.
-pub(crate) fn card_count() -> Result<usize, String> {
+pub fn card_count() -> Result<usize, String> {
     static COUNT: OnceLock<Result<usize, String>> = OnceLock::new();
     let count = || {
         // SAFETY: this only tries to load the driver's library, without which any other call would panic.

@@ -3,14 +3,16 @@
 pub(crate) mod blas;
 mod card;
 mod compile;
+mod graph;
 mod libraries;
 pub(crate) mod nccl;
 mod queue;
 
-pub use card::bus_id;
-pub(crate) use card::{Card, LIBRARY_MEMORY, card_count};
+pub(crate) use card::{Card, LIBRARY_MEMORY};
+pub use card::{bus_id, card_count};
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};
+pub(crate) use graph::Graph;
 pub use queue::{Argument, Grid};
 pub(crate) use queue::{Event, Queue};
 

@@ -140,6 +140,8 @@ struct Held {
 pub(crate) struct Queue {
     stream: Arc<RawStream>,
     held: Mutex<Held>,
+    /// While launches are recorded, the tensors that they are given.
+    noted: Mutex<Option<Vec<Tensor>>>,
     staging: Pool,
     workspace: Arc<Block>,
 }
@@ -151,6 +153,7 @@ impl Queue {
         Ok(Self {
             stream: Arc::new(RawStream { handle, card: card.clone() }),
             held: Mutex::default(),
+            noted: Mutex::default(),
             staging: Pool::new(Source::Pinned(card.clone())),
             workspace: card.alloc(super::blas::WORKSPACE_BYTES)?,
         })
@@ -191,10 +194,17 @@ impl Queue {
         Ok(block)
     }
 
-    /// Refuses a tensor that this card's kernels cannot reach.
+    /// Runs `work`, and returns the tensors that its kernels were given too.
+    pub(crate) fn noting_tensors<T>(&self, work: impl FnOnce() -> T) -> (T, Vec<Tensor>) {
+        *self.noted.lock() = Some(Vec::new());
+        (work(), self.noted.lock().take().unwrap_or_default())
+    }
+
+    /// Admits a kernel's argument, or refuses a tensor that this card's kernels cannot reach.
     pub(super) fn expect_here(&self, tensor: &Tensor) -> Result<()> {
         let here = Place::Card(self.card().ordinal());
         if tensor.place() == here {
+            self.noted.lock().iter_mut().for_each(|noted| noted.push(tensor.clone()));
             return Ok(());
         }
         Err(Error::Shape { name: "a kernel's argument", expected: format!("in {here}"), found: format!("{tensor:?}") })

@@ -3,9 +3,11 @@
 mod adamw;
 mod add;
 mod attention;
+mod cached_attention;
 mod convert;
 mod cross_entropy;
 mod delta_conv;
+mod delta_step;
 mod fill;
 mod gated_delta;
 mod gated_norm;
@@ -14,10 +16,15 @@ mod matmul;
 mod quantise;
 mod rms_norm;
 mod rotary;
+mod runs;
+mod sample;
 mod scaled_matmul;
+mod scatter;
 mod sum_squares;
 mod swiglu;
 mod tally;
+
+pub use runs::{Run, Runs};
 
 use crate::cuda::Grid;
 use crate::harness::Suite;
@@ -39,9 +46,11 @@ operations!(
     adamw,
     add,
     attention,
+    cached_attention,
     convert,
     cross_entropy,
     delta_conv,
+    delta_step,
     fill,
     gated_delta,
     gated_norm,
@@ -50,7 +59,9 @@ operations!(
     quantise,
     rms_norm,
     rotary,
+    sample,
     scaled_matmul,
+    scatter,
     sum_squares,
     swiglu,
     tally,

@@ -176,6 +176,17 @@ impl Tuner {
         needed.iter().filter_map(|candidate| kernel.module(candidate)).collect()
     }
 
+    /// The time of the winner, if the cache has one.
+    pub(crate) fn seconds<T: Tunable>(&self, kernel: &T, device: &Device) -> Option<f64> {
+        let Record { winner, results, .. } = self.record(&identity::<T>(&kernel.key(), device))?;
+        Some(results.into_iter().find(|(name, _)| *name == winner)?.1.ok()? / 1e6)
+    }
+
+    fn record(&self, identity: &[&str]) -> Option<Record> {
+        let known = self.choices.read().get(&digest(identity)).cloned();
+        known.or_else(|| serde_json::from_slice(&self.cache.read(Shelf::Winners, identity)?).ok())
+    }
+
     fn slot(&self, kernel: &'static str) -> Arc<Slot<Outcome>> {
         let known = self.kernels.read().get(kernel).cloned();
         known.unwrap_or_else(|| self.kernels.write().entry(kernel).or_insert_with(|| Arc::new(Slot::new())).clone())
@@ -184,12 +195,9 @@ impl Tuner {
     fn stored<T: Tunable>(&self, kernel: &T, device: &Device, candidates: &[T::Candidate]) -> Option<T::Candidate> {
         let key = kernel.key();
         let identity = identity::<T>(&key, device);
-        let (name, cached) =
-            (digest(&identity), || serde_json::from_slice(&self.cache.read(Shelf::Winners, &identity)?).ok());
-        let adopted = self.choices.read().get(&name).cloned();
-        let record = adopted.or_else(cached)?;
+        let record = self.record(&identity)?;
         let winner = candidates.iter().find(|candidate| candidate.to_string() == record.winner)?;
-        self.choices.write().insert(name, record);
+        self.choices.write().insert(digest(&identity), record);
         Some(winner.clone())
     }
 

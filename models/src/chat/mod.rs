@@ -117,15 +117,13 @@ impl Chat {
         let Some((template, _)) = &self.template else { return Vec::new() };
         let added = self.tokenizer.get_added_tokens_decoder();
         let (user, reply) = (json!({"role": "user", "content": "?"}), json!({"role": "assistant", "content": "PROBE"}));
-        let call = json!({"role": "assistant", "content": "", "tool_calls": [
-            {"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"x": "PROBE"}}}
-        ]});
+
         let render = |chat: &[Value]| template.render(chat, &Value::Null, false).unwrap_or_default();
         let special = |text: &str| -> Vec<u32> {
             let ids = self.split(text).map(|encoding| encoding.get_ids().to_vec()).unwrap_or_default();
             ids.into_iter().filter(|id| added.get(id).is_some_and(|token| token.special)).collect()
         };
-        let (replies, called) = (render(&[user.clone(), reply.clone(), user.clone(), reply]), render(&[user, call]));
+        let (replies, called) = (render(&[user.clone(), reply.clone(), user, reply]), render(&template::calling()));
         let after_replies = replies.split("PROBE").skip(1).filter_map(|rest| special(rest).first().copied());
         after_replies.chain(called.split_once("PROBE").and_then(|(_, rest)| special(rest).pop())).collect()
     }

@@ -89,6 +89,14 @@ impl Formatter for Python {
     }
 }
 
+/// With its usual separators, and text left as it is.
+pub(super) fn dumps(value: &serde_json::Value) -> String {
+    let (mut text, (comma, colon)) = (Vec::new(), (", ".into(), ": ".into()));
+    let python = Python { indent: None, comma, colon, ascii: false, depth: 0, filled: false };
+    value.serialize(&mut Serializer::with_formatter(&mut text, python)).expect("a value can be written to memory");
+    String::from_utf8(text).expect("JSON is UTF-8")
+}
+
 pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let failure = |error: serde_json::Error| Error::new(ErrorKind::InvalidOperation, error.to_string());
     let mut json = serde_json::to_value(value).map_err(failure)?;

@@ -6,7 +6,7 @@
 //! to the last end-of-turn token. Nothing that a user wrote can pose as either.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+
 use std::ops::Range;
 
 use serde_json::Value;
@@ -85,11 +85,21 @@ pub(super) fn find(
         let place =
             |places: &HashMap<_, usize>| before.map_or(Some(0), |i| places.get(&(2 * i + 1)).copied()).ok_or_else(lost);
         // All that the template writes between the message before and a reply. It depends on that message's role.
-        let header: &String = match headers.entry(before.map(|i| (messages[i]["role"].as_str(), &tails[i]))) {
-            Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(entry) => {
+        let kind = before.map(|i| (messages[i]["role"].as_str(), &tails[i]));
+        let header = &match headers.get(&kind) {
+            Some(known) => String::clone(known),
+            None => {
                 let (prompt, places) = strip(&template.render(&flagged[..first], tools, true)?);
-                entry.insert(prompt[place(&places)?..].to_owned())
+                let header = prompt[place(&places)?..].to_owned();
+                // One that quotes the message, as Mistral's quotes a call's id, serves no other.
+                let mut quotable = before
+                    .into_iter()
+                    .flat_map(|i| ["tool_call_id", "name"].map(|key| messages[i][key].as_str()))
+                    .flatten();
+                if !quotable.any(|text| header.contains(text)) {
+                    headers.insert(kind, header.clone());
+                }
+                header
             }
         };
         let from = place(&places)?;

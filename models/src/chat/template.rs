@@ -1,11 +1,12 @@
 //! A chat template, rendered as transformers renders it.
 
+use std::borrow::Cow;
 use std::io;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{Error, Result};
 
@@ -18,6 +19,8 @@ const LONGEST_SOURCE: usize = 1 << 20;
 /// A compiled template with the variables that every rendering gets.
 pub struct Template {
     environment: Environment<'static>,
+    /// Whether it takes a call's arguments only as JSON text, as DeepSeek's does.
+    quotes_arguments: bool,
 }
 
 impl Template {
@@ -44,13 +47,26 @@ impl Template {
         });
         variables.iter().for_each(|(name, value)| environment.add_global(name.clone(), Serde(value)));
         environment.add_template_owned("chat", without_generation_tags(source))?;
-        Ok(Self { environment })
+        let mut template = Self { environment, quotes_arguments: false };
+        let refuses_call = |template: &Self| template.render(&calling(), &Value::Null, false).is_err();
+        template.quotes_arguments = refuses_call(&template);
+        template.quotes_arguments &= !refuses_call(&template);
+        Ok(template)
     }
 
     /// The chat's text, with the header of a further reply if `add_generation_prompt` is set.
     pub fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> Result<String> {
+        let mut messages = Cow::Borrowed(messages);
+        for message in if self.quotes_arguments { &mut messages.to_mut()[..] } else { &mut [] } {
+            let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+            for arguments in
+                calls.filter_map(|call| call.pointer_mut("/function/arguments")).filter(|value| !value.is_string())
+            {
+                *arguments = super::python::dumps(arguments).into();
+            }
+        }
         let variables = minijinja::context! {
-            messages => Serde(messages),
+            messages => Serde(&messages),
             tools => Serde(tools),
             documents => (),
             add_generation_prompt,
@@ -67,6 +83,12 @@ impl Template {
         })?;
         Ok(String::from_utf8(text.0).expect("a template writes whole strings"))
     }
+}
+
+/// A chat that ends in a tool call, whose argument is `PROBE`.
+pub(super) fn calling() -> [Value; 2] {
+    let call = json!({"id": "call00000", "type": "function", "function": {"name": "f", "arguments": {"x": "PROBE"}}});
+    [json!({"role": "user", "content": "?"}), json!({"role": "assistant", "content": "", "tool_calls": [call]})]
 }
 
 struct Bounded(Vec<u8>);

@@ -81,9 +81,10 @@ impl Pass {
 
     /// A pass that takes as much memory as any within these limits.
     pub(super) fn largest(tokens: usize, blocks: usize, block_size: usize) -> Self {
-        let row = AnchoredRow { ids: &[0; 32], mask: &[true; 32], anchors: Vec::new() };
+        let (ids, mask) = (vec![0; tokens + block_size], vec![true; tokens + block_size]);
+        let row = AnchoredRow { ids: &ids, mask: &mask, anchors: Vec::new() };
         let mut pass = Self { positions: vec![0; tokens], ..Self::empty(0..tokens, block_size) };
-        (0..blocks).for_each(|_| pass.push(&row, 0, 0));
+        (0..blocks).for_each(|block| pass.push(&row, 0, block * tokens / blocks));
         pass
     }
 

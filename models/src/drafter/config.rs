@@ -9,7 +9,7 @@ use crate::source::read_json;
 use crate::target::{Family, TargetConfig};
 use crate::{Error, Result, Rope, Shape, Source};
 
-const ARCHITECTURE: &str = "DFlashDraftModel";
+pub(super) const ARCHITECTURE: &str = "DFlashDraftModel";
 
 /// What a layer's slots see of the context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -155,13 +155,21 @@ impl DrafterConfig {
         }
     }
 
-    /// Reads the config of a drafter in z-lab's layout.
-    pub fn load(source: &Source) -> Result<Self> {
+    /// Reads the config of a drafter in z-lab's layout or in speculators'. Without a target to hold it against, it is
+    /// good only for its taps and its block size.
+    pub fn load(source: &Source, target: Option<&TargetConfig>) -> Result<Self> {
         let path = source.require("config.json")?;
-        Self::from_json(&read_json(&path)?).map_err(Error::in_file(path))
+        let (config, layers) = (read_json(&path)?, target.map_or(MOST_LAYERS, |target| target.layers.len()));
+        let translated = super::layouts::from_speculators(&config, layers);
+        let drafter = translated
+            .and_then(|translated| Self::from_json(&translated.unwrap_or(config)))
+            .map_err(Error::in_file(path))?;
+        target
+            .map_or(Ok(()), |target| drafter.check_fits(target).and_then(|()| target.check_taps(&drafter.taps)))
+            .map(|()| drafter)
     }
 
-    /// Like [`DrafterConfig::load`], for a config in memory.
+    /// Reads a config in z-lab's layout.
     pub fn from_json(config: &Value) -> Result<Self, String> {
         let own = &config["dflash_config"];
         if config["architectures"][0] != ARCHITECTURE || !own.is_object() {

@@ -24,12 +24,12 @@ pub struct Drafter {
     pub(super) master: Tensor,
     /// The same in bf16, where the products take that.
     pub(super) rounded: Option<Tensor>,
-    weights: Tensors<Matrix>,
+    pub(super) weights: Tensors<Matrix>,
     /// Each FP8 matrix, with the part of `master` that it is rounded from.
     fp8: Vec<(Matrix, Tensor)>,
-    embedding: Tensor,
-    head: Matrix,
-    angles: Angles,
+    pub(super) embedding: Tensor,
+    pub(super) head: Matrix,
+    pub(super) angles: Angles,
 }
 
 /// What the layers of one pass share.
@@ -63,7 +63,7 @@ impl Drafter {
         precision: Precision,
         stream: &Stream,
     ) -> Result<Self> {
-        let (head, embedding) = (target.head(precision, stream)?, target.embedding(stream)?);
+        let (head, embedding) = (target.head(precision, true, stream)?, target.embedding(stream)?);
         let master = stream.alloc(1, extent(config).0, Dtype::F32)?;
         Tensors::over(config, &master, &master).initialise(config, start, stream)?;
         let rounded = (stream.dtype() == Dtype::Bf16 && precision == Precision::Native)

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use dflash_kernels::ops::Fill;
-use dflash_kernels::{Stream, Tensor};
+use dflash_kernels::{Dtype, Stream, Tensor};
 
 use super::DrafterConfig;
 use crate::{Checkpoint, Result, Source, seed_for};
@@ -16,7 +16,7 @@ const ALIGNMENT: usize = 128;
 pub enum Start {
     /// Seeded noise.
     Random(u64),
-    /// A drafter in z-lab's layout.
+    /// A stored drafter.
     From(Source),
 }
 
@@ -73,6 +73,19 @@ impl<T> Tensors<T, T> {
 pub(super) fn extent(config: &DrafterConfig) -> (usize, Vec<usize>) {
     let (places, length) = Tensors::<usize, usize>::lay_out(config, |elements, _| elements.start);
     (length, places.layers.iter().map(|layer| layer.input_norm).collect())
+}
+
+impl DrafterConfig {
+    /// The names and shapes of its tensors.
+    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
+        let flat = Tensor::phantom(1, extent(self).0, Dtype::F32);
+        Tensors::over(self, &flat, &flat).named(self).into_iter().map(|(name, shape, _)| (name, shape)).collect()
+    }
+
+    /// The number of its weights.
+    pub fn parameters(&self) -> usize {
+        self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
+    }
 }
 
 impl Tensors {
@@ -138,9 +151,8 @@ impl Tensors {
             }
         };
         let checkpoint = Checkpoint::open(source)?;
-        let is_known = |name: &str| {
-            named.iter().any(|(known, ..)| known == name) || ["embed_tokens.weight", "lm_head.weight"].contains(&name)
-        };
+        let is_known =
+            |name: &str| named.iter().any(|(known, ..)| known == name) || super::layouts::BORROWED.contains(&name);
         if let Some(name) = checkpoint.names().filter(|name| !is_known(name)).min() {
             return Err(
                 source.missing(format!("the tensor {name} is no part of the drafter that its config.json describes"))

@@ -78,13 +78,17 @@ impl Trainer {
         })
     }
 
-    /// Goes through a step with the largest pass on a rehearsal stream, and returns the bytes of arena that it takes.
+    /// Goes through the largest pass of these sizes on a rehearsal stream, and returns the bytes of arena that it takes.
     pub fn rehearse(&mut self, tokens: usize, blocks: usize, stream: &Stream) -> Result<usize> {
         let (config, arena) = (&self.drafter.config, Arena::measuring(stream));
         let features = Arena::measuring(stream).take(tokens, config.taps.len() * config.shape.hidden)?;
         self.accumulate(&Pass::largest(tokens, blocks, config.block_size), &features, false, stream, &arena)?;
-        self.optimise(0.0, stream)?;
         Ok(arena.peak())
+    }
+
+    /// Goes through an update on a rehearsal stream.
+    pub fn rehearse_update(&self, stream: &Stream) -> Result<()> {
+        self.optimise(0.0, stream)
     }
 
     /// The drafter as trained so far.

@@ -1,11 +1,11 @@
 //! A target's attention layer.
 
-use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Attention, Rotary};
+use dflash_kernels::ops::{Attention, CachedAttention, Rotary, Scatter};
+use dflash_kernels::{Dtype, Tensor};
 
 use super::linear::Linear;
 use super::loader::{Loader, Part};
-use super::{Batch, Family, TargetConfig};
+use super::{Batch, Family, Kept, Phase, TargetConfig};
 use crate::{Result, Shape};
 
 pub(super) struct AttentionLayer {
@@ -48,15 +48,37 @@ impl AttentionLayer {
     }
 
     /// What goes into the output projection.
-    pub(super) fn mix(&self, normed: &Tensor, batch: &Batch<'_>) -> Result<Tensor> {
+    pub(super) fn mix(&self, layer: usize, normed: &Tensor, batch: &Batch<'_>) -> Result<Tensor> {
         let ((wide, narrow), Shape { head_dim, eps, .. }) = (self.shape.attention_widths(), self.shape);
-        let [q, k, v, gate] =
-            &self.input.project(normed, [wide, narrow, narrow, if self.gated { wide } else { 0 }], batch)?;
+        let [q, both, gate] =
+            &self.input.project(normed, [wide, 2 * narrow, if self.gated { wide } else { 0 }], batch)?;
+        let [k, v] = &both.split([narrow; 2]);
         for (x, weight) in [q, k].into_iter().zip(&self.norms) {
             batch.stream.run(Rotary { x, head_dim, weight: weight.as_ref(), eps, angles: &batch.angles, out: x })?;
         }
-        let (out, visibility) = (batch.arena.take(q.rows(), wide)?, &batch.visibility[&self.window]);
-        let gate = self.gated.then_some(gate);
+        let (out, gate) = (batch.arena.take(q.rows(), wide)?, self.gated.then_some(gate));
+        if let Some((placed, Kept::Keys(table))) = batch.past(layer) {
+            batch.stream.run(Scatter { x: both, indices: &placed.places, table })?;
+            if placed.phase != Phase::Prefill {
+                let ([k, v], runs, window) = (&table.split([narrow; 2]), &placed.runs, self.window);
+                let width = CachedAttention::working_width(runs, self.shape.heads, self.shape.kv_heads, head_dim);
+                let partials = &batch.arena.take_as(q.rows(), width, Dtype::F32)?;
+                batch.stream.run(CachedAttention {
+                    q,
+                    k,
+                    v,
+                    head_dim,
+                    runs,
+                    window,
+                    causal: true,
+                    gate,
+                    partials,
+                    out: &out,
+                })?;
+                return Ok(out);
+            }
+        }
+        let visibility = &batch.visibility[&self.window];
         batch.stream.run(Attention { q, k, v, head_dim, visibility, gate, out: &out, log_sums: None })?;
         Ok(out)
     }

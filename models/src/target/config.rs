@@ -136,9 +136,20 @@ impl TargetConfig {
         })
     }
 
+    /// Like [`TargetConfig::load`], for a target that need not be run: any config with a Llama's keys will do.
+    pub fn load_for_drafter(source: &Source) -> Result<Self> {
+        Self::load(source).or_else(|refusal| {
+            let top: Value = read_json(&source.require("config.json")?)?;
+            Self::from_sizes(if top["text_config"].is_object() { &top["text_config"] } else { &top })
+                .map_err(|_| refusal)
+        })
+    }
+
     /// What a drafter needs to know of a target that a plugin runs, from sizes under the keys of a Llama's config.
     pub fn from_sizes(sizes: &Value) -> Result<Self, String> {
         let mut config = sizes.as_object().cloned().ok_or("it must be an object")?;
+        config
+            .retain(|key, _| !key.contains("expert") && !["quantization_config", "hidden_act"].contains(&key.as_str()));
         config.insert("model_type".into(), "llama".into());
         let family = FAMILIES.iter().find(|(name, _)| sizes["model_type"] == *name).map(|(_, family)| *family);
         Ok(Self { family: family.unwrap_or(Family::Other), ..Self::from_json(&config.into())? })

@@ -1,6 +1,7 @@
-//! The frozen target: its forward pass over packed rows, up to its last tap.
+//! The frozen target: its forward pass over packed rows, for their features or for decoding.
 
 mod attention;
+mod cache;
 mod config;
 mod delta;
 mod linear;
@@ -10,10 +11,11 @@ mod model;
 use std::collections::HashMap;
 
 use attention::AttentionLayer;
+pub(crate) use cache::{Kept, Phase, Placed};
 pub use config::{DeltaShape, Family, Mixer, TargetConfig};
 use delta::DeltaLayer;
-use dflash_kernels::ops::{Gather, RmsNorm, Segments, Span, SwiGlu, Visibility};
-use dflash_kernels::{Arena, Stream, Tensor};
+use dflash_kernels::ops::{Gather, RmsNorm, Runs, Segments, Span, SwiGlu, Visibility};
+use dflash_kernels::{Arena, Cost, Stream, Tensor};
 use linear::Linear;
 use loader::Loader;
 pub use model::{Foreign, TargetModel};
@@ -23,7 +25,7 @@ use crate::rope::Angles;
 use crate::{Precision, Result, Shape, column};
 
 /// What all layers share for one micro-batch.
-struct Batch<'a> {
+pub(crate) struct Batch<'a> {
     stream: &'a Stream,
     arena: &'a Arena,
     positions: Tensor,
@@ -31,10 +33,16 @@ struct Batch<'a> {
     /// By window.
     visibility: HashMap<Option<usize>, Visibility>,
     segments: Option<Segments>,
+    /// In decoding, the pass's tokens and each layer's memory.
+    past: Option<(&'a Placed, &'a [Kept])>,
 }
 
 impl Batch<'_> {
-    fn products(&self) -> Products<'_> {
+    fn past(&self, layer: usize) -> Option<(&Placed, &Kept)> {
+        self.past.map(|(placed, cache)| (placed, &cache[layer]))
+    }
+
+    pub(crate) fn products(&self) -> Products<'_> {
         Products { stream: self.stream, arena: self.arena }
     }
 }
@@ -69,13 +77,13 @@ impl Layer {
     }
 
     /// Takes the residual stream from `x` by way of `between` to `out`. Any of the three may be the same tensor.
-    fn forward(&self, [x, between, out]: [&Tensor; 3], shape: &Shape, batch: &Batch<'_>) -> Result<()> {
+    fn forward(&self, number: usize, [x, between, out]: [&Tensor; 3], shape: &Shape, batch: &Batch<'_>) -> Result<()> {
         let Batch { stream, arena, .. } = *batch;
         let normed = &arena.take(x.rows(), x.cols())?;
         stream.run(RmsNorm { x, weight: &self.input_norm, eps: shape.eps, out: normed })?;
         arena.scope(|| match &self.mixing {
-            Mixing::Attention(layer) => layer.output.add_to(&layer.mix(normed, batch)?, x, between, batch),
-            Mixing::Delta(layer) => layer.output.add_to(&layer.mix(normed, batch)?, x, between, batch),
+            Mixing::Attention(layer) => layer.output.add_to(&layer.mix(number, normed, batch)?, x, between, batch),
+            Mixing::Delta(layer) => layer.output.add_to(&layer.mix(number, normed, batch)?, x, between, batch),
         })?;
         stream.run(RmsNorm { x: between, weight: &self.mlp_norm, eps: shape.eps, out: normed })?;
         let [gate_up] = &self.gate_up.project(normed, [2 * shape.intermediate], batch)?;
@@ -97,30 +105,50 @@ pub struct Target {
 impl Target {
     /// Loads the layers up to the last tap.
     pub fn load(model: &TargetModel, taps: &[usize], precision: Precision, stream: &Stream) -> Result<Self> {
+        model.config.check_taps(taps)?;
+        Self::load_layers(model, taps[taps.len() - 1] + 1, taps, precision, stream)
+    }
+
+    /// Loads every layer, for decoding. There may be no taps.
+    pub(crate) fn load_whole(
+        model: &TargetModel,
+        taps: &[usize],
+        precision: Precision,
+        stream: &Stream,
+    ) -> Result<Self> {
+        Self::load_layers(model, model.config.layers.len(), taps, precision, stream)
+    }
+
+    fn load_layers(
+        model: &TargetModel,
+        count: usize,
+        taps: &[usize],
+        precision: Precision,
+        stream: &Stream,
+    ) -> Result<Self> {
         let config = &model.config;
-        config.check_taps(taps)?;
         let mut loader = Loader::new(model, precision, stream);
         loader.reports = true;
         let embedding = loader.embedding()?;
-        let layers =
-            (0..=taps[taps.len() - 1]).map(|number| Layer::load(&loader, config, number)).collect::<Result<_>>()?;
+        let layers = (0..count).map(|number| Layer::load(&loader, config, number)).collect::<Result<_>>()?;
         model.planned_bytes.get_or_init(|| loader.bytes.get());
         let angles = Angles::new(&config.rope, config.rotary_dims, stream)?;
         Ok(Self { config: config.clone(), taps: taps.into(), embedding, layers, angles })
     }
 
-    /// Goes through a micro-batch of `tokens` on a rehearsal stream, and returns the bytes of arena that it takes.
+    /// Goes through a micro-batch of `tokens` on a rehearsal stream, and returns its bytes of arena and its cost.
     pub fn rehearse(
         model: &TargetModel,
         taps: &[usize],
         precision: Precision,
         tokens: usize,
         stream: &Stream,
-    ) -> Result<usize> {
+    ) -> Result<(usize, Cost)> {
         let (target, arena) = (Self::load(model, taps, precision, stream)?, Arena::measuring(stream));
         let features = Arena::measuring(stream).take(tokens, target.feature_width())?;
+        stream.take_cost();
         target.forward(&[&vec![0; tokens]], &features, stream, &arena)?;
-        Ok(arena.peak())
+        Ok((arena.peak(), stream.take_cost()))
     }
 
     /// The width of a token's features.
@@ -130,36 +158,68 @@ impl Target {
 
     /// Writes the features of rows of token ids, one row after another. No row sees another.
     pub fn forward(&self, rows: &[&[u32]], features: &Tensor, stream: &Stream, arena: &Arena) -> Result<()> {
-        let (ids, hidden) = (rows.concat(), self.config.shape.hidden);
+        let (ids, lengths) = (rows.concat(), rows.iter().map(|row| row.len()).collect::<Vec<_>>());
         features.expect("the features", ids.len(), self.feature_width(), stream.dtype())?;
         arena.scope(|| {
-            let batch = self.lay_out(&rows.iter().map(|row| row.len()).collect::<Vec<_>>(), stream, arena)?;
-            let residual = arena.take(ids.len(), hidden)?;
-            stream.run(Gather { table: &self.embedding, indices: &column(stream, arena, &ids)?, out: &residual })?;
-            let mut x = residual.clone();
-            for (number, layer) in self.layers.iter().enumerate() {
-                // A tapped layer writes straight into its columns of the features, and the next one reads it there.
-                let tap = self.taps.iter().position(|&tap| tap == number);
-                let out = tap.map_or(residual.clone(), |tap| features.slice_cols(tap * hidden..(tap + 1) * hidden));
-                arena.scope(|| layer.forward([&x, &residual, &out], &self.config.shape, &batch))?;
-                x = out;
-            }
-            Ok(())
+            self.run(&column(stream, arena, &ids)?, Some(features), &self.lay_out(&lengths, None, stream, arena)?)
+                .map(drop)
         })
     }
 
-    fn lay_out<'a>(&self, lengths: &[usize], stream: &'a Stream, arena: &'a Arena) -> Result<Batch<'a>> {
-        let positions: Vec<u32> = lengths.iter().flat_map(|&length| 0..length as u32).collect();
-        let positions = column(stream, arena, &positions)?;
+    pub(crate) fn config(&self) -> &TargetConfig {
+        &self.config
+    }
+
+    /// Takes a column of ids through the layers, and returns the residual stream after the last.
+    pub(crate) fn run(&self, ids: &Tensor, features: Option<&Tensor>, batch: &Batch<'_>) -> Result<Tensor> {
+        let (&Batch { stream, arena, .. }, hidden) = (batch, self.config.shape.hidden);
+        let residual = arena.take(ids.rows(), hidden)?;
+        stream.run(Gather { table: &self.embedding, indices: ids, out: &residual })?;
+        let mut x = residual.clone();
+        for (number, layer) in self.layers.iter().enumerate() {
+            // A tapped layer writes straight into its columns of the features, and the next one reads it there.
+            let tap = self.taps.iter().position(|&tap| tap == number).zip(features);
+            let out =
+                tap.map_or(residual.clone(), |(tap, features)| features.slice_cols(tap * hidden..(tap + 1) * hidden));
+            arena.scope(|| layer.forward(number, [&x, &residual, &out], &self.config.shape, batch))?;
+            x = out;
+        }
+        Ok(x)
+    }
+
+    /// Moves the recurrent states over the first tokens of each row's last guesses, which were `guessed` in all.
+    pub(crate) fn commit(&self, kept: &Runs, guessed: usize, cache: &[Kept], stream: &Stream) -> Result<()> {
+        self.layers.iter().zip(cache).try_for_each(|(layer, memory)| match (&layer.mixing, memory) {
+            (Mixing::Delta(layer), Kept::States { states, guesses }) => {
+                layer.step(&guesses.slice_rows(0..guessed), kept, states, true, None, stream)
+            }
+            _ => Ok(()),
+        })
+    }
+
+    /// Uploads what the layers share for rows of these lengths, which in decoding go on from a `past`.
+    pub(crate) fn lay_out<'a>(
+        &self,
+        lengths: &[usize],
+        past: Option<(&'a Placed, &'a [Kept])>,
+        stream: &'a Stream,
+        arena: &'a Arena,
+    ) -> Result<Batch<'a>> {
+        let from_zero =
+            || column(stream, arena, &lengths.iter().flat_map(|&length| 0..length as u32).collect::<Vec<_>>());
+        let positions = past.map_or_else(from_zero, |(placed, _)| Ok(placed.positions.clone()))?;
         let angles = self.angles.at(&positions, stream, arena)?;
-        let mut batch = Batch { stream, arena, positions, angles, visibility: HashMap::new(), segments: None };
+        let mut batch = Batch { stream, arena, positions, angles, visibility: HashMap::new(), segments: None, past };
+        if past.is_some_and(|(placed, _)| placed.phase != Phase::Prefill) {
+            return Ok(batch);
+        }
         for mixer in &self.config.layers[..self.layers.len()] {
             match *mixer {
                 Mixer::Attention(window) if !batch.visibility.contains_key(&window) => {
                     let spans = Span::causal(lengths, window);
                     batch.visibility.insert(window, Visibility::new(stream, arena, &spans, spans.len())?);
                 }
-                Mixer::Delta(heads) if batch.segments.is_none() => {
+                Mixer::Delta(heads) if batch.segments.is_none() && past.is_none() => {
                     batch.segments = Some(Segments::new(stream, arena, lengths, heads.value_heads)?);
                 }
                 _ => {}

@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 
 use super::loader::{EMBEDDING, HEAD, Loader, Part};
 use super::{Mixer, TargetConfig};
+use crate::chat::Chat;
 use crate::matrix::Matrix;
+use crate::shape::token_ids;
 use crate::{Checkpoint, Precision, Result, Source};
 
 /// What a plugin says of the target that it runs.
@@ -104,9 +106,21 @@ impl TargetModel {
         Loader::new(self, Precision::Native, stream).embedding()
     }
 
-    /// The output head, ready for gradients to pass through. It is the embedding where the config ties them.
-    pub(crate) fn head(&self, precision: Precision, stream: &Stream) -> Result<Matrix> {
+    /// The weight of the norm before the head.
+    pub(crate) fn final_norm(&self, stream: &Stream) -> Result<Tensor> {
+        Loader::new(self, Precision::Native, stream).norm("norm.weight".into(), self.config.shape.hidden)
+    }
+
+    /// The tokens that end a reply: those of the configs, and those that the chat's turns end with.
+    pub fn end_tokens(&self, chat: Option<&Chat>) -> Result<Vec<u32>> {
+        let generation = if self.is_random() { None } else { self.source.json("generation_config.json")? };
+        let named = token_ids(&generation.unwrap_or_default(), "eos_token_id");
+        Ok([&self.config.end_tokens[..], &named, chat.map_or(&[][..], Chat::end_tokens)].concat())
+    }
+
+    /// The output head, for gradients to pass through if `backward`. It is the embedding where the config ties them.
+    pub(crate) fn head(&self, precision: Precision, backward: bool, stream: &Stream) -> Result<Matrix> {
         let (name, shape) = (if self.config.tied { EMBEDDING } else { HEAD }, &self.config.shape);
-        Loader::new(self, precision, stream).matrix(&[Part::whole(name, shape.vocabulary)], shape.hidden, true)
+        Loader::new(self, precision, stream).matrix(&[Part::whole(name, shape.vocabulary)], shape.hidden, backward)
     }
 }

@@ -25,8 +25,8 @@ pub(super) struct Exporter {
 }
 
 impl Exporter {
-    pub(super) fn new(folder: PathBuf, config: &serde_json::Value, card: Card) -> Self {
-        Self { folder, config: format!("{config:#}\n"), card, written: Mutex::new(0) }
+    pub(super) fn new(folder: PathBuf, card: Card) -> Self {
+        Self { folder, config: format!("{:#}\n", card.config), card, written: Mutex::new(0) }
     }
 
     /// Refreshes the export, and if these weights are the best so far the one in `best` within it.

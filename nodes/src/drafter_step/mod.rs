@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 
 use crate::card::Card;
 use crate::devices::{self, HELD_PER_REPLICA, Rehearsed};
+use crate::forecast::Forecast;
 use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, need};
 
 /// What is settled once the nodes upstream have described themselves.
@@ -27,6 +28,7 @@ struct Setup {
     recipe: Recipe,
     card: Card,
     features: FeaturesInfo,
+    upstream: Description,
     most_tokens: usize,
     most_blocks: usize,
     steps: u64,
@@ -113,7 +115,7 @@ impl Node for DrafterStep {
         let to_abort = group.clone();
         context.on_stop(move || to_abort.abort());
         let init = params.init.as_ref().map(|name| devices::source(name, &context)).transpose()?;
-        let given = init.as_ref().map(DrafterConfig::load).transpose()?;
+        let given = init.as_ref().map(|source| DrafterConfig::load(source, None)).transpose()?;
         let start = init.map_or(Start::Random(context.seed), Start::From);
         Ok(Self {
             params,
@@ -139,7 +141,9 @@ impl Node for DrafterStep {
         let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?.clone());
         let (&BlocksInfo { block_size, most_blocks, anchors }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
         let (target, overrides) = (&features.model.config, self.params.overrides());
-        self.given.iter().try_for_each(|given| given.check_fits(target))?;
+        if let Start::From(source) = &self.start {
+            self.given = Some(DrafterConfig::load(source, Some(target))?);
+        }
         let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id).or(rows.mask_token);
         let mask_token = choose_mask_token(wanted, target, rows.chat.as_deref())?;
         let config = match &self.given {
@@ -154,8 +158,17 @@ impl Node for DrafterStep {
         let mut facts =
             crate::identity(&self.params, &["max_skipped"], [run])?.as_object().cloned().unwrap_or_default();
         facts.retain(|_, value| !value.is_null());
-        let card = Card::new(&features.model, block_size, facts);
-        self.setup = Some(Setup { config, recipe, card, features, most_tokens: rows.most_tokens, most_blocks, steps });
+        let card = Card::new(&features.model, &config, facts);
+        self.setup = Some(Setup {
+            config,
+            recipe,
+            card,
+            features,
+            upstream: inputs[0].clone(),
+            most_tokens: rows.most_tokens,
+            most_blocks,
+            steps,
+        });
         Ok(Description::default())
     }
 
@@ -174,9 +187,24 @@ impl Node for DrafterStep {
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
         self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
             Member::rehearse(stream)?;
-            self.trainer(None, stream)?.rehearse(most_tokens, most_blocks, stream)
+            let mut trainer = self.trainer(None, stream)?;
+            trainer.rehearse_update(stream)?;
+            trainer.rehearse(most_tokens, most_blocks, stream)
         })?;
-        Ok(())
+        let upstream = &self.setup().upstream;
+        Forecast::enter(&self.context, &self.devices, upstream, |typical, rows| {
+            let stream = self.devices[0].costing()?;
+            let anchors = upstream.get::<BlocksInfo>()?.anchors;
+            let (tokens, blocks) =
+                (rows * typical.mean(|tokens, _| tokens), rows * typical.mean(|_, supervised| supervised.min(anchors)));
+            let (passes, mut trainer) =
+                ((tokens / most_tokens as f64).max(blocks / most_blocks as f64).ceil(), self.trainer(None, &stream)?);
+            stream.take_cost();
+            trainer.rehearse((tokens / passes).ceil() as usize, (blocks / passes).ceil().max(1.0) as usize, &stream)?;
+            let pass = stream.take_cost();
+            trainer.rehearse_update(&stream)?;
+            Ok((vec![(pass, passes)], stream.take_cost()))
+        })
     }
 
     fn identity(&self) -> NodeResult<Value> {
@@ -198,17 +226,9 @@ impl Node for DrafterStep {
         courier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
         let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
         stream.synchronize()?;
-        let keeper =
-            (replica == 0 && self.context.rank.index == 0).then(|| device.stream()).transpose()?.map(|stream| {
-                let (folder, config) = (
-                    self.context.output().join(&self.context.name),
-                    setup.config.to_json(&setup.features.model.config),
-                );
-                Keeper {
-                    exporter: Arc::new(Exporter::new(folder, &config, setup.card.clone())),
-                    stream: Arc::new(stream),
-                }
-            });
+        let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), setup.card.clone()));
+        let copies = (replica == 0 && self.context.rank.index == 0).then(|| device.stream()).transpose()?;
+        let keeper = copies.map(|stream| Keeper { exporter, stream: Arc::new(stream) });
         Ok(Box::new(Replica {
             stream,
             node: self,

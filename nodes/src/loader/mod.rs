@@ -4,7 +4,7 @@ mod params;
 mod reader;
 
 use std::ops::Range;
-use std::path::Path;
+
 use std::sync::Arc;
 
 use dflash_engine::{Context, Declaration, Description, Needs, Node, NodeResult, Placement, Port, Steps, Worker};
@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use crate::data::steps::{Dealer, Purpose, generator};
 use crate::data::{Corpus, Files, Verdict};
+use crate::forecast::{Forecast, Typical};
 use crate::items::{Row, Rows, RowsInfo, need};
 use crate::{devices, identity};
 
@@ -25,10 +26,15 @@ const HELD_OUT_ONE_IN: usize = 5;
 /// Held-out rows are scored this often in a run, unless `eval_every` says otherwise.
 const EVALUATIONS: u64 = 10;
 
+/// A plan reads this many rows.
+const SAMPLED: usize = 256;
+
 enum Data {
     Files(Corpus),
-    /// Rows of this length.
-    Synthetic(usize),
+    /// Random rows of this length, and so many.
+    Synthetic(usize, usize),
+    /// In a plan, what an earlier stage has yet to write.
+    ToCome(Typical),
 }
 
 /// The `loader` node.
@@ -65,10 +71,13 @@ impl Node for Loader {
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
         let max_length = *params.max_length.get_or_insert(params.synthetic.unwrap_or(4096));
-        let is_to_come = |name: &String| Path::new(name).starts_with(context.output()) && !Path::new(name).exists();
+        let rows = SYNTHETIC_STEPS * params.batch_size;
         let data = match params.synthetic {
-            Some(length) => Data::Synthetic(length.min(max_length)),
-            None if context.is_dry() && params.paths().iter().any(is_to_come) => Data::Synthetic(max_length),
+            Some(length) => Data::Synthetic(length.min(max_length), rows),
+            None if params.paths().iter().any(|name| context.is_to_come(name.as_ref())) => {
+                let written = context.find::<Forecast>().and_then(|forecast| forecast.written.lock().clone());
+                Data::ToCome(written.unwrap_or(Typical { rows, sample: vec![(max_length, max_length)] }))
+            }
             None => {
                 let (forms, source) = (params.forms(), devices::source(&params.model, &context)?);
                 let files = Files::index(params.paths(), &forms, &devices::progress(&context))?;
@@ -95,6 +104,10 @@ impl Node for Loader {
         if self.dealt().is_empty() {
             return Err(format!("no row is held out, since that takes {HELD_OUT_ONE_IN} rows of data or more").into());
         }
+        let mut description = Description::default();
+        if self.context.find::<Forecast>().is_some() {
+            description = description.with(self.typical()?);
+        }
         let (per_epoch, scores) = (self.dealer().steps_per_epoch(), !self.scored().is_empty());
         let Params { model, batch_size, micro_batch_tokens, epochs, steps, eval_every, max_length, .. } =
             &mut self.params;
@@ -103,7 +116,7 @@ impl Node for Loader {
         let steps = *steps.insert(steps.unwrap_or(u64::MAX).min(by_epochs));
         *eval_every = eval_every.or(scores.then(|| steps.div_ceil(EVALUATIONS)));
         let max_length = max_length.unwrap_or_default();
-        Ok(Description::default().with(Steps(steps)).with(RowsInfo {
+        Ok(description.with(Steps(steps)).with(RowsInfo {
             model: model.clone(),
             chat: if let Data::Files(corpus) = &self.data { corpus.chat.clone() } else { None },
             mask_token: None,
@@ -135,7 +148,7 @@ impl Loader {
     fn held_out(&self) -> Range<usize> {
         let rows = match &self.data {
             Data::Files(corpus) => corpus.files.count(),
-            Data::Synthetic(_) => SYNTHETIC_STEPS * self.params.batch_size,
+            Data::Synthetic(_, rows) | Data::ToCome(Typical { rows, .. }) => *rows,
         };
         rows - self.params.holdout.unwrap_or_default().min(rows / HELD_OUT_ONE_IN)..rows
     }
@@ -150,6 +163,25 @@ impl Loader {
         if self.as_prompts || self.params.split == Some(Split::Holdout) { 0..0 } else { self.held_out() }
     }
 
+    /// Rows from all over the data, for a plan.
+    fn typical(&self) -> NodeResult<Typical> {
+        let (rows, mut sample) = (self.dealt().len(), Vec::new());
+        if let Data::ToCome(written) = &self.data {
+            let seen =
+                |&(tokens, reply): &(usize, usize)| if self.as_prompts { (tokens - reply, 0) } else { (tokens, reply) };
+            return Ok(Typical { rows, sample: written.sample.iter().map(seen).collect() });
+        }
+        for index in self.dealt().step_by(rows.div_ceil(SAMPLED)) {
+            let tokens = self.row(index, 0)?.map(|row| row.tokens);
+            sample.extend(tokens.map(|Tokens { ids, mask }| (ids.len(), mask.iter().filter(|&&is| is).count())));
+        }
+        if sample.is_empty() {
+            Err("no row is usable; `dflash-flow data` shows why".into())
+        } else {
+            Ok(Typical { rows, sample })
+        }
+    }
+
     fn dealer(&self) -> Dealer {
         Dealer::new(self.dealt(), self.params.batch_size, self.params.shuffle.then_some(self.context.seed))
     }
@@ -157,7 +189,8 @@ impl Loader {
     fn row(&self, index: usize, epoch: u64) -> Verdict<Row> {
         let row = |tokens, prompt| Row { epoch, number: index as u64 + 1, tokens, prompt };
         Ok(match &self.data {
-            Data::Synthetic(length) => {
+            Data::ToCome(_) => Err("it has yet to be written".into()),
+            Data::Synthetic(length, _) => {
                 let mut random = generator(self.context.seed, index as u64, Purpose::Synthetic);
                 let ids = (0..*length).map(|_| random.random_range(0..self.vocabulary.unwrap_or(256))).collect();
                 Ok(row(Tokens { ids, mask: vec![!self.as_prompts; *length] }, None))

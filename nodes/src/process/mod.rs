@@ -50,6 +50,9 @@ struct DescribedRows {
 struct DescribedFeatures {
     model: String,
     taps: Option<Vec<usize>>,
+    /// For timing: noise stands in for the embedding and the head.
+    #[serde(default)]
+    random: bool,
     /// For a target whose config this program cannot read itself.
     #[serde(flatten)]
     foreign: Option<Foreign>,
@@ -147,10 +150,12 @@ impl Node for Process {
         *self.first.get_mut() = Some((child, memory));
         // Its features are copies, so the target's own buffers wait on no edge after it.
         needs.take_all::<Vec<Outlet>>(need::OUTLETS)?;
-        if let Some(DescribedFeatures { model, taps, foreign }) = self.described.features.take() {
+        if let Some(DescribedFeatures { model, taps, random, foreign }) = self.described.features.take() {
             let source = devices::source(&model, &self.context)?;
-            let model = foreign
-                .map_or_else(|| TargetModel::open(source.clone(), None), |f| TargetModel::foreign(source.clone(), f))?;
+            let model = foreign.map_or_else(
+                || TargetModel::open(source.clone(), random.then_some(self.context.seed)),
+                |f| TargetModel::foreign(source.clone(), f),
+            )?;
             let taps = crate::target_forward::meet_needs(&model, taps.as_deref(), needs)?;
             self.target = Some((Arc::new(model), taps));
         }

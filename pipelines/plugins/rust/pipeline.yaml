@@ -1,4 +1,5 @@
-# Needs the program in this folder: cargo run --release -p feature-meter -- run pipelines/plugins/rust/pipeline.yaml
+# Needs the program in this folder:
+# cargo run --release -p feature-meter --example feature-meter -- run pipelines/plugins/rust/pipeline.yaml
 version: 1
 vars:
   model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -46,7 +46,9 @@ pub(super) struct Kernel<const PASS: usize> {
 }
 
 impl<const PASS: usize> Kernel<PASS> {
-    fn of(op: &Attention<'_>) -> Self {
+    fn of(op: &Attention<'_>, stream: &Stream) -> Self {
+        // Two, three and four products, at about two thirds of a plain product's rate.
+        stream.charge_work(1.5 * (2 * (2 + PASS) * op.visibility.pairs * op.q.cols()) as f64);
         let (heads, kv_heads, head_dim) = (op.q.cols() / op.head_dim, op.k.cols() / op.head_dim, op.head_dim);
         Self { heads, kv_heads, head_dim, anchored: op.visibility.reach.is_some(), queries: bucket(op.q.rows()) }
     }
@@ -103,13 +105,14 @@ impl<const PASS: usize> Kernel<PASS> {
 
 pub(super) fn forward(op: &Attention<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("head_dim", op.head_dim, &[64, 128, 256])?;
-    let kernel = Kernel::<FORWARD>::of(op);
+    let kernel = Kernel::<FORWARD>::of(op, stream);
     stream.choose(kernel)?.map_or(Ok(()), |tiling| kernel.launch_forward(&tiling, op, stream))
 }
 
 pub(super) fn backward(op: &AttentionBackward<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
-    let (queries, keys) = (Kernel::<QUERY_GRADIENT>::of(&op.forward), Kernel::<KEY_GRADIENT>::of(&op.forward));
+    let (queries, keys) =
+        (Kernel::<QUERY_GRADIENT>::of(&op.forward, stream), Kernel::<KEY_GRADIENT>::of(&op.forward, stream));
     stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, stream))?;
     stream.choose(keys)?.map_or(Ok(()), |tiling| keys.launch_backward(&tiling, op, stream))
 }
@@ -161,7 +164,8 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
 
     fn run(&self, tiling: &Tiling, scratch: &Scratch, stream: &Stream) -> Result<()> {
         let [q, k, v, out, d_out, numbers, spans]: [&Tensor; 7] = std::array::from_fn(|i| &scratch.inputs[i]);
-        let visibility = &Visibility { spans: spans.clone(), reach: scratch.inputs.get(7).cloned(), keys: k.rows() };
+        let visibility =
+            &Visibility { spans: spans.clone(), reach: scratch.inputs.get(7).cloned(), keys: k.rows(), pairs: 0 };
         let [log_sums, offsets] = &[0, self.kv_heads].map(|first| numbers.slice_rows(first..first + self.kv_heads));
         let forward =
             Attention { q, k, v, head_dim: self.head_dim, visibility, gate: None, out, log_sums: Some(log_sums) };

@@ -48,6 +48,8 @@ pub struct Visibility {
     /// spans with blocks have it.
     pub(super) reach: Option<Tensor>,
     pub(super) keys: usize,
+    /// How many pairs of a query and a key see each other.
+    pub(super) pairs: usize,
 }
 
 impl Visibility {
@@ -75,7 +77,8 @@ impl Visibility {
         };
         let anchored = spans.iter().any(|span| !span.block.is_empty());
         let reach = anchored.then(|| upload(reach(spans, keys))).transpose()?;
-        Ok(Self { spans: upload(spans.iter().map(Span::ranges).collect())?, reach, keys })
+        let pairs = spans.iter().map(|span| span.context.len() + span.block.len()).sum();
+        Ok(Self { pairs, spans: upload(spans.iter().map(Span::ranges).collect())?, reach, keys })
     }
 }
 

@@ -90,23 +90,33 @@ impl GatedDelta<'_> {
         let (mut state, mut update) = (vec![0.0; key_dim * value_dim], vec![0.0; value_dim]);
         for token in tokens {
             let [q, k] = [self.q, self.k].map(|tensor| &tensor.row::<f32>(token)[key_col..][..key_dim]);
-            let x = self.a.row::<f32>(token)[head] + self.dt_bias.row::<f32>(0)[head];
-            let softplus = if x > 20.0 { x } else { x.exp().ln_1p() };
-            let decay = cpu::exp(-self.a_log.row::<f32>(0)[head].exp() * softplus);
-            let beta = cpu::sigmoid(self.b.row(token)[head]);
             update.copy_from_slice(&self.v.row(token)[head * value_dim..][..value_dim]);
-            for (state, &k) in state.chunks_mut(value_dim).zip(k) {
-                state.iter_mut().for_each(|state| *state *= decay);
-                cpu::add_scaled(&mut update, -k, state);
-            }
+            let gates = gates([self.a, self.b, self.a_log, self.dt_bias], token, head);
             // SAFETY: this head of this token belongs to this task alone.
-            let out = unsafe { out.row_mut::<f32>(token) };
-            out.fill(0.0);
-            for (state, (&q, &k)) in state.chunks_mut(value_dim).zip(q.iter().zip(k)) {
-                cpu::add_scaled(state, beta * k, &update);
-                cpu::add_scaled(out, q, state);
-            }
+            recur(&mut state, [q, k], &mut update, gates, unsafe { out.row_mut::<f32>(token) });
         }
+    }
+}
+
+/// A token's decay and beta for one head.
+#[inline(always)]
+pub(super) fn gates([a, b, a_log, dt_bias]: [&Tensor; 4], token: usize, head: usize) -> (f32, f32) {
+    let x = a.row::<f32>(token)[head] + dt_bias.row::<f32>(0)[head];
+    let softplus = if x > 20.0 { x } else { x.exp().ln_1p() };
+    (cpu::exp(-a_log.row::<f32>(0)[head].exp() * softplus), cpu::sigmoid(b.row(token)[head]))
+}
+
+/// One token of the rule on the CPU. The value `v` is used up.
+#[inline(always)]
+pub(super) fn recur(state: &mut [f32], [q, k]: [&[f32]; 2], v: &mut [f32], (decay, beta): (f32, f32), out: &mut [f32]) {
+    for (state, &k) in state.chunks_mut(v.len()).zip(k) {
+        state.iter_mut().for_each(|state| *state *= decay);
+        cpu::add_scaled(v, -k, state);
+    }
+    out.fill(0.0);
+    for (state, (&q, &k)) in state.chunks_mut(v.len()).zip(q.iter().zip(k)) {
+        cpu::add_scaled(state, beta * k, v);
+        cpu::add_scaled(out, q, state);
     }
 }
 

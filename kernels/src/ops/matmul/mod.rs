@@ -6,6 +6,7 @@ use tuning::{Sizes, Way};
 
 use crate::cpu::{self, Strided};
 use crate::cuda::blas::Product;
+use crate::forecast::Charge;
 use crate::harness::{Case, Lab, ROUNDED, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor};
 
@@ -65,7 +66,11 @@ impl<'a> Matmul<'a> {
     }
 
     fn tuned(&self, stream: &Stream) -> Result<()> {
-        stream.choose(Sizes::of(self, stream))?.map_or(Ok(()), |way| self.run_as(way, stream))
+        let (sizes, (tokens, inputs, outputs)) = (Sizes::of(self, stream), self.sizes());
+        let (flops, bytes) =
+            ((2 * tokens * inputs * outputs) as f64, self.a.bytes() + self.b.bytes() + self.out.bytes());
+        stream.charge(&sizes, tokens as f64 / sizes.tokens as f64, Charge { flops, bytes, ..Charge::default() });
+        stream.choose(sizes)?.map_or(Ok(()), |way| self.run_as(way, stream))
     }
 
     fn run_as(&self, way: Way, stream: &Stream) -> Result<()> {

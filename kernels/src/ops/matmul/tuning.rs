@@ -6,7 +6,7 @@ use super::{Form, Matmul};
 use crate::cuda::blas::Algorithm;
 
 use crate::ops::Fill;
-use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
+use crate::tuner::{Scratch, Tunable};
 use crate::{Device, Dtype, Result, Stream, Tensor};
 
 /// How many of cuBLASLt's suggestions compete.
@@ -34,7 +34,8 @@ impl fmt::Display for Way {
 #[derive(Clone, Copy)]
 pub(super) struct Sizes {
     form: Form,
-    tokens: usize,
+    pub(super) tokens: usize,
+    least_tokens: usize,
     inputs: usize,
     outputs: usize,
     adds: bool,
@@ -44,7 +45,8 @@ pub(super) struct Sizes {
 impl Sizes {
     pub(super) fn of(matmul: &Matmul<'_>, stream: &Stream) -> Self {
         let ((tokens, inputs, outputs), adds) = (matmul.sizes(), matmul.add.is_some());
-        Self { form: matmul.form, tokens: bucket(tokens), inputs, outputs, adds, dtype: stream.dtype() }
+        let (tokens, least_tokens) = stream.product_bucket(tokens);
+        Self { form: matmul.form, tokens, least_tokens, inputs, outputs, adds, dtype: stream.dtype() }
     }
 
     fn operands(&self, make: impl Fn(usize, usize, Dtype) -> Result<Tensor>) -> Result<Scratch> {
@@ -65,12 +67,12 @@ impl Tunable for Sizes {
     type Candidate = Way;
 
     fn key(&self) -> String {
-        let Self { form, tokens, inputs, outputs, adds, dtype } = *self;
+        let Self { form, tokens, inputs, outputs, adds, dtype, .. } = *self;
         format!("{form:?} {tokens} x {inputs} -> {outputs} {dtype:?}{}", if adds { " adding" } else { "" })
     }
 
     fn smaller(&self) -> Option<Self> {
-        Some(Self { tokens: smaller_bucket(self.tokens)?, ..*self })
+        (self.tokens > self.least_tokens).then_some(Self { tokens: self.tokens / 2, ..*self })
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Way>> {

@@ -134,7 +134,7 @@ impl Op for Quantise<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
-        stream.device().card().map_or(Ok(()), |card| card.require_fp8())?;
+        stream.device().require_fp8()?;
         let (module, rows, cols) = (module(x.dtype(), *format), x.rows(), x.cols());
         if !transpose {
             let grid = Grid::line(rows, (cols / 32).next_power_of_two().clamp(128, 1024));

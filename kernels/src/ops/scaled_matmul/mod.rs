@@ -95,7 +95,7 @@ impl Op for ScaledMatmul<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        stream.choose(Sizes::of(self))?.map_or(Ok(()), |way| self.run_as(way, stream))
+        stream.choose(Sizes::of(self, stream))?.map_or(Ok(()), |way| self.run_as(way, stream))
     }
 }
 

@@ -5,8 +5,9 @@ use std::fmt;
 use super::ScaledMatmul;
 use crate::cuda::Module;
 use crate::cuda::blas::Algorithm;
+use crate::forecast::Charge;
 use crate::ops::{Fill, Fp8, Quantise, Quantised};
-use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
+use crate::tuner::{Scratch, Tunable};
 use crate::{Device, Dtype, Result, Stream, Tensor};
 
 const ALGORITHMS: usize = 8;
@@ -32,14 +33,29 @@ pub(super) struct Sizes {
     fast: bool,
     adds: bool,
     result: Dtype,
+    least_tokens: usize,
 }
 
 impl Sizes {
-    pub(super) fn of(op: &ScaledMatmul<'_>) -> Self {
+    pub(super) fn of(op: &ScaledMatmul<'_>, stream: &Stream) -> Self {
         let dims = [op.out.rows(), op.out.cols(), op.a.values.cols()];
-        let mut sizes =
-            Self { dims, format: op.a.format, fast: op.fast, adds: op.add.is_some(), result: op.out.dtype() };
-        sizes.dims[sizes.tokens()] = bucket(dims[sizes.tokens()]);
+        let mut sizes = Self {
+            dims,
+            format: op.a.format,
+            fast: op.fast,
+            adds: op.add.is_some(),
+            result: op.out.dtype(),
+            least_tokens: 0,
+        };
+        let tokens = sizes.tokens();
+        (sizes.dims[tokens], sizes.least_tokens) = stream.product_bucket(dims[tokens]);
+        let (flops, bytes) =
+            (2.0 * dims.iter().product::<usize>() as f64, op.a.values.bytes() + op.b.values.bytes() + op.out.bytes());
+        stream.charge(
+            &sizes,
+            dims[tokens] as f64 / sizes.dims[tokens] as f64,
+            Charge { flops, is_fp8: true, bytes, measured: None },
+        );
         sizes
     }
 
@@ -82,7 +98,7 @@ impl Tunable for Sizes {
     type Candidate = Way;
 
     fn key(&self) -> String {
-        let Self { dims: [rows, cols, depth], format, fast, adds, result } = *self;
+        let Self { dims: [rows, cols, depth], format, fast, adds, result, .. } = *self;
         format!(
             "{rows} x {depth} -> {cols} {format:?} to {result:?}{}{}",
             if fast { " fast" } else { "" },
@@ -92,8 +108,8 @@ impl Tunable for Sizes {
 
     fn smaller(&self) -> Option<Self> {
         let mut smaller = *self;
-        smaller.dims[self.tokens()] = smaller_bucket(self.dims[self.tokens()])?;
-        Some(smaller)
+        smaller.dims[self.tokens()] /= 2;
+        (self.dims[self.tokens()] > self.least_tokens).then_some(smaller)
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Way>> {

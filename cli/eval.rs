@@ -1,0 +1,146 @@
+//! `eval` and `check`: a drafter held against its target.
+
+use std::sync::Arc;
+
+use clap::Args;
+use dflash_engine::{DeviceName, Event, NodeResult, Outline};
+use dflash_kernels::{Devices, Options};
+use dflash_models::chat::{Chat, ChatOptions};
+use dflash_models::decode::Setup;
+use dflash_models::drafter::{DrafterConfig, Findings, Start};
+use dflash_models::target::{TargetConfig, TargetModel};
+use dflash_models::{Precision, Progress, Source};
+use dflash_nodes::evaluate::{Examiner, Score, Trials};
+
+use crate::Failure;
+use crate::data::Reading;
+use crate::terminal::{Terminal, one_line};
+use crate::watch::Watch;
+
+fn within(range: std::ops::RangeInclusive<f32>) -> impl Clone + Fn(&str) -> Result<f32, String> {
+    move |text| text.parse().ok().filter(|value| range.contains(value)).ok_or(format!("must be a number in {range:?}"))
+}
+
+#[derive(Args)]
+pub(crate) struct EvalCommand {
+    #[command(flatten)]
+    reading: Reading,
+    /// The drafter, in z-lab's layout or speculators': a folder or a Hugging Face id
+    #[arg(long, value_name = "DIR")]
+    drafter: String,
+    /// The prompts: a file, a folder, a glob or a Hugging Face dataset id
+    #[arg(long, value_name = "FILE", required = true)]
+    data: Vec<String>,
+    /// The most tokens in a reply
+    #[arg(long, value_name = "N", default_value_t = 256, value_parser = clap::value_parser!(u32).range(2..))]
+    max_new_tokens: u32,
+    /// Only the first so many rows
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// auto, cpu or cuda:N
+    #[arg(long, value_name = "D", default_value = "auto")]
+    device: DeviceName,
+    /// Run the target's products in FP8
+    #[arg(long)]
+    fp8: bool,
+    /// Rows in flight. More give the same acceptance sooner, and the speed-up of that batch
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
+    rows: u16,
+    /// With 0 the likeliest token is always taken
+    #[arg(long, default_value_t = 0.0, value_parser = within(0.0..=100.0))]
+    temperature: f32,
+    /// Only so many of the likeliest tokens can be drawn
+    #[arg(long)]
+    top_k: Option<usize>,
+    /// And only the fewest whose probabilities come to this
+    #[arg(long, default_value_t = 1.0, value_parser = within(0.0..=1.0))]
+    top_p: f32,
+    /// Decides what is sampled
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// Print one JSON object, with every reply and round
+    #[arg(long)]
+    json: bool,
+}
+
+impl EvalCommand {
+    pub(crate) fn execute(&self, terminal: &Terminal) -> Result<(), Failure> {
+        let watch = Watch::new(terminal, Outline::default());
+        let score = self.measure(&watch, terminal);
+        watch.clear();
+        let score = score?;
+        terminal.result(&if self.json { serde_json::json!(score).to_string() } else { score.to_string() });
+        Ok(())
+    }
+
+    fn measure(&self, watch: &Arc<Watch>, terminal: &Terminal) -> NodeResult<Score> {
+        let (progress, count) =
+            (watch.progress(), |label, done, total| watch.show(Event::Task { label, done, total, bytes: false }));
+        let source = |name| Ok::<_, dflash_models::Error>(Source::new(name)?.with_progress(Progress::clone(&progress)));
+        let (model, drafter) =
+            (Arc::new(TargetModel::open(source(&self.reading.model)?, None)?), source(&self.drafter)?);
+        let (config, corpus) =
+            (DrafterConfig::load(&drafter, Some(&model.config))?, self.reading.open(&self.data, &progress)?);
+        let mut prompts = Vec::new();
+        for index in 0..corpus.files.count().min(self.limit.unwrap_or(usize::MAX)) {
+            match corpus.prompt(index)? {
+                Ok(prompt) => prompts.push((index as u64 + 1, prompt)),
+                Err(cause) => terminal.note(&one_line(&format!("rejected {}: {cause}", corpus.files.origin(index)))),
+            }
+        }
+        if prompts.is_empty() {
+            return Err("no row is usable".into());
+        }
+        if drafter
+            .json::<serde_json::Value>("config.json")?
+            .and_then(|config| config["draft_vocab_size"].as_u64())
+            .is_some_and(|size| size < config.shape.vocabulary as u64)
+        {
+            terminal.note("This drafter was trained with a trimmed vocabulary, and is measured with the whole; vLLM may find more.");
+        }
+        let mut setup = Setup {
+            end_tokens: model.end_tokens(corpus.chat.as_deref())?,
+            model,
+            precision: if self.fp8 { Precision::Fp8 } else { Precision::Native },
+            drafter: Some((config, Start::From(drafter))),
+            rows: self.rows.into(),
+            cache_tokens: usize::MAX,
+            max_length: corpus.max_length,
+            sampling: dflash_nodes::sampling(self.temperature, self.top_k, self.top_p),
+        };
+        let devices = Devices::new(Options::from_env());
+        let device = devices.open(dflash_nodes::device_id(self.device))?;
+        setup.shrink_to(&device, 1)?;
+        let rehearsal = device.rehearsal("the drafter and the caches")?;
+        let (arena_bytes, _) = setup.rehearse(&rehearsal)?;
+        device.reserve("activations", arena_bytes);
+        devices.check_fit()?;
+        rehearsal.warm_up(&|done, total| count("tuning", done as u64, total as u64))?;
+        let mut examiner =
+            Examiner::new(&setup, arena_bytes, device.stream()?, self.max_new_tokens as usize, self.seed)?;
+        let (mut trials, mut done) = (Trials::default(), 0);
+        for some in prompts.chunks(if setup.rows == 1 { 1 } else { 4 * setup.rows }) {
+            count("rows", done, prompts.len() as u64);
+            examiner.examine(some.to_vec(), &mut trials, &|| Ok(()))?;
+            done += some.len() as u64;
+        }
+        Ok(Score::of(trials, setup.block_size())?)
+    }
+}
+
+pub(crate) fn check(drafter: &str, model: &str, terminal: &Terminal) -> Result<(), Failure> {
+    let Findings { faults, warnings } = crate::with_progress(terminal, |progress| {
+        let [source, target] =
+            [drafter, model].map(|name| Source::new(name).map(|source| source.with_progress(progress.clone())));
+        let (source, target) = (source?, target?);
+        let (config, chat) = (TargetConfig::load_for_drafter(&target)?, Chat::load(&target, &ChatOptions::default())?);
+        Ok::<_, Failure>(dflash_nodes::check_export(&source, &config, chat.as_ref()))
+    })?;
+    let labelled = faults.iter().map(|text| ("fault", text)).chain(warnings.iter().map(|text| ("warning", text)));
+    labelled.for_each(|(label, text)| terminal.result(&format!("{label}: {}", one_line(text))));
+    if !faults.is_empty() {
+        return Err(Failure::Other(format!("{drafter} would not be served correctly").into()));
+    }
+    terminal.result(&format!("{drafter} fits {model}, in the layout that vLLM, SGLang and z-lab's code read."));
+    Ok(())
+}

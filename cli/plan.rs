@@ -1,0 +1,175 @@
+//! `plan`: a pipeline's memory and time, from its configs alone.
+
+use std::collections::{BTreeMap, HashMap};
+
+use bytesize::ByteSize;
+use dflash_engine::Pipeline;
+use dflash_kernels::{CardModel, Device, DeviceId, Options, Rates};
+use dflash_nodes::forecast::{Forecast, Workload};
+use serde::Serialize;
+
+use crate::Failure;
+use crate::watch::rounded;
+
+/// Reads `4xH100`.
+pub(crate) fn parse_gpus(text: &str) -> Result<(usize, CardModel), String> {
+    let counted = text.split_once(['x', 'X']).and_then(|(count, name)| Some((count.trim().parse().ok()?, name)));
+    let (count, name) = counted.unwrap_or((1, text));
+    let known = || format!("write it as 4xH100, with one of {}", CardModel::ALL.map(|model| model.name).join(", "));
+    CardModel::named(name).filter(|_| (1..=1024).contains(&count)).map(|model| (count, model)).ok_or_else(known)
+}
+
+#[derive(Serialize)]
+pub(crate) struct Memory {
+    device: String,
+    model: String,
+    bytes: u64,
+    free: u64,
+    purposes: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize)]
+struct Work {
+    node: String,
+    /// The work that its replicas share, and what each does besides, in seconds of one device for a step.
+    shared_seconds: f64,
+    own_seconds: f64,
+    /// How much of that comes from the kernel cache.
+    measured_share: f64,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Stage {
+    nodes: Vec<String>,
+    memory: Vec<Memory>,
+    steps: u64,
+    rows_per_step: usize,
+    tokens_per_row: f64,
+    work: Vec<Work>,
+    limiting: Option<String>,
+    split: Option<String>,
+    seconds_per_step: f64,
+    seconds: f64,
+}
+
+impl Stage {
+    pub(crate) fn fits(&self) -> bool {
+        self.memory.iter().all(|memory| memory.bytes <= memory.free)
+    }
+}
+
+/// What a device's work competes for. All CPU devices have one processor.
+fn processor(device: &Device) -> DeviceId {
+    if device.is_gpu() { device.id() } else { DeviceId::Cpu(0) }
+}
+
+fn time(workload: &Workload, rates: &Rates) -> Work {
+    let mut shared = [0.0; 2];
+    for (cost, times) in &workload.shared {
+        shared.iter_mut().zip(cost.seconds(rates)).for_each(|(sum, seconds)| *sum += seconds * times);
+    }
+    let own = workload.each.seconds(rates);
+    let measured_share = (shared[1] + own[1]) / (shared[0] + own[0]).max(1e-12);
+    Work { node: workload.node.clone(), shared_seconds: shared[0], own_seconds: own[0], measured_share }
+}
+
+/// The fastest way to put two nodes on so many cards: all cards shared if both fit on one, or the best split.
+fn best_split(workloads: &[Workload], work: &[Work], cards: usize) -> Option<String> {
+    let ([first, second], [a, b]) = (workloads, work) else { return None };
+    let [one, other] = [first, second].map(|workload| &workload.devices[0]);
+    let planned = |device: &Device| device.plan().values().sum::<u64>();
+    let together = planned(one) + if one.shares_memory_with(other) { 0 } else { planned(other) };
+    let on = |work: &Work, cards: usize| work.shared_seconds / cards as f64 + work.own_seconds;
+    let split = (1..cards).map(|some| {
+        (on(a, some).max(on(b, cards - some)), format!("{} on {some} and {} on {}", a.node, b.node, cards - some))
+    });
+    let shared = (together <= one.free())
+        .then(|| (on(a, cards) + on(b, cards), format!("{} and {} both on every one", a.node, b.node)));
+    let (seconds, way) =
+        split.chain(shared).min_by(|x, y| x.0.total_cmp(&y.0)).filter(|_| one.is_gpu() && other.is_gpu())?;
+    Some(format!("of {cards} card(s), {way}: {seconds:.2} s a step"))
+}
+
+fn stage(
+    nodes: Vec<String>,
+    forecast: &Forecast,
+    cards: usize,
+    rates: &mut HashMap<String, Rates>,
+) -> Result<Stage, Failure> {
+    let (mut devices, workloads) = (forecast.devices.opened(), forecast.workloads.lock());
+    devices.dedup_by(|a, b| a.shares_memory_with(b));
+    let memory = |device: &Device| {
+        let (purposes, model) = (device.plan(), device.model().into());
+        Memory { device: device.id().to_string(), model, bytes: purposes.values().sum(), free: device.free(), purposes }
+    };
+    let (mut work, mut loads) = (Vec::new(), BTreeMap::<DeviceId, BTreeMap<&str, f64>>::new());
+    for workload in workloads.iter() {
+        for (replica, device) in workload.devices.iter().enumerate() {
+            if !rates.contains_key(device.model()) {
+                rates.insert(device.model().into(), device.rates()?);
+            }
+            let timed = time(workload, &rates[device.model()]);
+            *loads.entry(processor(device)).or_default().entry(&workload.node).or_default() +=
+                timed.shared_seconds / workload.devices.len() as f64 + timed.own_seconds;
+            work.extend((replica == 0).then_some(timed));
+        }
+    }
+    let total = |load: &BTreeMap<&str, f64>| load.values().sum::<f64>();
+    let busiest = loads.into_values().max_by(|a, b| total(a).total_cmp(&total(b))).unwrap_or_default();
+    let ((steps, rows_per_step), tokens_per_row) =
+        workloads.first().map(|first| (first.steps, first.typical.mean(|tokens, _| tokens))).unwrap_or_default();
+    Ok(Stage {
+        nodes,
+        memory: devices.iter().map(memory).filter(|memory| memory.bytes > 0).collect(),
+        steps,
+        rows_per_step,
+        tokens_per_row,
+        limiting: busiest.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(node, _)| (*node).into()),
+        split: best_split(&workloads, &work, cards),
+        work,
+        seconds_per_step: total(&busiest),
+        seconds: total(&busiest) * steps as f64,
+    })
+}
+
+/// Plans each stage, for these cards or else for this machine.
+pub(crate) fn stages(pipeline: &Pipeline, gpus: Option<(usize, CardModel)>) -> Result<Vec<Stage>, Failure> {
+    let forecasts = pipeline.plan(Forecast::for_each_stage(Options { imagined: gpus, ..Options::from_env() }))?;
+    let (cards, outline) =
+        (gpus.map_or_else(|| dflash_kernels::cuda::card_count().unwrap_or(0), |(count, _)| count), pipeline.outline());
+    let (names, mut rates) =
+        (outline.stages().map(|nodes| nodes.iter().map(|node| node.name.clone()).collect()), HashMap::new());
+    names.zip(forecasts).map(|(nodes, forecast)| stage(nodes, &forecast, cards, &mut rates)).collect()
+}
+
+pub(crate) fn describe(stages: &[Stage]) -> String {
+    let mut lines = Vec::new();
+    for (number, stage) in (1..).zip(stages) {
+        lines.push(format!("Stage {number}: {}", stage.nodes.join(", ")));
+        for Memory { device, model, bytes, free, purposes } in &stage.memory {
+            let verdict = if bytes > free { ", which DOES NOT FIT" } else { "" };
+            lines.push(format!("  {device} ({model}): {} of {} free{verdict}", ByteSize(*bytes), ByteSize(*free)));
+            lines.extend(
+                purposes.iter().map(|(purpose, bytes)| format!("    {:>10}  {purpose}", ByteSize(*bytes).to_string())),
+            );
+        }
+        let Stage { steps, rows_per_step, tokens_per_row, seconds_per_step, .. } = stage;
+        let Some(limiting) = &stage.limiting else { continue };
+        lines.push(format!("  {steps} steps of {rows_per_step} rows, with {tokens_per_row:.0} tokens in the mean row"));
+        lines.extend(stage.work.iter().map(|Work { node, shared_seconds, own_seconds, measured_share }| {
+            let share = 100.0 * measured_share;
+            format!(
+                "    {:>8.3} s  {node}'s step on one device; {share:.0}% of that is measured",
+                shared_seconds + own_seconds
+            )
+        }));
+        lines.push(format!(
+            "  limited by {limiting}: {seconds_per_step:.2} s a step, {} in all",
+            rounded(stage.seconds)
+        ));
+        lines.extend(stage.split.iter().map(|split| format!("  the best split {split}")));
+    }
+    let seconds = stages.iter().map(|stage| stage.seconds).sum();
+    lines.push(format!("Time to finish: about {}, besides downloading, loading and tuning", rounded(seconds)));
+    lines.join("\n")
+}

@@ -1,0 +1,86 @@
+// One warp takes 16 packed rows of a run (row r is its token r / GROUP with the group's head r % GROUP) through every
+// `splits`-th round of STEP keys. Rounds count from the row's position 0, and one that a query does not see adds
+// exactly nothing, so a token's result is the same bits whatever else is in its run.
+constexpr int STEP = 32;
+using Walked = Tile<STEP, HEAD>;
+
+extern "C" __global__ void __launch_bounds__(32)
+attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int> runs, i64 tiles, i64 splits, i64 window,
+       i64 causal, float scale, Rows<float> partials) {
+    const Run run = run_at(runs, blockIdx.y / tiles);
+    const int first = blockIdx.y % tiles * 16, rows = run.count * GROUP, head = blockIdx.x / splits, split = blockIdx.x % splits;
+    if (first >= rows) return;
+    auto start_of = [&](int row) { return max(0, run.position + row / GROUP + 1 - (int)window); };
+    auto end_of = [&](int row) { return run.position + (causal ? row / GROUP + 1 : run.count); };
+    const int end = end_of(min(first + 15, rows - 1)), lowest = start_of(first) / STEP;
+    const Tile<16, HEAD> q_tile{0};
+    auto tile = [&](int turn, int part) { return Walked{q_tile.BYTES + (turn % 2 * 2 + part) * Walked::BYTES}; };
+    auto prefetch = [&](int turn, int key) {
+        if (key < end) {
+            tile(turn, 0).fetch<32>(end - key, k[run.base + key] + head * HEAD, k.stride);
+            tile(turn, 1).fetch<32>(end - key, v[run.base + key] + head * HEAD, v.stride);
+        }
+        commit_copies();
+    };
+    q_tile.fetch<32>(rows - first, [&](int row) {
+        return q[run.first + (first + row) / GROUP] + (head * GROUP + (first + row) % GROUP) * HEAD;
+    });
+    int key = (lowest + (split + splits - lowest % splits) % splits) * STEP;
+    prefetch(0, key);
+
+    float result[HEAD / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {};
+    int from[2], until[2];
+    UNROLL for (int h = 0; h < 2; h++) {
+        const int row = min(first + lane_id() / 4 + 8 * h, rows - 1);
+        from[h] = start_of(row), until[h] = end_of(row);
+    }
+    for (int turn = 0; key < end; turn++, key += splits * STEP) {
+        __syncwarp();
+        prefetch(turn + 1, key + splits * STEP);
+        await_copies<1>();
+        times_transposed(scores, q_tile, tile(turn, 0));
+        float here[2] = {MINUS_INFINITY, MINUS_INFINITY}, shrink[2];
+        UNROLL for (int i = 0; i < STEP / 2; i++) {
+            const int seen = key + column_of(i);
+            scores[i] = seen >= from[half_of(i)] && seen < until[half_of(i)] ? scores[i] * (scale * LOG2_E) : MINUS_INFINITY;
+            here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
+        }
+        UNROLL for (int h = 0; h < 2; h++) {
+            const float higher = fmaxf(top[h], lanes_max<4>(here[h]));
+            shrink[h] = fast_exp2(top[h] - higher);
+            top[h] = higher;
+            sum[h] *= shrink[h];
+        }
+        UNROLL for (int i = 0; i < STEP / 2; i++) sum[half_of(i)] += scores[i] = fast_exp2(scores[i] - top[half_of(i)]);
+        UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= shrink[half_of(i)];
+        u32 probabilities[STEP / 4];
+        pack_all(probabilities, scores);
+        add_times(result, probabilities, tile(turn, 1));
+    }
+    await_copies<0>();
+
+    // For each token, head and split: the sums, then the top score and the sum of weights.
+    UNROLL for (int h = 0; h < 2; h++) {
+        const int row = first + lane_id() / 4 + 8 * h;
+        sum[h] = lanes_sum<4>(sum[h]);
+        if (row >= rows) continue;
+        float* to = partials[run.first + row / GROUP] + ((head * GROUP + row % GROUP) * splits + split) * (HEAD + 2);
+        UNROLL for (int i = 2 * h; i < HEAD / 2; i += 4) *(float2*)(to + column_of(i)) = make_float2(result[i], result[i + 1]);
+        if (lane_id() % 4 == 0) *(float2*)(to + HEAD) = make_float2(top[h], sum[h]);
+    }
+}
+
+// A block joins the splits, at most 32, of one head of one token.
+extern "C" __global__ void __launch_bounds__(HEAD)
+join(Rows<const float> partials, i64 splits, Rows<const bf16> gate, Rows<bf16> out) {
+    const float* parts = partials[blockIdx.x] + blockIdx.y * splits * (HEAD + 2);
+    const float2 own = lane_id() < splits ? *(const float2*)(parts + lane_id() * (HEAD + 2) + HEAD) : make_float2(-1e30f, 0.f);
+    float values[32];
+    UNROLL for (int split = 0; split < 32; split++) values[split] = split < splits ? parts[split * (HEAD + 2) + threadIdx.x] : 0.f;
+    const float weight = fast_exp2(own.x - lanes_max<32>(own.x));
+    float value = 0.f;
+    UNROLL for (int split = 0; split < 32; split++) value += __shfl_sync(ALL_LANES, weight, split) * values[split];
+    value /= lanes_sum<32>(weight * own.y);
+    const int col = blockIdx.y * HEAD + threadIdx.x;
+    out[blockIdx.x][col] = narrow(gate ? value * sigmoid(widen(gate[blockIdx.x][col])) : value);
+}

@@ -1,0 +1,178 @@
+//! Attention for decoding: a few new tokens of each row, over that row's cached keys and values.
+
+use rayon::prelude::*;
+
+use super::{Run, Runs};
+use crate::cuda::{Argument, Grid, Module};
+use crate::harness::{Case, ROUNDED, Suite, Work};
+use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+
+/// With few rows, their keys are shared out over this many warps in all, so that the whole card reads.
+const WARPS_WANTED: usize = 1024;
+const MOST_SPLITS: usize = 32;
+
+/// Like [`Attention`](super::Attention), where the caches already hold the runs' own keys and values.
+#[derive(Clone, Copy)]
+pub struct CachedAttention<'a> {
+    /// A row per token of the runs, heads side by side.
+    pub q: &'a Tensor,
+    /// The cache of keys.
+    pub k: &'a Tensor,
+    /// The cache of values.
+    pub v: &'a Tensor,
+    /// Dimensions in a head.
+    pub head_dim: usize,
+    /// The rows, which cover the tokens.
+    pub runs: &'a Runs,
+    /// A token sees no further back than this, itself included.
+    pub window: Option<usize>,
+    /// Whether a token sees its run only up to itself.
+    pub causal: bool,
+    /// Like `q`; its sigmoid multiplies the result.
+    pub gate: Option<&'a Tensor>,
+    /// Working memory: f32, a row per token of [`CachedAttention::working_width`].
+    pub partials: &'a Tensor,
+    /// Like `q`.
+    pub out: &'a Tensor,
+}
+
+fn splits(runs: &Runs, kv_heads: usize) -> usize {
+    (WARPS_WANTED / (runs.count() * kv_heads).max(1)).clamp(1, MOST_SPLITS)
+}
+
+fn module(head_dim: usize, group: usize) -> Module {
+    let source =
+        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("../runs.cuh"), include_str!("cached_attention.cu"));
+    Module::new("cached attention", source).define("HEAD", head_dim).define("GROUP", group).define("WGMMA", 0)
+}
+
+impl CachedAttention<'_> {
+    /// The width of the working memory for these runs and heads.
+    pub fn working_width(runs: &Runs, heads: usize, kv_heads: usize, head_dim: usize) -> usize {
+        heads * splits(runs, kv_heads) * (head_dim + 2)
+    }
+
+    /// One key head's group of query heads, for one token.
+    #[inline(always)]
+    fn attend(&self, run: Run, token: usize, kv_head: usize) {
+        let (dim, group, position) = (self.head_dim, self.q.cols() / self.k.cols(), run.position + token);
+        let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        let keys = run.base + start..run.base + if self.causal { position + 1 } else { run.position + run.count };
+        for head in kv_head * group..(kv_head + 1) * group {
+            let (dims, own, row) =
+                (head * dim..(head + 1) * dim, kv_head * dim..(kv_head + 1) * dim, run.first + token);
+            let (q, scale) = (&self.q.row::<f32>(row)[dims.clone()], (dim as f32).sqrt().recip());
+            let mut weights: Vec<_> =
+                keys.clone().map(|key| cpu::dot(q, &self.k.row(key)[own.clone()]) * scale).collect();
+            let top = cpu::max(&weights);
+            let (sum, out) = (cpu::exp_shifted(&mut weights, top), self.out.slice_cols(dims.clone()));
+            // SAFETY: this head of this token belongs to this task alone.
+            let out = unsafe { out.row_mut::<f32>(row) };
+            out.fill(0.0);
+            keys.clone()
+                .zip(weights)
+                .for_each(|(key, weight)| cpu::add_scaled(out, weight / sum, &self.v.row(key)[own.clone()]));
+            if let Some(gate) = self.gate {
+                out.iter_mut().zip(&gate.row::<f32>(row)[dims]).for_each(|(out, &gate)| *out *= cpu::sigmoid(gate));
+            }
+        }
+    }
+}
+
+impl Op for CachedAttention<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Self { q, k, v, head_dim, runs, gate, partials, out, .. } = *self;
+        k.expect("the cached keys", k.rows(), k.cols().next_multiple_of(head_dim), dtype)?;
+        q.expect("the queries", q.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
+        v.expect_like("the cached values", k)?;
+        gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", q))?;
+        let width = Self::working_width(runs, q.cols() / head_dim, k.cols() / head_dim, head_dim);
+        partials.expect("attention's working memory", q.rows(), width, Dtype::F32)?;
+        runs.expect_within([q.rows(), k.rows(), usize::MAX])?;
+        out.expect_like("attention's output", q)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let kv_heads = self.k.cols() / self.head_dim;
+        stream.threads(|| {
+            let runs = (0..self.runs.count()).map(|index| self.runs.read(index));
+            let tokens: Vec<_> = runs.flat_map(|run| (0..run.count).map(move |token| (run, token))).collect();
+            (0..tokens.len() * kv_heads).into_par_iter().for_each(|task| {
+                let (run, token) = tokens[task / kv_heads];
+                cpu::vectorised(
+                    #[inline(always)]
+                    || self.attend(run, token, task % kv_heads),
+                );
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { q, k, v, head_dim, runs, window, causal, gate, partials, out } = *self;
+        super::require_head("head_dim", head_dim, &[64, 128, 256])?;
+        let (group, kv_heads) = (q.cols() / k.cols(), k.cols() / head_dim);
+        let (module, splits, tiles) =
+            (module(head_dim, group), splits(runs, kv_heads), (runs.longest * group).div_ceil(16));
+        let grid = Grid {
+            blocks: [kv_heads * splits, runs.count() * tiles],
+            threads: 32,
+            shared: (16 + 4 * 32) * head_dim * 2,
+        };
+        let (window, causal, scale) =
+            (window.unwrap_or(usize::MAX).min(1 << 30), usize::from(causal), (head_dim as f32).sqrt().recip());
+        let args: [&dyn Argument; _] = [q, k, v, &runs.table, &tiles, &splits, &window, &causal, &scale, partials];
+        let per_head = Grid { blocks: [q.rows(), kv_heads * group], threads: head_dim, shared: 0 };
+        // SAFETY: the shapes were validated, and the runs against them.
+        unsafe {
+            stream.launch(&module, "attend", grid, &args)?;
+            stream.launch(&module, "join", per_head, &[partials, &splits, &gate, out])
+        }
+    }
+}
+
+/// Rows of (position, count), with heads of (query, key, dimensions).
+fn case(
+    rows: Vec<(usize, usize)>,
+    (heads, kv_heads, head_dim): (usize, usize, usize),
+    window: Option<usize>,
+    causal: bool,
+) -> Case {
+    let name = format!(
+        "cached attention {} x {:?}, {heads}/{kv_heads} of {head_dim}, window {window:?}, causal {causal}",
+        rows.len(),
+        rows[0]
+    );
+    Case::new(name, ROUNDED, move |lab| {
+        let (mut runs, mut tokens, mut keys) = (Vec::new(), 0, 3);
+        for &(position, count) in &rows {
+            runs.push(Run { first: tokens, count, position, base: keys, slot: 0 });
+            (tokens, keys) = (tokens + count, keys + position + count);
+        }
+        let (runs, wide, cache) =
+            (&Runs::new(&lab.stream, &lab.arena, &runs)?, heads * head_dim, lab.random(keys, 2 * kv_heads * head_dim)?);
+        let ([k, v], q, out) =
+            (&cache.split([kv_heads * head_dim; 2]), &lab.random(tokens, wide)?, &lab.output(tokens, wide)?);
+        let partials =
+            &lab.output_as(tokens, CachedAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
+        let gate = (head_dim == 256).then(|| lab.random(tokens, wide)).transpose()?;
+        let op = CachedAttention { q, k, v, head_dim, runs, window, causal, gate: gate.as_ref(), partials, out };
+        lab.measure(op, Work::moving(&[&cache]))?;
+        Ok(vec![out.clone()])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    Suite {
+        checks: vec![
+            case(vec![(1500, 16), (0, 1), (31, 3)], (8, 2, 128), None, true),
+            case(vec![(300, 8), (2, 8)], (9, 3, 64), Some(40), true),
+            case(vec![(77, 32), (5, 2)], (6, 1, 256), None, false),
+            case((0..150).map(|row| (row * 3, 1)).collect(), (8, 8, 128), Some(200), false),
+        ],
+        benches: vec![
+            case(vec![(400, 1); 256], (32, 8, 128), None, true),
+            case(vec![(600, 1)], (32, 8, 128), None, true),
+        ],
+        modules: vec![module(128, 4), module(256, 6)],
+    }
+}

@@ -1,0 +1,86 @@
+//! What the nodes that decode have in common.
+
+use std::sync::Arc;
+
+use dflash_engine::{Context, Description, Needs, NodeResult};
+use dflash_kernels::ops::{Sampling, mix};
+use dflash_kernels::{Cost, Device};
+use dflash_models::decode::Setup;
+use dflash_models::target::TargetModel;
+
+use crate::data::Prompt;
+use crate::devices::{Precision, Rehearsed};
+use crate::forecast::Typical;
+use crate::items::{Row, RowsInfo, need};
+
+/// How tokens are picked, from a node's parameters or a command's flags.
+pub fn sampling(temperature: f32, top_k: Option<usize>, top_p: f32) -> Sampling {
+    Sampling { temperature, top_k: top_k.filter(|&k| k > 0).unwrap_or(usize::MAX), top_p }
+}
+
+/// The seed of one turn of one row.
+pub(crate) fn seed(run: u64, row: u64, turn: usize) -> u64 {
+    mix(mix(mix(run).wrapping_add(row)).wrapping_add(turn as u64))
+}
+
+pub(crate) fn ask_for_prompts(model: &TargetModel, needs: &mut Needs) -> NodeResult {
+    needs.require(need::PROMPTS, true)?;
+    needs.require(need::VOCABULARY, model.config.shape.vocabulary)
+}
+
+impl Row {
+    pub(crate) fn as_prompt(&self) -> Prompt {
+        self.prompt.as_deref().cloned().unwrap_or_else(|| Prompt::of_tokens(self.tokens.ids.clone(), None))
+    }
+}
+
+/// A greedy decoder of the rows upstream, before it has been fitted to a device.
+pub(crate) fn setup(
+    model: &Arc<TargetModel>,
+    precision: Precision,
+    rows: usize,
+    upstream: &Description,
+) -> NodeResult<Setup> {
+    let RowsInfo { chat, max_length, .. } = upstream.get()?;
+    Ok(Setup {
+        model: model.clone(),
+        precision: precision.of_products(),
+        drafter: None,
+        rows,
+        cache_tokens: usize::MAX,
+        max_length: *max_length,
+        sampling: Sampling::GREEDY,
+        end_tokens: model.end_tokens(chat.as_deref())?,
+    })
+}
+
+/// A decoder that fits its devices, rehearsed on each.
+pub(crate) struct Planned {
+    pub(crate) setup: Setup,
+    pub(crate) rehearsed: Vec<Rehearsed>,
+    costs: [Cost; 2],
+}
+
+impl Planned {
+    pub(crate) fn new(mut setup: Setup, devices: &[Device], context: &Context) -> NodeResult<Self> {
+        for device in devices {
+            setup.shrink_to(device, devices.iter().filter(|other| other.shares_memory_with(device)).count())?;
+        }
+        let costs = std::cell::OnceCell::new();
+        let rehearsed = Rehearsed::all(devices, context, |stream| {
+            let (arena_bytes, of_passes) = setup.rehearse(stream)?;
+            costs.get_or_init(|| of_passes);
+            Ok(arena_bytes)
+        })?;
+        Ok(Self { setup, rehearsed, costs: costs.into_inner().unwrap_or_default() })
+    }
+
+    /// The costs of answering so many such prompts, if every reply has `most` tokens.
+    pub(crate) fn costs(&self, typical: &Typical, rows: f64, most: usize) -> Vec<(Cost, f64)> {
+        let (Setup { max_length, cache_tokens, .. }, [prefill, round]) = (&self.setup, self.costs.clone());
+        let (prompt, whole) =
+            (typical.mean(|tokens, _| tokens), typical.mean(|tokens, _| (tokens + most).min(*max_length)));
+        let in_flight = (self.setup.rows as f64).min(*cache_tokens as f64 / whole);
+        vec![(prefill, rows * prompt / *max_length as f64), (round, rows * (whole - prompt) / in_flight)]
+    }
+}

@@ -1,0 +1,272 @@
+//! The `evaluate` node, and the measuring that it shares with the `eval` command.
+
+mod score;
+mod trial;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use dflash_engine::{
+    Context, Declaration, Description, DeviceName, Event, Mark, Needs, Node, NodeResult, Outputs, Placement, Port,
+    Work, Worker,
+};
+use dflash_kernels::{Cost, Device};
+use dflash_models::decode::Setup;
+use dflash_models::drafter::{DrafterConfig, Start};
+use dflash_models::target::TargetModel;
+use dflash_models::{Checkpoint, Source};
+use parking_lot::Mutex;
+use schemars::JsonSchema;
+pub use score::{Acceptance, Score};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+pub use trial::{Examiner, Trial, Trials};
+
+use crate::card::{Card, check_export};
+use crate::decoding::{self, Planned};
+use crate::devices::{self, Precision, Weights};
+use crate::forecast::Forecast;
+use crate::items::{Rows, RowsInfo};
+
+/// The parameters of `evaluate`.
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+pub struct Params {
+    /// The target: a folder or a Hugging Face id.
+    model: String,
+    /// The drafter, likewise. One that an earlier stage trained is in ${output}, under its node's name.
+    drafter: String,
+    /// Another drafter to measure on the same prompts, such as the one that training started from.
+    baseline: Option<String>,
+    /// The most tokens in a reply.
+    #[serde(default = "default_max_new_tokens")]
+    #[schemars(range(min = 2))]
+    max_new_tokens: usize,
+    /// With 0 the likeliest token is always taken.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    temperature: f32,
+    /// Only so many of the likeliest tokens can be drawn.
+    top_k: Option<usize>,
+    /// And only the fewest whose probabilities come to this. By default 1.
+    #[schemars(range(min = 0, max = 1))]
+    top_p: Option<f32>,
+    /// Rows in flight, from one micro-batch. More give the same acceptance sooner, and the speed-up of that batch. By default 1.
+    #[schemars(range(min = 1, max = 256))]
+    rows: Option<usize>,
+    /// The target's. auto is f32 on a CPU and bf16 on a GPU.
+    #[serde(default)]
+    precision: Precision,
+    /// With random, only the target's config.json is needed. For timing.
+    #[serde(default)]
+    weights: Weights,
+}
+
+fn default_max_new_tokens() -> usize {
+    256
+}
+
+/// A drafter under test.
+struct Entrant {
+    source: Source,
+    planned: Planned,
+    /// Those of all replicas.
+    trials: Mutex<Trials>,
+}
+
+/// The `evaluate` node.
+pub struct Evaluate {
+    params: Params,
+    context: Context,
+    model: Arc<TargetModel>,
+    devices: Vec<Device>,
+    upstream: Description,
+    /// The drafter, then the baseline.
+    entrants: Vec<Entrant>,
+}
+
+impl Node for Evaluate {
+    type Params = Params;
+
+    const ADVICE: &'static str = "raise its rows, lower its max_new_tokens, or hold out fewer rows";
+
+    fn declare() -> Declaration {
+        Declaration {
+            kind: "evaluate",
+            about: "Loads an export from disk, checks it, and measures it by speculative decoding of each row's prompts.",
+            inputs: vec![Port::of::<Rows>("rows")],
+            outputs: vec![],
+            placement: Placement::Replicas,
+        }
+    }
+
+    fn new(mut params: Params, context: Context) -> NodeResult<Self> {
+        let devices = devices::open_devices(&context)?;
+        params.precision = params.precision.on(&devices)?;
+        let model = params.weights.open(&params.model, &context)?;
+        Ok(Self { params, context, model, devices, upstream: Description::default(), entrants: Vec::new() })
+    }
+
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        decoding::ask_for_prompts(&self.model, needs)
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        self.upstream = inputs[0].clone();
+        Ok(Description::default())
+    }
+
+    fn params(&self) -> &Params {
+        &self.params
+    }
+
+    fn devices(&self) -> Option<Vec<DeviceName>> {
+        Some(devices::names(&self.devices))
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        let (Params { max_new_tokens, temperature, top_k, top_p, rows, precision, .. }, target) =
+            (self.params.clone(), &self.model.config);
+        let sampling = decoding::sampling(temperature, top_k, top_p.unwrap_or(1.0));
+        for name in [&self.params.drafter].into_iter().chain(&self.params.baseline) {
+            // What an earlier stage has yet to train is planned as the default drafter.
+            let is_to_come = self.context.is_to_come(name.as_ref());
+            let source = devices::source(if is_to_come { &self.params.model } else { name }, &self.context)?;
+            let config = match is_to_come {
+                true => DrafterConfig::for_target(target, &target.default_taps(), 16, 0, &Default::default()),
+                false => DrafterConfig::load(&source, Some(target)),
+            }?;
+            let drafter = Some((config, Start::From(source.clone())));
+            let setup = Setup {
+                sampling,
+                drafter,
+                ..decoding::setup(&self.model, precision, rows.unwrap_or(1), &self.upstream)?
+            };
+            self.entrants.push(Entrant {
+                source,
+                planned: Planned::new(setup, &self.devices, &self.context)?,
+                trials: Mutex::default(),
+            });
+        }
+        Forecast::enter(&self.context, &self.devices, &self.upstream, |typical, rows| {
+            // At worst a round gives one token, and plain decoding takes as long again.
+            let costs =
+                self.entrants.iter().flat_map(|entrant| entrant.planned.costs(typical, 2.0 * rows, max_new_tokens));
+            Ok((costs.collect(), Cost::default()))
+        })
+    }
+
+    fn identity(&self) -> NodeResult<serde_json::Value> {
+        let model = devices::model_identity(&self.model, usize::MAX, &self.context)?;
+        let checksum = |entrant: &Entrant| Checkpoint::open(&entrant.source)?.checksum(|_| true);
+        let drafters = json!({"drafters": self.entrants.iter().map(checksum).collect::<Result<Vec<_>, _>>()?});
+        crate::identity(
+            &self.params,
+            &["model", "drafter", "baseline", "weights"],
+            [model, drafters, self.params.precision.identity()],
+        )
+    }
+
+    fn warm_up(&self, replica: usize) -> NodeResult {
+        self.entrants.iter().try_for_each(|entrant| entrant.planned.rehearsed[replica].warm_up(&self.context))
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        let drafter = &self.entrants[0].source;
+        if replica == 0 && !self.model.is_random() && Card::read(drafter.name().as_ref()).is_some() {
+            let faults =
+                check_export(drafter, &self.model.config, self.upstream.get::<RowsInfo>()?.chat.as_deref()).faults;
+            if !faults.is_empty() {
+                return Err(format!("{} would not be served correctly: {}", drafter.name(), faults.join("; ")).into());
+            }
+        }
+        let examiner = |Entrant { planned: Planned { setup, rehearsed, .. }, .. }: &Entrant| {
+            let stream = self.devices[replica].stream()?;
+            Examiner::new(setup, rehearsed[replica].arena_bytes, stream, self.params.max_new_tokens, self.context.seed)
+        };
+        Ok(Box::new(Replica {
+            node: self,
+            examiners: self.entrants.iter().map(examiner).collect::<NodeResult<_>>()?,
+            leads: replica == 0,
+        }))
+    }
+}
+
+/// A warning, if decoding gains less than half of what the held-out rows of training promised, beyond doubt.
+fn disagreement(decoded: &Acceptance, promised: f64) -> Option<String> {
+    let highest = decoded.interval.map_or(decoded.acceptance, |[_, high]| high);
+    (decoded.acceptance - 1.0 < (promised - 1.0) / 2.0 && highest < promised - 0.1).then(|| {
+        format!(
+            "WARNING: DECODING DISAGREES WITH TRAINING. The export reaches {:.2}, but training measured {promised:.2} on \
+             held-out rows. Do not serve it yet. The usual causes are training on replies that this target did not \
+             write, and another target, chat template or temperature here than there",
+            decoded.acceptance
+        )
+    })
+}
+
+struct Replica<'a> {
+    node: &'a Evaluate,
+    examiners: Vec<Examiner>,
+    leads: bool,
+}
+
+impl Worker for Replica<'_> {
+    fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
+        let rows = work.items::<Rows>(0).flat_map(|rows| rows.0.iter());
+        let prompts: Vec<_> = rows.map(|row| (row.number, row.as_prompt())).collect();
+        for (examiner, entrant) in self.examiners.iter_mut().zip(&self.node.entrants) {
+            let mut trials = Trials::default();
+            examiner.examine(prompts.clone(), &mut trials, &|| self.node.context.give_up_if_interrupted())?;
+            entrant.trials.lock().extend(trials);
+        }
+        Ok(Outputs::default())
+    }
+
+    /// It is short, and starts over.
+    fn mark(&mut self, mark: &mut Mark) -> NodeResult {
+        mark.save.iter().for_each(|save| save.decline());
+        Ok(())
+    }
+
+    fn conclude(&mut self) -> NodeResult {
+        let Evaluate { params, context, entrants, devices, .. } = self.node;
+        if !self.leads || context.rank.index > 0 {
+            return Ok(());
+        }
+        let score = |entrant: &Entrant| Score::of(entrant.trials.lock().clone(), entrant.planned.setup.block_size());
+        let (scores, folder) =
+            (entrants.iter().map(score).collect::<Result<Vec<_>, _>>()?, context.output().join(&context.name));
+        std::fs::create_dir_all(&folder)?;
+        for (score, name) in scores.iter().zip(["eval.json", "baseline.json"]) {
+            crate::write_whole(&folder.join(name), |file| Ok(serde_json::to_writer(file, score)?))?;
+        }
+        let (Score { overall, speedup, .. }, export) = (&scores[0], Path::new(&params.drafter));
+        let mut lines = vec![format!("{}: {}", context.name, scores[0])];
+        let mut verdict = format!(
+            "{overall} in real decoding at temperature {}, with a speed-up of {speedup:.2} on {}",
+            params.temperature,
+            devices[0].model()
+        );
+        if let Some(before) = scores.get(1) {
+            lines.push(format!(
+                "  before {:.2}, after {:.2}; the baseline has {}",
+                before.overall.acceptance, overall.acceptance, before.overall
+            ));
+            verdict += &format!("; the baseline has {:.2}", before.overall.acceptance);
+        }
+        if let Some(mut card) = Card::read(export) {
+            if let Some(warning) = card.held_out.and_then(|(_, promised)| disagreement(overall, promised)) {
+                tracing::warn!("{warning}");
+                verdict += &format!(". {warning}");
+                lines.push(warning);
+            }
+            card.decoded = Some(format!("{verdict}."));
+            if export.starts_with(context.output()) {
+                card.write(export)?;
+            }
+        }
+        context.note(&context.name, verdict.into());
+        context.notify(Event::Result(&lines.join("\n")));
+        Ok(())
+    }
+}

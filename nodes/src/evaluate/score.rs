@@ -1,0 +1,126 @@
+//! What trials say of a drafter.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+
+use super::{Trial, Trials};
+
+/// Student's t at 97.5%, by degrees of freedom.
+fn quantile(freedom: usize) -> f64 {
+    let small = [12.706, 4.303, 3.182, 2.776, 2.571].get(freedom - 1).copied();
+    small.unwrap_or(1.96 + 2.373 / freedom as f64 + 3.2 / (freedom as f64).powi(2))
+}
+
+/// Tokens per round, over all rounds.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Acceptance {
+    /// The mean.
+    pub acceptance: f64,
+    /// Its 95% confidence interval, for which it takes two rows. Rows vary, not rounds: those of one row go together.
+    pub interval: Option<[f64; 2]>,
+    /// The rows.
+    pub rows: usize,
+    /// The rounds.
+    pub rounds: usize,
+}
+
+impl Acceptance {
+    fn of<'a>(trials: impl Iterator<Item = &'a Trial>) -> Self {
+        let mut by_row = BTreeMap::<u64, (usize, usize)>::new();
+        for Trial { row, acceptance_lengths: lengths, .. } in trials {
+            let (tokens, rounds) = by_row.entry(*row).or_default();
+            (*tokens, *rounds) = (*tokens + lengths.iter().sum::<usize>(), *rounds + lengths.len());
+        }
+        let (rows, (tokens, rounds)) =
+            (by_row.len(), by_row.values().fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1)));
+        let acceptance = tokens as f64 / rounds as f64;
+        let interval = (rows > 1 && rounds > 0).then(|| {
+            let squares: f64 =
+                by_row.values().map(|&(tokens, rounds)| (tokens as f64 - acceptance * rounds as f64).powi(2)).sum();
+            let margin = quantile(rows - 1) * (squares * rows as f64 / (rows - 1) as f64).sqrt() / rounds as f64;
+            [(acceptance - margin).max(1.0), acceptance + margin]
+        });
+        Self { acceptance, interval, rows, rounds }
+    }
+}
+
+impl fmt::Display for Acceptance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let interval = self.interval.map(|[low, high]| format!(" (95%: {low:.2} to {high:.2})")).unwrap_or_default();
+        write!(f, "{:.2}{interval} over {} rows and {} rounds", self.acceptance, self.rows, self.rounds)
+    }
+}
+
+/// What `eval --json` prints.
+#[derive(Serialize)]
+pub struct Score {
+    /// Over all prompts.
+    #[serde(flatten)]
+    pub overall: Acceptance,
+    /// Tokens a second with the drafter over those without, prefills aside.
+    pub speedup: f64,
+    /// The first of those.
+    pub tokens_per_s: f64,
+    /// The second.
+    pub plain_tokens_per_s: f64,
+    /// For each slot from 1, the share of rounds that kept its guess.
+    pub slots: Vec<f64>,
+    /// For the rows that have one.
+    pub categories: BTreeMap<String, Acceptance>,
+    /// Every turn, in the order of the data.
+    pub prompts: Vec<Trial>,
+}
+
+impl Score {
+    /// Sums up the trials of a drafter with blocks of this size.
+    pub fn of(Trials { turns: mut prompts, tokens, seconds }: Trials, block_size: usize) -> Result<Self, &'static str> {
+        prompts.sort_by_key(|trial| (trial.row, trial.turn));
+        let overall = Acceptance::of(prompts.iter());
+        if overall.rounds == 0 {
+            return Err("no reply had a second token, so the drafter was never asked");
+        }
+        let longer_than =
+            |slot| prompts.iter().flat_map(|trial| &trial.acceptance_lengths).filter(|&&length| length > slot).count();
+        let mut grouped = BTreeMap::<String, Vec<&Trial>>::new();
+        prompts.iter().for_each(|trial| {
+            trial.category.iter().for_each(|name| grouped.entry(name.clone()).or_default().push(trial))
+        });
+        let [tokens_per_s, plain_tokens_per_s] = [0, 1].map(|side| tokens[side] as f64 / seconds[side]);
+        Ok(Self {
+            overall,
+            speedup: tokens_per_s / plain_tokens_per_s,
+            tokens_per_s,
+            plain_tokens_per_s,
+            slots: (1..block_size).map(|slot| longer_than(slot) as f64 / overall.rounds as f64).collect(),
+            categories: grouped.into_iter().map(|(name, trials)| (name, Acceptance::of(trials.into_iter()))).collect(),
+            prompts,
+        })
+    }
+}
+
+impl fmt::Display for Score {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { overall, speedup, tokens_per_s, plain_tokens_per_s, slots, categories, prompts } = self;
+        writeln!(f, "acceptance length {overall}")?;
+        writeln!(
+            f,
+            "  kept per slot:{}",
+            slots.iter().map(|share| format!(" {:.0}%", 100.0 * share)).collect::<String>()
+        )?;
+        categories.iter().try_for_each(|(name, acceptance)| writeln!(f, "  {}: {acceptance}", name.escape_debug()))?;
+        writeln!(
+            f,
+            "  speed-up {speedup:.2}: {tokens_per_s:.1} tokens/s, and {plain_tokens_per_s:.1} without the drafter"
+        )?;
+        match prompts.iter().filter(|trial| !trial.identical).count() {
+            0 => write!(f, "  all {} replies are the target's own", prompts.len()),
+            parted => write!(
+                f,
+                "  {parted} of {} replies part from plain decoding, where rounding decides a token",
+                prompts.len()
+            ),
+        }
+    }
+}

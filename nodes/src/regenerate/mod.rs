@@ -1,0 +1,165 @@
+//! The `regenerate` node.
+
+mod journal;
+mod replica;
+
+use std::path::PathBuf;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+
+use dflash_engine::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Worker};
+use dflash_kernels::{Cost, Device};
+use dflash_models::decode::{Decoder, Setup};
+use dflash_models::target::TargetModel;
+use journal::{Finished, Journal};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::decoding::{self, Planned};
+use crate::devices::{self, Precision, Weights};
+use crate::forecast::{Forecast, Typical};
+use crate::items::Rows;
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+pub struct Params {
+    /// The target: a folder or a Hugging Face id.
+    model: String,
+    /// The most tokens in a reply. Prompt and reply together also stay within the loader's max_length.
+    #[serde(default = "default_max_new_tokens")]
+    #[schemars(range(min = 1))]
+    max_new_tokens: usize,
+    /// With 0 the likeliest token is always taken. Use what the target will be served with.
+    #[serde(default)]
+    #[schemars(range(min = 0))]
+    temperature: f32,
+    /// Only so many of the likeliest tokens can be drawn.
+    top_k: Option<usize>,
+    /// And only the fewest whose probabilities come to this.
+    #[serde(default = "default_top_p")]
+    #[schemars(range(min = 0, max = 1))]
+    top_p: f32,
+    /// The most rows that a replica has in flight. By default 256 on a GPU and 64 on a CPU; fewer if they do not fit.
+    #[schemars(range(min = 1, max = 1024))]
+    rows: Option<usize>,
+    /// The most tokens that a replica caches. By default as many as its rows can need and its memory holds.
+    cache_tokens: Option<usize>,
+    /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
+    #[serde(default)]
+    precision: Precision,
+    /// With random, only config.json is needed. For timing.
+    #[serde(default)]
+    weights: Weights,
+}
+
+fn default_max_new_tokens() -> usize {
+    2048
+}
+
+fn default_top_p() -> f32 {
+    1.0
+}
+
+/// The `regenerate` node.
+pub struct Regenerate {
+    params: Params,
+    context: Context,
+    folder: PathBuf,
+    model: Arc<TargetModel>,
+    devices: Vec<Device>,
+    upstream: Description,
+    planned: Option<Planned>,
+    /// The rows that were answered before the run was resumed.
+    finished: OnceLock<std::io::Result<Finished>>,
+    /// The tokens that all replicas have written.
+    tokens: AtomicU64,
+}
+
+impl Regenerate {
+    fn planned(&self) -> &Planned {
+        self.planned.as_ref().expect("the engine plans a node before it warms it up or loads it")
+    }
+}
+
+impl Node for Regenerate {
+    type Params = Params;
+
+    const ADVICE: &'static str = "list more devices for it, raise its rows, or lower its max_new_tokens";
+
+    fn declare() -> Declaration {
+        Declaration {
+            kind: "regenerate",
+            about: "Has the target answer each row's prompts itself, and writes the tokens to answers.jsonl in the folder of its name in `output`.",
+            inputs: vec![Port::of::<Rows>("rows")],
+            outputs: vec![],
+            placement: Placement::Replicas,
+        }
+    }
+
+    fn new(mut params: Params, context: Context) -> NodeResult<Self> {
+        let devices = devices::open_devices(&context)?;
+        params.precision = params.precision.on(&devices)?;
+        let (model, folder) = (params.weights.open(&params.model, &context)?, context.output().join(&context.name));
+        let (upstream, finished, tokens) = Default::default();
+        Ok(Self { params, context, folder, model, devices, upstream, planned: None, finished, tokens })
+    }
+
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        decoding::ask_for_prompts(&self.model, needs)
+    }
+
+    fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        self.upstream = inputs[0].clone();
+        Ok(Description::default())
+    }
+
+    fn params(&self) -> &Params {
+        &self.params
+    }
+
+    fn devices(&self) -> Option<Vec<DeviceName>> {
+        Some(devices::names(&self.devices))
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        let Params { max_new_tokens, temperature, top_k, top_p, rows, cache_tokens, precision, .. } = self.params;
+        let rows = rows.unwrap_or(if self.devices[0].is_gpu() { 256 } else { 64 });
+        let (sampling, cache_tokens) =
+            (decoding::sampling(temperature, top_k, top_p), cache_tokens.unwrap_or(usize::MAX));
+        let setup = Setup { sampling, cache_tokens, ..decoding::setup(&self.model, precision, rows, &self.upstream)? };
+        let planned = self.planned.insert(Planned::new(setup, &self.devices, &self.context)?);
+        (self.params.rows, self.params.cache_tokens) = (Some(planned.setup.rows), Some(planned.setup.cache_tokens));
+        Forecast::enter(&self.context, &self.devices, &self.upstream, |typical, rows| {
+            let reply = |prompt: usize| max_new_tokens.min(planned.setup.max_length.saturating_sub(prompt));
+            let sample = typical.sample.iter().map(|&(prompt, _)| (prompt + reply(prompt), reply(prompt))).collect();
+            let written = Typical { rows: typical.rows, sample };
+            self.context
+                .find::<Forecast>()
+                .iter()
+                .for_each(|forecast| *forecast.written.lock() = Some(written.clone()));
+            Ok((planned.costs(typical, rows, max_new_tokens), Cost::default()))
+        })
+    }
+
+    fn identity(&self) -> NodeResult<serde_json::Value> {
+        let model = devices::model_identity(&self.model, usize::MAX, &self.context)?;
+        crate::identity(
+            &self.params,
+            &["model", "weights", "rows", "cache_tokens"],
+            [model, self.params.precision.identity()],
+        )
+    }
+
+    fn warm_up(&self, replica: usize) -> NodeResult {
+        self.planned().rehearsed[replica].warm_up(&self.context)
+    }
+
+    fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        let finished = self.finished.get_or_init(|| Finished::scan(&self.folder)).as_ref();
+        let finished = finished.map_err(|error| format!("cannot read {}: {error}", self.folder.display()))?;
+        let (Planned { setup, rehearsed, .. }, stream) = (self.planned(), self.devices[replica].stream()?);
+        let (decoder, journal) =
+            (Decoder::new(setup, rehearsed[replica].arena_bytes, &stream)?, Journal::create(&self.folder)?);
+        let started = std::time::Instant::now();
+        Ok(Box::new(replica::Replica { node: self, finished, stream, decoder, journal, leads: replica == 0, started }))
+    }
+}
