@@ -266,7 +266,8 @@ fn what_format_1_stored_still_resumes() {
     let (project, fixture) = (Project::new(0), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1/."));
     assert!(std::process::Command::new("cp").arg("-r").arg(fixture).arg(project.path("")).status().unwrap().success());
     Ran::of(&mut project.program(&["run", "offline.yaml"])).succeeded();
-Ran::of(&mut project.program(&["run", "online.yaml", "--set", "steps=6"])).failed(0, &["continuing from run/checkpoints/step-3"]);
+    Ran::of(&mut project.program(&["run", "online.yaml", "--set", "steps=6"]))
+        .failed(0, &["continuing from run/checkpoints/step-3"]);
     let expected: Vec<f64> = serde_json::from_value(project.json("losses.json")).unwrap();
     for (output, steps) in [("run", 6), ("from-features", 3)] {
         let losses = project.metric(output, "loss");

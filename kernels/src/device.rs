@@ -1,11 +1,12 @@
 //! The devices of a process, each opened once.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 
 use crate::cuda::{self, Card};
 use crate::memory::Source;
@@ -51,18 +52,21 @@ pub struct Options {
     pub portable: bool,
     /// Threads of each CPU device; 0 leaves it to `RAYON_NUM_THREADS` or the number of cores.
     pub threads: usize,
+    /// Run one operation at a time on each device, and give each one's time to the trace.
+    pub profile: bool,
     /// For planning: so many cards of this model stand in for the machine's own. They can only rehearse.
     pub imagined: Option<(usize, CardModel)>,
 }
 
 impl Options {
-    /// The options that `DFLASH_FLOW_CACHE` and `DFLASH_FLOW_PORTABLE` ask for.
+    /// The options that `DFLASH_FLOW_CACHE`, `DFLASH_FLOW_PORTABLE` and `DFLASH_FLOW_PROFILE` ask for.
     pub fn from_env() -> Self {
         let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
         let cache = set("DFLASH_FLOW_CACHE").map(PathBuf::from);
         Self {
             cache: cache.or_else(|| Some(dirs::cache_dir()?.join("dflash-flow"))),
             portable: set("DFLASH_FLOW_PORTABLE").is_some_and(|value| value != "0"),
+            profile: set("DFLASH_FLOW_PROFILE").is_some_and(|value| value != "0"),
             threads: 0,
             imagined: None,
         }
@@ -120,7 +124,8 @@ impl Devices {
             Backend::Imagined(model) => (model.name.into(), String::new()),
         };
         let (tuner, timing) = (self.tuner.clone(), Mutex::new(()));
-        let device = Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing }));
+        let profile = self.options.profile.then(ReentrantMutex::default);
+        let device = Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing, profile }));
         open.insert(id, device.clone());
         Ok(device)
     }
@@ -162,6 +167,8 @@ pub(crate) struct Inner {
     pub(crate) tuner: Arc<Tuner>,
     /// Held while candidates are timed, so that two tunings do not disturb each other.
     pub(crate) timing: Mutex<()>,
+    /// In a profile, held during each operation, and set while one is being timed.
+    pub(crate) profile: Option<ReentrantMutex<Cell<bool>>>,
 }
 
 /// A handle to an open device.
@@ -255,7 +262,7 @@ impl Device {
             Ok(once().and_then(|()| stream.time(once))?.as_secs_f64())
         };
         let flops = (2 * size / 16 * size * size) as f64 / time(size / 16)?;
-        Ok(Rates { flops: [flops; 2], bytes: weight.bytes() as f64 / time(1)?, launch: 5e-6 })
+        Ok(Rates { flops: [flops; 2], bytes: weight.bytes() as f64 / time(1)?, launch: 5e-6, throttled: 1.0 })
     }
 
     /// Whether both devices work in the same memory: two CPU devices, or one card.

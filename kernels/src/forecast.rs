@@ -3,6 +3,8 @@
 /// Of a card's peak rates, the shares that long products and plain passes over memory reach.
 const SUSTAINED: f64 = 0.7;
 const STREAMED: f64 = 0.8;
+/// The tuner times short bursts. Over a run a card reaches its power limit, and products take this much longer.
+const THROTTLED: f64 = 1.15;
 /// What each kernel costs besides its work.
 const LAUNCH_SECONDS: f64 = 2.5e-6;
 
@@ -62,6 +64,7 @@ impl CardModel {
             flops: [self.tflops, fp8].map(|peak| peak * 1e12 * SUSTAINED),
             bytes: self.bandwidth * 1e12 * STREAMED,
             launch: LAUNCH_SECONDS,
+            throttled: THROTTLED,
         }
     }
 }
@@ -75,6 +78,8 @@ pub struct Rates {
     pub bytes: f64,
     /// Seconds for each kernel.
     pub launch: f64,
+    /// A time in the kernel cache, times this, is the time in a run.
+    pub throttled: f64,
 }
 
 /// One kernel of a rehearsal.
@@ -98,7 +103,7 @@ impl Cost {
             (charge.flops / rates.flops[usize::from(charge.is_fp8)]).max(charge.bytes as f64 / rates.bytes)
                 + rates.launch
         };
-        let all = self.0.iter().map(|charge| charge.measured.unwrap_or_else(|| by_rates(charge)));
-        [all.sum(), self.0.iter().filter_map(|charge| charge.measured).sum()]
+        let measured = self.0.iter().filter_map(|charge| charge.measured).sum::<f64>() * rates.throttled;
+        [measured + self.0.iter().filter(|charge| charge.measured.is_none()).map(by_rates).sum::<f64>(), measured]
     }
 }

@@ -15,7 +15,7 @@ use crate::memory::Block;
 use crate::tuner::{Tunable, bucket};
 use crate::{Cost, Device, Dtype, Error, Result, Tensor};
 
-/// One token and a whole block share a tuning, so that checking a guess rounds exactly as plain decoding does.
+/// Up to a whole block of tokens, a product takes as long as reading its weights does.
 const DECODING_BUCKET: usize = 32;
 
 /// A fused operation, written once for each back end. Its fields are its arguments.
@@ -94,7 +94,21 @@ impl Stream {
     /// Runs an operation.
     pub fn run(&self, op: impl Op) -> Result<()> {
         op.validate(self.dtype())?;
-        if self.device.is_gpu() { op.cuda(self) } else { op.cpu(self) }
+        let run = || if self.device.is_gpu() { op.cuda(self) } else { op.cpu(self) };
+        let Some(turn) =
+            self.device.0.profile.as_ref().filter(|_| !self.is_rehearsal() && !self.scratch.load(Ordering::Relaxed))
+        else {
+            return run();
+        };
+        // An operation within another is part of that one's time.
+        let turn = turn.lock();
+        if turn.replace(true) {
+            return run();
+        }
+        let timed = self.synchronize().and_then(|()| self.time(run));
+        turn.set(false);
+        let name = std::any::type_name_of_val(&op).rsplit("::").next().unwrap_or_default().trim_end_matches("<'_>");
+        timed.map(|time| tracing::trace!(op = name, seconds = time.as_secs_f64(), "profile"))
     }
 
     /// A matrix of zeros.

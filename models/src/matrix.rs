@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::{Fp8, Matmul, Quantise, Quantised, ScaledMatmul};
+use dflash_kernels::ops::{Fp8, Maker, Matmul, Quantise, QuantiseMade, Quantised, ScaledMatmul};
 use dflash_kernels::{Arena, Stream, Tensor};
 
 use crate::Result;
@@ -31,12 +31,10 @@ pub(crate) enum Matrix {
 impl Matrix {
     /// An FP8 matrix that [`Matrix::refresh`] has yet to fill.
     pub(crate) fn fp8_like(source: &Tensor, stream: &Stream) -> Result<Self> {
-        let room =
-            |shape| Quantised::room(shape, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype));
-        Ok(Self::Fp8 {
-            rows: room((source.rows(), source.cols()))?,
-            columns: Some(room((source.cols(), source.rows()))?),
-        })
+        let room = |transpose| {
+            Quantised::room(source, transpose, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))
+        };
+        Ok(Self::Fp8 { rows: room(false)?, columns: Some(room(true)?) })
     }
 
     /// Rounds an FP8 matrix anew from `x`.
@@ -81,6 +79,26 @@ impl Products<'_> {
         })
     }
 
+    /// The same for an `x` that is yet to be made. In FP8 it is rounded as it is made, and only written if it `keeps`.
+    pub(crate) fn linear_of(
+        self,
+        maker: Maker<'_>,
+        keeps: bool,
+        weight: &Matrix,
+        add: Option<&Tensor>,
+        out: &Tensor,
+    ) -> Result<()> {
+        let Matrix::Fp8 { rows, .. } = weight else {
+            self.stream.run(maker)?;
+            return self.linear(maker.out(), weight, add, out);
+        };
+        self.arena.scope(|| {
+            let x = &self.room(maker.out(), false, Fp8::E4m3)?;
+            self.stream.run(QuantiseMade { maker, keeps, out: x })?;
+            self.scaled(x, rows, true, add, out)
+        })
+    }
+
     /// `d_x = d_out weight + add`. In FP8, `d_out` is rounded to `format`.
     pub(crate) fn input_gradient(
         self,
@@ -115,10 +133,14 @@ impl Products<'_> {
         Ok(self.stream.run(add.map_or(product, |term| product.plus(term)))?)
     }
 
+    fn room(self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
+        Ok(Quantised::room(x, transpose, format, self.stream, |rows, cols, dtype| {
+            self.arena.take_as(rows, cols, dtype)
+        })?)
+    }
+
     fn rounded(self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
-        let shape = if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) };
-        let out =
-            Quantised::room(shape, format, self.stream, |rows, cols, dtype| self.arena.take_as(rows, cols, dtype))?;
+        let out = self.room(x, transpose, format)?;
         self.stream.run(Quantise { x, transpose, out: &out })?;
         Ok(out)
     }

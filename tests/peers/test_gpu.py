@@ -176,3 +176,68 @@ def test_the_27b_layers_are_as_close_to_f32_as_transformers_in_bf16(tmp_path):
         error, allowed = ours.distance(our_tap, exact), ours.distance(their_tap, exact)
         print(f"tap {tap}: ours {error:.2e}, transformers {allowed:.2e}")
         assert error <= 1.5 * allowed
+
+
+def test_a_killed_run_goes_on_within_the_spread_between_runs(settings, tmp_path):
+    settings = settings | {"steps": 400, "checkpoint": {"every": 20}, "loader.holdout": 16, "drafter.lr": 3e-4}
+    with ThreadPoolExecutor(3) as threads:
+        first, *others = threads.map(lambda name: ours.train(tmp_path / name, settings), "abc")
+    for kill, signal in enumerate([9, 15, 9, 9], 1):
+        with subprocess.Popen(ours.command("train.yaml", tmp_path / "killed", settings)) as run:
+            while not (tmp_path / "killed" / "checkpoints" / f"step-{60 * kill}").exists():
+                assert run.poll() is None
+                time.sleep(0.001)
+            time.sleep(0.02 * kill)
+            run.send_signal(signal)
+        assert run.returncode == (-9 if signal == 9 else 143)
+    resumed = ours.train(tmp_path / "killed", settings)
+    assert [line["step"] for line in resumed] == list(range(1, 401))
+    assert worst_gap(resumed, first) <= 2 * max(worst_gap(other, first) for other in others)
+    moved = ours.train(tmp_path / "killed", settings | {"device": "cpu", "steps": 403})
+    assert worst_gap(moved[400:], ours.train(tmp_path / "a", settings | {"steps": 403})[400:]) < 0.02
+
+
+def assert_likeliest(model, answers, margin):
+    """Every token that we wrote is, but for rounding, the likeliest by transformers in f32."""
+    target, worst = references.load_target(model).cuda(), 0.0
+    for answer in answers:
+        ids, mask = (torch.tensor(answer[key]).cuda() for key in ("input_ids", "loss_mask"))
+        logits = target(ids[None, :-1], use_cache=False).logits[0]
+        behind = logits.max(-1).values - logits.gather(1, ids[1:, None])[:, 0]
+        worst = max(worst, float((behind / logits.std(-1))[mask[1:] == 1].max()))
+    print(f"the furthest from the likeliest: {worst:.3f} deviations of the logits")
+    assert worst < margin
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_the_whole_path_decodes_as_transformers_and_z_lab_do(precision, settings, tmp_path):
+    changes = {"model": settings["model"], "data": settings["data"], "steps": 600, "holdout": 24, "eval_tokens": 64}
+    changes |= {"regenerate.devices": ["cuda:0", "cuda:0"], "regenerate.precision": precision}
+    ours.train(tmp_path, changes | {"target.precision": precision, "evaluate.precision": precision}, "dflash.yaml")
+    answers = references.read_lines(tmp_path / "regenerate" / "answers.jsonl")
+    assert_likeliest(settings["model"], answers[::20], 0.15 if precision == "bf16" else 0.8)
+    found = json.loads((tmp_path / "evaluate" / "eval.json").read_text())
+    drafter, target = references.load_export(tmp_path / "drafter"), references.load_target(settings["model"])
+    prompts = [answer["input_ids"][: answer["loss_mask"].index(1)] for answer in answers[-24:]]
+    rounds = [n for ids in prompts for n in references.speculate(drafter, target, ids, 64, [1]).acceptance_lengths]
+    identical, expected = sum(trial["identical"] for trial in found["prompts"]), sum(rounds) / len(rounds)
+    print(
+        f"acceptance length {found['acceptance']:.3f}, z-lab {expected:.3f}; {identical} identical; {found['speedup']}"
+    )
+    assert found["interval"][0] < expected < found["interval"][1] and found["acceptance"] > 1.5
+
+
+def test_a_hybrid_decodes_and_rolls_back(tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 256, "vocab_size": 256}
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = tiny.target(tmp_path / "model", "qwen3_5_text", torch.bfloat16, **sizes, **heads)
+    prompts = [{"input_ids": row["ids"]} for row in tiny.rows([1, 2, 5, 9, 17, 40, 70, 200] * 4)]
+    changes = {"model": model, "data": ours.write_lines(tmp_path / "prompts.jsonl", prompts), "steps": 300}
+    ours.train(tmp_path / "run", changes | {"held-out.split": "train", "evaluate.rows": 3}, "dflash.yaml")
+    trials = json.loads((tmp_path / "run" / "evaluate" / "eval.json").read_text())["prompts"]
+    answers = references.read_lines(tmp_path / "run" / "regenerate" / "answers.jsonl")
+    for trial in trials:
+        prompt, reply = answers[trial["row"] - 1]["input_ids"][: trial["prompt_tokens"]], trial["output_ids"]
+        answers.append({"input_ids": prompt + reply, "loss_mask": [0] * len(prompt) + [1] * len(reply)})
+    assert_likeliest(model, answers, 0.3)
+    assert {1, 2, 3} < {length for trial in trials for length in trial["acceptance_lengths"]}

@@ -66,7 +66,7 @@ def test_names_stay_text_and_drawing_runs_no_plugin(tmp_path):
     assert shown in texts(graphviz(pipeline, "svg")) and shown in texts(graph(pipeline, "svg"))
     assert json.loads(graph(pipeline, "json"))["edges"][0]["item"] == HOSTILE
     ((label,),) = (parsed["edges"] for parsed in mermaid([pipeline], tmp_path))
-    assert label[0] == shown
+    assert " ".join(label).startswith(shown)  # It breaks long lines at spaces.
     assert "is valid" in ours.output("validate", pipeline) and not (tmp_path / "ran").exists()
 
 

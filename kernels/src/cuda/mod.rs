@@ -7,6 +7,7 @@ mod graph;
 mod libraries;
 pub(crate) mod nccl;
 mod queue;
+mod tile_map;
 
 pub(crate) use card::{Card, LIBRARY_MEMORY};
 pub use card::{bus_id, card_count};
@@ -15,6 +16,7 @@ pub use compile::{Compiled, Module};
 pub(crate) use graph::Graph;
 pub use queue::{Argument, Grid};
 pub(crate) use queue::{Event, Queue};
+pub(crate) use tile_map::TileMap;
 
 /// The shared memory that one block can have on every supported card; sm_86, sm_89 and sm_120 have no more.
 pub const PORTABLE_SHARED_MEMORY: usize = 99 * 1024;

@@ -39,6 +39,11 @@ pub trait Argument {
     /// The parameter's bytes, padded.
     fn words(&self) -> [u64; 2];
 
+    /// The bytes of a parameter that is too long for [`Argument::words`].
+    fn long(&self) -> Option<&[u64]> {
+        None
+    }
+
     /// The tensor, if it is one.
     fn tensor(&self) -> Option<&Tensor> {
         None
@@ -217,8 +222,9 @@ impl Queue {
             return Ok(());
         }
         args.iter().filter_map(|arg| arg.tensor()).try_for_each(|tensor| self.expect_here(tensor))?;
-        let mut words: Vec<_> = args.iter().map(|arg| arg.words()).collect();
-        let mut pointers: Vec<_> = words.iter_mut().map(|words| words.as_mut_ptr().cast()).collect();
+        let words: Vec<_> = args.iter().map(|arg| arg.words()).collect();
+        let bytes = args.iter().zip(&words).map(|(arg, words)| arg.long().unwrap_or(words));
+        let mut pointers: Vec<_> = bytes.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
         let (blocks, threads) = ((grid.blocks[0] as u32, grid.blocks[1] as u32, 1), (grid.threads as u32, 1, 1));
         // SAFETY: the driver copies the parameters before it returns; the caller vouches for the rest.
         Ok(unsafe {

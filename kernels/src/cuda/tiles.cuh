@@ -81,6 +81,59 @@ template <int ROWS, int COLS> struct Tile {
     }
 };
 
+// Where the bulk copy engine finds a matrix's tiles.
+struct alignas(128) Map { u64 opaque[16]; };
+#define MAP const __grid_constant__ Map
+
+// Tiles on their way by the bulk copy engine if TMA is 1, one group at a time. The block's first thread asks for them.
+// Each `commit` has its `await`, and a barrier of the whole block comes between that and the next group.
+struct Bulk {
+#if TMA
+    u32 barrier, phase = 0;
+
+    INLINE Bulk() {
+        __shared__ u64 arrivals;
+        barrier = (u32)__cvta_generic_to_shared(&arrivals);
+        if (threadIdx.x == 0)
+            asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.proxy.async.shared::cta;" ::"r"(barrier) : "memory");
+        __syncthreads();
+    }
+
+    template <int ROWS, int COLS> INLINE void fetch(Tile<ROWS, COLS> tile, const Map& map, int row, int col) const {
+        if (threadIdx.x != 0) return;
+        asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "n"(ROWS * COLS * 2) : "memory");
+        UNROLL for (int panel = 0; panel < COLS / 64; panel++)
+            asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                         ::"r"(shared_address(tile.start + panel * tile.PANEL)), "l"(&map), "r"(col + 64 * panel), "r"(row), "r"(barrier)
+                         : "memory");
+    }
+
+    INLINE void commit() const {
+        if (threadIdx.x == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+    }
+
+    INLINE void await() {
+        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                     ::"r"(barrier), "r"(phase) : "memory");
+        phase ^= 1;
+    }
+#else
+    INLINE void commit() const {}
+    INLINE void await() {}
+#endif
+
+    // Starts to copy a tile from (row, col) of a matrix, in whichever way. Its rows from `count` on are zeros, or in bulk
+    // what the matrix has there.
+    template <int THREADS, int ROWS, int COLS>
+    INLINE void fetch(Tile<ROWS, COLS> tile, Rows<const bf16> matrix, const Map& map, int row, int col, int count) const {
+#if TMA
+        fetch(tile, map, row, col);
+#else
+        tile.template fetch<THREADS>(count, matrix[row] + col, matrix.stride);
+#endif
+    }
+};
+
 template <int N> INLINE void pack_all(u32 (&pairs)[N], const float (&acc)[2 * N]) {
     UNROLL for (int i = 0; i < N; i++) pairs[i] = pack(acc[2 * i], acc[2 * i + 1]);
 }

@@ -9,11 +9,13 @@ mod cross_entropy;
 mod delta_conv;
 mod delta_step;
 mod fill;
+mod fold;
 mod gated_delta;
 mod gated_norm;
 mod gather;
 mod matmul;
 mod quantise;
+mod quantise_made;
 mod rms_norm;
 mod rotary;
 mod runs;
@@ -52,11 +54,13 @@ operations!(
     delta_conv,
     delta_step,
     fill,
+    fold,
     gated_delta,
     gated_norm,
     gather,
     matmul,
     quantise,
+    quantise_made,
     rms_norm,
     rotary,
     sample,

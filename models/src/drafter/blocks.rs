@@ -111,10 +111,13 @@ impl Pass {
         4 * (self.positions.len() + 2 * self.counted.len()) + size_of_val(&self.blocks[..])
     }
 
-    /// Each slot's input token.
-    pub(super) fn tokens(&self, mask_token: u32) -> Vec<u32> {
-        let masks = std::iter::repeat_n(mask_token, self.block_size - 1);
-        self.blocks.iter().flat_map(|block| std::iter::once(block.token).chain(masks.clone())).collect()
+    /// Each block's anchor token and the mask token, and for every slot which of those is its input.
+    pub(super) fn tokens(&self, mask_token: u32) -> (Vec<u32>, Vec<u32>) {
+        let of_slot = |slot: usize| (slot / self.block_size * 2 + (slot % self.block_size).min(1)) as u32;
+        (
+            self.blocks.iter().flat_map(|block| [block.token, mask_token]).collect(),
+            (0..self.slots()).map(of_slot).collect(),
+        )
     }
 
     /// What each slot sees, among keys that are the context's tokens followed by all slots.

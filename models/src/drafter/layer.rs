@@ -3,7 +3,7 @@
 //! Tensors with a row per key hold the context's tokens first and then the slots.
 
 use dflash_kernels::ops::{
-    Attention, AttentionBackward, Fp8, Gather, RmsNorm, RmsNormBackward, Rotary, RotaryBackward, SwiGlu,
+    Attention, AttentionBackward, Fold, Fp8, Gather, Maker, RmsNorm, RmsNormBackward, Rotary, RotaryBackward, SwiGlu,
     SwiGluBackward, Visibility,
 };
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
@@ -20,6 +20,15 @@ pub(super) struct Counted {
     pub(super) ranks: Tensor,
 }
 
+/// The first layer's distinct inputs: of each block the anchor's embedding, and the mask token's that all its other
+/// slots have. Only these are normed and projected.
+pub(super) struct Distinct {
+    /// Two rows per block.
+    pub(super) x: Tensor,
+    /// Each slot's row among them.
+    pub(super) of_slots: Tensor,
+}
+
 /// A layer with all that it works on in one pass.
 pub(super) struct Layer<'a> {
     pub(super) weights: &'a LayerTensors<Matrix>,
@@ -28,6 +37,8 @@ pub(super) struct Layer<'a> {
     pub(super) context: &'a Tensor,
     pub(super) angles: &'a Tensor,
     pub(super) visibility: &'a Visibility,
+    /// Set for the first layer.
+    pub(super) distinct: Option<&'a Distinct>,
     /// Set for the last layer.
     pub(super) counted: Option<&'a Counted>,
     pub(super) stream: &'a Stream,
@@ -71,11 +82,18 @@ impl Layer<'_> {
             (*self.shape, self.shape.attention_widths());
         let (slots, keys, products) = (x.rows(), self.angles.rows(), Products { stream, arena });
 
-        let normed = arena.take(slots, hidden)?;
-        stream.run(RmsNorm { x: &x, weight: &w.input_norm, eps, out: &normed })?;
-        let projected = arena.take(keys, wide + 2 * narrow)?;
-        let parts = self.parts(&projected);
-        products.linear(&normed, &w.qkv, None, &parts.of_slots)?;
+        let input = self.distinct.map_or(&x, |distinct| &distinct.x).clone();
+        let (normed, projected) = (arena.take(input.rows(), hidden)?, arena.take(keys, wide + 2 * narrow)?);
+        let (parts, norm) =
+            (self.parts(&projected), Maker::Norm(RmsNorm { x: &input, weight: &w.input_norm, eps, out: &normed }));
+        match self.distinct {
+            None => products.linear_of(norm, true, &w.qkv, None, &parts.of_slots)?,
+            Some(Distinct { of_slots, .. }) => {
+                let table = &arena.take(input.rows(), projected.cols())?;
+                products.linear_of(norm, true, &w.qkv, None, table)?;
+                stream.run(Gather { table, indices: of_slots, out: &parts.of_slots })?;
+            }
+        }
         products.linear(self.context, &w.qkv.slice(self.key_value_rows()), None, &parts.of_context)?;
         let turned = [arena.take(slots, wide)?, arena.take(keys, narrow)?];
         for ((x, weight), out) in [(&parts.q, &w.q_norm), (&parts.k, &w.k_norm)].into_iter().zip(&turned) {
@@ -91,13 +109,25 @@ impl Layer<'_> {
         let (between, mlp_normed, out) = (take(hidden)?, take(hidden)?, take(hidden)?);
         let (gate_up, activation) = (take(2 * intermediate)?, take(intermediate)?);
         products.linear(&kept, &w.output, Some(&residual), &between)?;
-        stream.run(RmsNorm { x: &between, weight: &w.mlp_norm, eps, out: &mlp_normed })?;
-        products.linear(&mlp_normed, &w.gate_up, None, &gate_up)?;
-        stream.run(SwiGlu { gate_up: &gate_up, out: &activation })?;
-        products.linear(&activation, &w.down, Some(&between), &out)?;
+        let norm = Maker::Norm(RmsNorm { x: &between, weight: &w.mlp_norm, eps, out: &mlp_normed });
+        products.linear_of(norm, true, &w.gate_up, None, &gate_up)?;
+        let swiglu = Maker::SwiGlu(SwiGlu { gate_up: &gate_up, out: &activation });
+        products.linear_of(swiglu, true, &w.down, Some(&between), &out)?;
         Ok((
             out,
-            Saved { x, normed, projected, turned, attended, log_sums, kept, between, mlp_normed, gate_up, activation },
+            Saved {
+                x: input,
+                normed,
+                projected,
+                turned,
+                attended,
+                log_sums,
+                kept,
+                between,
+                mlp_normed,
+                gate_up,
+                activation,
+            },
         ))
     }
 
@@ -122,15 +152,16 @@ impl Layer<'_> {
             products.input_gradient(d_out, Fp8::E4m3, weight, add, d_x)
         };
         let linear = |d_out: &Tensor, x, weight, d_weight| linear_into(d_out, x, weight, d_weight, None, x);
-        let norm = |x, weight, d_out, d_x, d_weight| {
-            stream.run(RmsNormBackward { x, weight, eps, d_out, d_x, accumulate: true, d_weight })
+        let norm = |x, weight, d_out, d_x, accumulate, d_weight| {
+            stream.run(RmsNormBackward { x, weight, eps, d_out, d_x, accumulate, d_weight })
         };
 
         linear(&d_out, activation, &w.down, &g.down)?;
         stream.run(SwiGluBackward { gate_up, d_out: activation })?;
         linear(gate_up, mlp_normed, &w.gate_up, &g.gate_up)?;
-        norm(between, &w.mlp_norm, mlp_normed, &d_out, &g.mlp_norm)?;
-        let d_x = self.pick(&d_out, picks)?;
+        norm(between, &w.mlp_norm, mlp_normed, &d_out, true, &g.mlp_norm)?;
+        // The embedding is frozen, so the first layer's input needs no gradient, only room for one.
+        let d_x = if self.distinct.is_some() { arena.take(x.rows(), x.cols())? } else { self.pick(&d_out, picks)? };
 
         arena.scope(|| -> Result<()> {
             let d_projected = self.parts(&arena.take(projected.rows(), projected.cols())?);
@@ -148,9 +179,11 @@ impl Layer<'_> {
             let Parts { of_slots, of_context, .. } = &d_projected;
             let (weight, d_weight) = (w.qkv.slice(self.key_value_rows()), g.qkv.slice_rows(self.key_value_rows()));
             linear_into(of_context, self.context, &weight, &d_weight, Some(d_context), d_context)?;
-            linear(of_slots, normed, &w.qkv, &g.qkv)
+            let folded = self.distinct.map(|_| arena.take(x.rows(), of_slots.cols())).transpose()?;
+            folded.iter().try_for_each(|out| stream.run(Fold { x: of_slots, out }))?;
+            linear(folded.as_ref().unwrap_or(of_slots), normed, &w.qkv, &g.qkv)
         })?;
-        norm(x, &w.input_norm, normed, &d_x, &g.input_norm)?;
+        norm(x, &w.input_norm, normed, &d_x, self.distinct.is_none(), &g.input_norm)?;
         Ok(d_x)
     }
 

@@ -5,7 +5,7 @@ use dflash_kernels::ops::{
 };
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
-use super::layer::{Counted, Layer, Saved};
+use super::layer::{Counted, Distinct, Layer, Saved};
 use super::parameters::{Tensors, extent};
 use super::{DrafterConfig, LayerType, Pass, Start};
 use crate::matrix::{Matrix, Products};
@@ -43,6 +43,7 @@ struct Frame<'a> {
     angles: Tensor,
     /// For each type of layer that the drafter has.
     visibility: Vec<(LayerType, Visibility)>,
+    distinct: Distinct,
     counted: Counted,
 }
 
@@ -176,7 +177,11 @@ impl Drafter {
         let mut ranks = vec![NO_ROW; pass.slots()];
         (0..).zip(&pass.counted).for_each(|(rank, &slot)| ranks[slot as usize] = rank);
         let counted = Counted { slots: column(stream, arena, &pass.counted)?, ranks: column(stream, arena, &ranks)? };
-        Ok(Frame { stream, arena, features, projected, context, angles, visibility, counted })
+        let (tokens, of_slots) = pass.tokens(config.mask_token);
+        let distinct =
+            Distinct { x: arena.take(tokens.len(), config.shape.hidden)?, of_slots: column(stream, arena, &of_slots)? };
+        stream.run(Gather { table: &self.embedding, indices: &column(stream, arena, &tokens)?, out: &distinct.x })?;
+        Ok(Frame { stream, arena, features, projected, context, angles, visibility, distinct, counted })
     }
 
     fn layer<'a>(&'a self, number: usize, frame: &'a Frame<'_>) -> Layer<'a> {
@@ -190,6 +195,7 @@ impl Drafter {
             context,
             angles,
             visibility,
+            distinct: (number == 0).then_some(&frame.distinct),
             counted,
             stream,
             arena,
@@ -200,8 +206,7 @@ impl Drafter {
     fn forward(&self, pass: &Pass, frame: &Frame<'_>) -> Result<(Tensor, Tensor, Vec<Saved>)> {
         let (Frame { stream, arena, .. }, shape) = (frame, &self.config.shape);
         let (mut x, mut saved) = (arena.take(pass.slots(), shape.hidden)?, Vec::new());
-        let indices = &column(stream, arena, &pass.tokens(self.config.mask_token))?;
-        stream.run(Gather { table: &self.embedding, indices, out: &x })?;
+        stream.run(Gather { table: &frame.distinct.x, indices: &frame.distinct.of_slots, out: &x })?;
         for number in 0..self.weights.layers.len() {
             let (out, of_layer) = self.layer(number, frame).forward(x)?;
             saved.push(of_layer);

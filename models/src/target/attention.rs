@@ -1,6 +1,6 @@
 //! A target's attention layer.
 
-use dflash_kernels::ops::{Attention, CachedAttention, Rotary, Scatter};
+use dflash_kernels::ops::{Attention, CachedAttention, Maker, Rotary, Scatter};
 use dflash_kernels::{Dtype, Tensor};
 
 use super::linear::Linear;
@@ -48,7 +48,7 @@ impl AttentionLayer {
     }
 
     /// What goes into the output projection.
-    pub(super) fn mix(&self, layer: usize, normed: &Tensor, batch: &Batch<'_>) -> Result<Tensor> {
+    pub(super) fn mix(&self, layer: usize, normed: Maker<'_>, batch: &Batch<'_>) -> Result<Tensor> {
         let ((wide, narrow), Shape { head_dim, eps, .. }) = (self.shape.attention_widths(), self.shape);
         let [q, both, gate] =
             &self.input.project(normed, [wide, 2 * narrow, if self.gated { wide } else { 0 }], batch)?;

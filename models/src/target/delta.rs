@@ -1,6 +1,6 @@
 //! A gated delta layer of the Qwen3.5 family.
 
-use dflash_kernels::ops::{Convert, DeltaConv, DeltaStep, GatedDelta, GatedNorm, Runs};
+use dflash_kernels::ops::{Convert, DeltaConv, DeltaStep, GatedDelta, GatedNorm, Maker, Runs};
 use dflash_kernels::{Stream, Tensor};
 
 use super::linear::Linear;
@@ -66,11 +66,11 @@ impl DeltaLayer {
     }
 
     /// What goes into the output projection.
-    pub(super) fn mix(&self, layer: usize, normed: &Tensor, batch: &Batch<'_>) -> Result<Tensor> {
+    pub(super) fn mix(&self, layer: usize, normed: Maker<'_>, batch: &Batch<'_>) -> Result<Tensor> {
         let (Self { taps, a_log, dt_bias, .. }, &Batch { stream, arena, .. }) = (self, batch);
         let ((keys, values), DeltaShape { key_heads, key_dim, .. }) = (self.heads.widths(), self.heads);
         let [inputs] = &self.input.project(normed, [self.heads.input_widths().iter().sum()], batch)?;
-        let ([x, gate, b, a], out) = (&inputs.split(self.heads.input_widths()), arena.take(normed.rows(), values)?);
+        let ([x, gate, b, a], out) = (&inputs.split(self.heads.input_widths()), arena.take(inputs.rows(), values)?);
         if let Some((placed, Kept::States { states, guesses })) = batch.past(layer) {
             if placed.phase == Phase::Guess {
                 stream.run(Convert { x: inputs, out: &guesses.slice_rows(0..inputs.rows()) })?;

@@ -1,6 +1,6 @@
 //! A frozen linear layer, perhaps merged from several and perhaps with a bias.
 
-use dflash_kernels::ops::Add;
+use dflash_kernels::ops::{Add, Maker};
 use dflash_kernels::{Stream, Tensor};
 
 use super::Batch;
@@ -39,12 +39,12 @@ impl Linear {
     /// The outputs, cut into the given widths.
     pub(super) fn project<const N: usize>(
         &self,
-        x: &Tensor,
+        x: Maker<'_>,
         widths: [usize; N],
         batch: &Batch<'_>,
     ) -> Result<[Tensor; N]> {
-        let out = batch.arena.take(x.rows(), self.weight.outputs())?;
-        batch.products().linear(x, &self.weight, None, &out)?;
+        let out = batch.arena.take(x.out().rows(), self.weight.outputs())?;
+        batch.products().linear_of(x, false, &self.weight, None, &out)?;
         self.add_bias(&out, batch.stream)?;
         Ok(out.split(widths))
     }
@@ -52,6 +52,12 @@ impl Linear {
     /// `out = residual + linear(x)`.
     pub(super) fn add_to(&self, x: &Tensor, residual: &Tensor, out: &Tensor, batch: &Batch<'_>) -> Result<()> {
         batch.products().linear(x, &self.weight, Some(residual), out)?;
+        self.add_bias(out, batch.stream)
+    }
+
+    /// The same for an `x` that is yet to be made.
+    pub(super) fn add_made_to(&self, x: Maker<'_>, residual: &Tensor, out: &Tensor, batch: &Batch<'_>) -> Result<()> {
+        batch.products().linear_of(x, false, &self.weight, Some(residual), out)?;
         self.add_bias(out, batch.stream)
     }
 

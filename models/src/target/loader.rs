@@ -63,8 +63,9 @@ impl<'a> Loader<'a> {
     /// The parts in FP8. They pass through working memory in the device's own type, one matrix at a time.
     fn rounded(&self, parts: &[Part], (rows, cols): (usize, usize), transpose: bool) -> Result<Quantised> {
         let (stream, format, nowhere) = (self.stream, Fp8::E4m3, Arena::measuring(self.stream));
-        let shape = if transpose { (cols, rows) } else { (rows, cols) };
-        let room = Quantised::room(shape, format, stream, |rows, cols, dtype| nowhere.take_as(rows, cols, dtype))?;
+        let like = nowhere.take(rows, cols)?;
+        let room =
+            Quantised::room(&like, transpose, format, stream, |rows, cols, dtype| nowhere.take_as(rows, cols, dtype))?;
         let frozen = |what: &str, like: &Tensor, fill: &dyn Fn(&Tensor) -> Result<()>| {
             let key = self.key(&format!("{} fp8 {what}, transposed: {transpose}", parts[0].name));
             stream.frozen(&key, (like.rows(), like.cols()), like.dtype(), fill)

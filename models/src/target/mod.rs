@@ -14,7 +14,7 @@ use attention::AttentionLayer;
 pub(crate) use cache::{Kept, Phase, Placed};
 pub use config::{DeltaShape, Family, Mixer, TargetConfig};
 use delta::DeltaLayer;
-use dflash_kernels::ops::{Gather, RmsNorm, Runs, Segments, Span, SwiGlu, Visibility};
+use dflash_kernels::ops::{Gather, Maker, RmsNorm, Runs, Segments, Span, SwiGlu, Visibility};
 use dflash_kernels::{Arena, Cost, Stream, Tensor};
 use linear::Linear;
 use loader::Loader;
@@ -78,18 +78,16 @@ impl Layer {
 
     /// Takes the residual stream from `x` by way of `between` to `out`. Any of the three may be the same tensor.
     fn forward(&self, number: usize, [x, between, out]: [&Tensor; 3], shape: &Shape, batch: &Batch<'_>) -> Result<()> {
-        let Batch { stream, arena, .. } = *batch;
-        let normed = &arena.take(x.rows(), x.cols())?;
-        stream.run(RmsNorm { x, weight: &self.input_norm, eps: shape.eps, out: normed })?;
+        let (arena, room) = (batch.arena, &batch.arena.take(x.rows(), x.cols())?);
+        let norm = |x, weight| Maker::Norm(RmsNorm { x, weight, eps: shape.eps, out: room });
+        let normed = norm(x, &self.input_norm);
         arena.scope(|| match &self.mixing {
             Mixing::Attention(layer) => layer.output.add_to(&layer.mix(number, normed, batch)?, x, between, batch),
             Mixing::Delta(layer) => layer.output.add_to(&layer.mix(number, normed, batch)?, x, between, batch),
         })?;
-        stream.run(RmsNorm { x: between, weight: &self.mlp_norm, eps: shape.eps, out: normed })?;
-        let [gate_up] = &self.gate_up.project(normed, [2 * shape.intermediate], batch)?;
+        let [gate_up] = &self.gate_up.project(norm(between, &self.mlp_norm), [2 * shape.intermediate], batch)?;
         let activation = &arena.take(x.rows(), shape.intermediate)?;
-        stream.run(SwiGlu { gate_up, out: activation })?;
-        self.down.add_to(activation, between, out, batch)
+        self.down.add_made_to(Maker::SwiGlu(SwiGlu { gate_up, out: activation }), between, out, batch)
     }
 }
 

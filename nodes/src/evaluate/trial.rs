@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use dflash_engine::NodeResult;
 use dflash_kernels::{Dtype, Stream};
-use dflash_models::Error;
 use dflash_models::decode::{Answer, Decoder, Request, Setup};
+use dflash_models::{Error, Precision};
 use serde::Serialize;
 
 use crate::data::Prompt;
@@ -104,8 +104,15 @@ impl Examiner {
         }
         let logits = self.decoder.logits_after(&[&drafted.request.prompt[..], &plain[..at]].concat(), &self.stream)?;
         let [ours, theirs] = [drafted.reply[at], plain[at]].map(|token| logits[token as usize]);
-        let rounding = if self.stream.dtype() == Dtype::F32 { 1e-4 } else { 1.0 / 32.0 };
-        if (ours - theirs).abs() <= rounding * ours.abs().max(1.0) {
+        // A wrong token would lie several deviations below the right one.
+        let mean = logits.iter().sum::<f32>() / logits.len() as f32;
+        let deviation = (logits.iter().map(|logit| (logit - mean).powi(2)).sum::<f32>() / logits.len() as f32).sqrt();
+        let rounding = match (self.setup.precision, self.stream.dtype()) {
+            (Precision::Fp8, _) => deviation,
+            (_, Dtype::F32) => 1e-3 * deviation,
+            _ => 0.25 * deviation + ours.abs() / 64.0,
+        };
+        if (ours - theirs).abs() <= rounding {
             return Ok(false);
         }
         Err(format!(

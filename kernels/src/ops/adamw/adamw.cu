@@ -14,10 +14,7 @@ adamw(Rows<float> weights, Rows<float> gradients, Rows<float> mean, Rows<float> 
             g *= scale;
             m = beta1 * m + (1.f - beta1) * g;
             v = beta2 * v + (1.f - beta2) * g * g;
-            // The exact root and quotient take a slow path for zeros and tiny values, which moments often are.
-            float root;
-            asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(root) : "f"(v));
-            w = w * keep - rate * __fdividef(m, root * root_correction + epsilon);
+            w = w * keep - rate * m / (sqrtf(v) * root_correction + epsilon);
         };
         update(w.x, g.x, m.x, v.x);
         update(w.y, g.y, m.y, v.y);

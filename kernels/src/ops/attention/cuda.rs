@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Attention, AttentionBackward, Span, Visibility, cases};
-use crate::cuda::{Argument, Grid, Module};
+use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
 use crate::{Arena, Device, Dtype, Error, Result, Stream, Tensor};
@@ -25,13 +25,27 @@ const SOURCES: [&str; 3] = [source!("forward.cu"), source!("query_gradient.cu"),
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     wgmma: bool,
+    /// Whether keys and values come by the bulk copy engine.
+    tma: bool,
     warps: usize,
     step: usize,
 }
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {} x {}", if self.wgmma { "wgmma" } else { "mma" }, self.warps * 16, self.step)
+        write!(
+            f,
+            "{} {} x {}",
+            if self.tma {
+                "wgmma, TMA"
+            } else if self.wgmma {
+                "wgmma"
+            } else {
+                "mma"
+            },
+            self.warps * 16,
+            self.step
+        )
     }
 }
 
@@ -55,10 +69,13 @@ impl<const PASS: usize> Kernel<PASS> {
 
     /// The tilings whose sums fit the registers, the default first.
     pub(super) fn tilings(&self) -> impl Iterator<Item = Tiling> {
-        let portable = [(4, 32), (4, 64), (8, 32), (8, 64)].map(|(warps, step)| Tiling { wgmma: false, warps, step });
-        let hopper = [(4, 64), (8, 64), (8, 128), (12, 64)].map(|(warps, step)| Tiling { wgmma: true, warps, step });
+        let portable =
+            [(4, 32), (4, 64), (8, 32), (8, 64)].map(|(warps, step)| Tiling { wgmma: false, tma: false, warps, step });
+        let hopper =
+            [(4, 64), (8, 64), (8, 128), (12, 64)].map(|(warps, step)| Tiling { wgmma: true, tma: false, warps, step });
+        let bulk = hopper.into_iter().filter(|_| PASS != KEY_GRADIENT).map(|tiling| Tiling { tma: true, ..tiling });
         let head = self.head_dim;
-        portable.into_iter().chain(hopper).filter(move |tiling| {
+        portable.into_iter().chain(hopper).chain(bulk).filter(move |tiling| {
             let sums = [head / 2 + tiling.step * 3 / 4, head / 2 + tiling.step, head + tiling.step][PASS];
             sums + 40 <= (65536 / (tiling.warps * 32)).min(255)
         })
@@ -74,6 +91,7 @@ impl<const PASS: usize> Kernel<PASS> {
             .define("HEAD", self.head_dim)
             .define("GROUP", self.heads / self.kv_heads)
             .define("WGMMA", tiling.wgmma.into())
+            .define("TMA", tiling.tma.into())
             .define("WARPS", tiling.warps)
             .define("STEP", tiling.step)
     }
@@ -83,9 +101,11 @@ impl<const PASS: usize> Kernel<PASS> {
         let blocks = [self.kv_heads, owned.div_ceil(tiling.warps * 16)];
         let grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
         let common: [&dyn Argument; _] = [op.q, op.k, op.v, &op.visibility.spans, &op.q.rows(), &op.scale()];
+        let maps = [TileMap::new(op.k, tiling.step, tiling.tma)?, TileMap::new(op.v, tiling.step, tiling.tma)?];
+        let maps: &[&dyn Argument] = if PASS == KEY_GRADIENT { &[] } else { &[&maps[0], &maps[1]] };
         // SAFETY: the shapes were validated, the spans were checked against the keys, and callers pass each kernel's
         // own further arguments.
-        unsafe { stream.launch(&self.module_of(tiling), "attend", grid, &[&common[..], rest].concat()) }
+        unsafe { stream.launch(&self.module_of(tiling), "attend", grid, &[&common[..], maps, rest].concat()) }
     }
 
     fn launch_forward(&self, tiling: &Tiling, op: &Attention<'_>, stream: &Stream) -> Result<()> {

@@ -2,23 +2,24 @@
 // while it takes the exponentials of its own scores.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       Rows<const bf16> gate, Rows<bf16> out, Rows<float> log_sums) {
+       MAP k_map, MAP v_map, Rows<const bf16> gate, Rows<bf16> out, Rows<float> log_sums) {
     const int rows = queries * GROUP, first = first_packed_row();
     const Owned q_tile{0};
     auto k_tile = [](int round) { return Walked{Owned::BYTES + round % 2 * Walked::BYTES}; };
     auto v_tile = [](int round) { return Walked{Owned::BYTES + (2 + round % 2) * Walked::BYTES}; };
     fetch_packed(q_tile, q, first, rows);
+    Bulk bulk;
     const KeyWalk walk(spans, first, rows);
-    walk.fetch(k_tile(0), k, 0);
-    commit_copies();
+    walk.fetch(bulk, k_tile(0), k, k_map, 0);
+    commit_copies(), bulk.commit();
 
     float result[HEAD / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {}, shrink[2];
     u32 probabilities[STEP / 4];
     scale *= LOG2_E;
     auto prefetch = [&](int round) {
-        if (round + 1 < walk.rounds) walk.fetch(k_tile(round + 1), k, round + 1);
-        walk.fetch(v_tile(round), v, round);
-        commit_copies();
+        if (round + 1 < walk.rounds) walk.fetch(bulk, k_tile(round + 1), k, k_map, round + 1);
+        walk.fetch(bulk, v_tile(round), v, v_map, round);
+        commit_copies(), bulk.commit();
     };
     auto exponentiate = [&](int round) {
         walk.mask(scores, round);
@@ -36,14 +37,14 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         }
     };
 
-    await_copies<0>();
+    bulk.await(), await_copies<0>();
     times_transposed(scores, q_tile, k_tile(0));
     prefetch(0);
     await_products<0>(scores);
     exponentiate(0);
     pack_all(probabilities, scores);
     for (int round = 1; round < walk.rounds; round++) {
-        await_copies<0>();
+        bulk.await(), await_copies<0>();
         if (!WGMMA) prefetch(round);
         times_transposed(scores, q_tile, k_tile(round));
         add_times(result, probabilities, v_tile(round - 1));
@@ -54,7 +55,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= shrink[half_of(i)];
         pack_all(probabilities, scores);
     }
-    await_copies<0>();
+    bulk.await(), await_copies<0>();
     add_times(result, probabilities, v_tile(walk.rounds - 1));
     await_products<0>(result);
 

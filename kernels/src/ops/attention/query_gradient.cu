@@ -2,19 +2,21 @@
 // the kernel that does the keys and values.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       Rows<const bf16> out, Rows<const float> log_sums, Rows<const bf16> d_out, Rows<float> offsets, Rows<bf16> d_q) {
+       MAP k_map, MAP v_map, Rows<const bf16> out, Rows<const float> log_sums, Rows<const bf16> d_out,
+       Rows<float> offsets, Rows<bf16> d_q) {
     const int rows = queries * GROUP, first = first_packed_row();
     const Owned q_tile{0}, d_tile{Owned::BYTES};
     auto k_tile = [](int round) { return Walked{2 * Owned::BYTES + round % 2 * Walked::BYTES}; };
     auto v_tile = [](int round) { return Walked{2 * Owned::BYTES + (2 + round % 2) * Walked::BYTES}; };
     fetch_packed(q_tile, q, first, rows);
     fetch_packed(d_tile, d_out, first, rows);
+    Bulk bulk;
     const KeyWalk walk(spans, first, rows);
     auto prefetch = [&](int round) {
         if (round >= walk.rounds) return;
-        walk.fetch(k_tile(round), k, round);
-        walk.fetch(v_tile(round), v, round);
-        commit_copies();
+        walk.fetch(bulk, k_tile(round), k, k_map, round);
+        walk.fetch(bulk, v_tile(round), v, v_map, round);
+        commit_copies(), bulk.commit();
     };
     prefetch(0);
 
@@ -34,7 +36,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     float result[HEAD / 2] = {}, scores[STEP / 2], d_scores[STEP / 2];
     u32 packed[STEP / 4];
     for (int round = 0; round < walk.rounds; round++) {
-        await_copies<0>();
+        bulk.await(), await_copies<0>();
         if (!WGMMA) prefetch(round + 1);
         times_transposed(scores, q_tile, k_tile(round));
         times_transposed(d_scores, d_tile, v_tile(round));

@@ -55,9 +55,9 @@ struct KeyWalk {
         return round < context_rounds ? start[0] + round * STEP : start[1] + (round - context_rounds) * STEP;
     }
 
-    INLINE void fetch(Walked tile, Rows<const bf16> heads, int round) const {
+    INLINE void fetch(const Bulk& bulk, Walked tile, Rows<const bf16> heads, const Map& map, int round) const {
         const int key = first_key(round), count = (round < context_rounds ? end[0] : end[1]) - key;
-        tile.fetch<THREADS>(count, heads[key] + blockIdx.x * HEAD, heads.stride);
+        bulk.fetch<THREADS>(tile, heads, map, key, blockIdx.x * HEAD, count);
     }
 
     // Sets the scores of keys that a row does not see to minus infinity. Most rounds have none.

@@ -46,6 +46,8 @@ step(Rows<const bf16> x, Rows<const float> taps, Rows<const bf16> a, Rows<const 
         float known[4] = {}, result[4] = {};
         UNROLL for (int i = 0; i < KEY_DIM; i++) known[i % 4] += (s[i] *= decay) * shared[1][i];
         const float update = beta * (y[2] - (known[0] + known[1] + known[2] + known[3]));
+        // Otherwise the key stays in registers from the loop above, beside the state, and both spill.
+        asm volatile("" ::: "memory");
         UNROLL for (int i = 0; i < KEY_DIM; i++) result[i % 4] += (s[i] += shared[1][i] * update) * shared[0][i];
         if (out && t < VALUE_DIM) out[run.first + token][head * VALUE_DIM + t] = narrow(result[0] + result[1] + result[2] + result[3]);
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{CHUNK, GatedDelta, Segments};
-use crate::cuda::{Argument, Grid, Module};
+use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
 use crate::{Arena, Device, Dtype, Result, Stream};
@@ -12,12 +12,25 @@ use crate::{Arena, Device, Dtype, Result, Stream};
 #[derive(Clone, Copy)]
 pub(super) struct Slicing {
     wgmma: bool,
+    /// Whether chunks come by the bulk copy engine.
+    tma: bool,
     warps: usize,
 }
 
 impl fmt::Display for Slicing {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} slices of {}", if self.wgmma { "wgmma" } else { "mma" }, self.warps * 16)
+        write!(
+            f,
+            "{} slices of {}",
+            if self.tma {
+                "wgmma, TMA"
+            } else if self.wgmma {
+                "wgmma"
+            } else {
+                "mma"
+            },
+            self.warps * 16
+        )
     }
 }
 
@@ -40,8 +53,9 @@ pub(super) fn run(op: &GatedDelta<'_>, stream: &Stream) -> Result<()> {
 
 impl Kernel {
     pub(super) fn slicings(&self) -> impl Iterator<Item = Slicing> {
-        let all = [(false, 4), (false, 8), (true, 4), (true, 8)].map(|(wgmma, warps)| Slicing { wgmma, warps });
-        all.into_iter().filter(|slicing| slicing.warps * 16 <= self.value_dim)
+        let all = [(false, false), (true, false), (true, true)]
+            .map(|(wgmma, tma)| [4, 8].map(|warps| Slicing { wgmma, tma, warps }));
+        all.into_iter().flatten().filter(|slicing| slicing.warps * 16 <= self.value_dim)
     }
 
     /// One tile of queries, and two each of keys, T, P, values and decays.
@@ -54,6 +68,7 @@ impl Kernel {
             .define("KEY_DIM", self.key_dim)
             .define("VALUE_DIM", self.value_dim)
             .define("WGMMA", slicing.wgmma.into())
+            .define("TMA", slicing.tma.into())
             .define("WARPS", slicing.warps)
     }
 
@@ -66,10 +81,12 @@ impl Kernel {
         let blocks = [rows.rows(), v.cols() / (slicing.warps * 16)];
         let per_row = Grid { blocks, threads: slicing.warps * 32, shared: self.scan_memory(slicing) };
         let prepare: [&dyn Argument; _] = [q, k, a, b, a_log, dt_bias, chunks, &group, mixers, decays];
+        let map = |tensor| TileMap::new(tensor, CHUNK, slicing.tma);
+        let scan: [&dyn Argument; _] = [q, k, v, rows, &group, mixers, decays, out, &map(k)?, &map(v)?, &map(mixers)?];
         // SAFETY: the shapes were validated, and the segments' tables cover exactly the tokens.
         unsafe {
             stream.launch(&module, "prepare", per_chunk, &prepare)?;
-            stream.launch(&module, "scan", per_row, &[q, k, v, rows, &group, mixers, decays, out])
+            stream.launch(&module, "scan", per_row, &scan)
         }
     }
 }

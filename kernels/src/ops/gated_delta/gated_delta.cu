@@ -97,7 +97,8 @@ struct Stage {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 scan(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const uint2> rows, i64 group,
-     Rows<const bf16> mixers, Rows<const float> decays, Rows<bf16> out) {
+     Rows<const bf16> mixers, Rows<const float> decays, Rows<bf16> out, MAP k_map, MAP v_map, MAP mixer_map) {
+    Bulk bulk;
     const int start = rows.first[blockIdx.x].x, length = rows.first[blockIdx.x].y, lane = lane_id();
     const int value_col = blockIdx.y * SLICE, head = value_col / VALUE_DIM, key_col = head / group * KEY_DIM;
     const Keys q_tile{0};
@@ -105,15 +106,16 @@ scan(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const uint
         const int first = start + chunk * CHUNK, count = length - chunk * CHUNK;
         if (count > 0) {
             const Stage stage(chunk);
-            stage.k.fetch<THREADS>(count, k[first] + key_col, k.stride);
-            stage.t.fetch<THREADS>(count, mixers[first] + 2 * head * CHUNK, mixers.stride);
-            stage.p.fetch<THREADS>(count, mixers[first] + (2 * head + 1) * CHUNK, mixers.stride);
-            stage.v.fetch<THREADS>(count, v[first] + value_col, v.stride);
+            // Tokens past the row's end have decays of zero and come after all others, so what they hold is of no account.
+            bulk.fetch<THREADS>(stage.k, k, k_map, first, key_col, count);
+            bulk.fetch<THREADS>(stage.t, mixers, mixer_map, first, 2 * head * CHUNK, count);
+            bulk.fetch<THREADS>(stage.p, mixers, mixer_map, first, (2 * head + 1) * CHUNK, count);
+            bulk.fetch<THREADS>(stage.v, v, v_map, first, value_col, count);
             const int i = threadIdx.x;
             if (i < CHUNK)
                 copy_async<8>(shared_address(stage.decays + 8 * i), decays[head] + 2 * (first + min(i, count - 1)), i < count);
         }
-        commit_copies();
+        commit_copies(), bulk.commit();
     };
     prefetch(0);
 
@@ -125,7 +127,7 @@ scan(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const uint
         // For a lane's two tokens of each eight: exp(G) and exp(G[last] - G) of the first, then of the second.
         const float4* decay = (const float4*)(shared_memory + stage.decays) + lane % 4;
         pack_all(rounded_state, state);
-        await_copies<0>();
+        bulk.await(), await_copies<0>();
         times_transposed(acc, rounded_state, stage.k, false);
         // The queries are needed last, so one buffer is enough for them.
         q_tile.fetch<THREADS>(count, q[first] + key_col, q.stride);

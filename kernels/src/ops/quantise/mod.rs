@@ -6,7 +6,7 @@ use crate::harness::{Case, Lab, Suite, Work};
 use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
 
 /// The scale of a row of zeros.
-const LEAST_SCALE: f32 = 1e-30;
+pub(super) const LEAST_SCALE: f32 = 1e-30;
 /// The matrix units read FP8 rows this many values at a time.
 const ALIGNMENT: usize = 16;
 
@@ -54,14 +54,20 @@ pub struct Quantised {
     pub format: Fp8,
 }
 
+fn shape(x: &Tensor, transpose: bool) -> (usize, usize) {
+    if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) }
+}
+
 impl Quantised {
-    /// Room for a `rows` x `cols` matrix on the stream's device, in tensors from `make(rows, cols, dtype)`.
+    /// Room for `x`, or its transpose, on the stream's device, in tensors from `make(rows, cols, dtype)`.
     pub fn room<E>(
-        (rows, cols): (usize, usize),
+        x: &Tensor,
+        transpose: bool,
         format: Fp8,
         stream: &Stream,
         mut make: impl FnMut(usize, usize, Dtype) -> Result<Tensor, E>,
     ) -> Result<Self, E> {
+        let (rows, cols) = shape(x, transpose);
         let scales = make(1, rows, Dtype::F32)?;
         Ok(Self { values: make(rows, cols.next_multiple_of(ALIGNMENT), format.dtype(stream.dtype()))?, scales, format })
     }
@@ -97,7 +103,7 @@ pub(super) fn require_fp8_width(width: usize) -> Result<()> {
 }
 
 fn module(source: Dtype, format: Fp8) -> Module {
-    let module = Module::new("quantise", include_str!("quantise.cu"));
+    let module = Module::new("quantise", concat!(include_str!("round.cuh"), include_str!("quantise.cu")));
     module.define("SOURCE_F32", (source == Dtype::F32).into()).define("WIDE", (format == Fp8::E5m2).into())
 }
 
@@ -105,7 +111,7 @@ impl Op for Quantise<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { x, transpose, out } = *self;
         require_fp8_width(x.cols())?;
-        let (rows, cols) = if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) };
+        let (rows, cols) = shape(x, transpose);
         x.expect("the tensor quantised", x.rows(), x.cols(), if x.dtype() == Dtype::F32 { Dtype::F32 } else { dtype })?;
         out.values.expect("the FP8 values", rows, cols.next_multiple_of(ALIGNMENT), out.format.dtype(dtype))?;
         out.scales.expect("the FP8 scales", 1, rows, Dtype::F32)
@@ -154,9 +160,9 @@ impl Op for Quantise<'_> {
 impl Lab {
     /// Quantises `x`, as the operation under test if `measured`.
     pub(super) fn quantised(&self, x: &Tensor, transpose: bool, format: Fp8, measured: bool) -> Result<Quantised> {
-        let shape = if transpose { (x.cols(), x.rows()) } else { (x.rows(), x.cols()) };
-        let out =
-            Quantised::room(shape, format, &self.stream, |rows, cols, dtype| self.stream.alloc(rows, cols, dtype))?;
+        let out = Quantised::room(x, transpose, format, &self.stream, |rows, cols, dtype| {
+            self.stream.alloc(rows, cols, dtype)
+        })?;
         let op = Quantise { x, transpose, out: &out };
         if measured { self.measure(op, Work::moving(&[x, &out.values])) } else { self.stream.run(op) }.map(|()| out)
     }

@@ -1,24 +1,9 @@
-// SOURCE_F32 selects the type read, and WIDE E5M2 in place of E4M3.
+// SOURCE_F32 selects the type read.
 #if SOURCE_F32
 using Source = float;
 #else
 using Source = bf16;
 #endif
-constexpr float LARGEST = WIDE ? 57344.f : 448.f;
-
-INLINE u32 round_four(float a, float b, float c, float d) {
-    unsigned short low = 0, high = 0;
-#if __CUDA_ARCH__ < 890
-    __trap();
-#elif WIDE
-    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %3, %2; cvt.rn.satfinite.e5m2x2.f32 %1, %5, %4;"
-        : "=&h"(low), "=h"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
-#else
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %3, %2; cvt.rn.satfinite.e4m3x2.f32 %1, %5, %4;"
-        : "=&h"(low), "=h"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
-#endif
-    return low | (u32)high << 16;
-}
 
 // A block per row. The second visit to the row is served by the caches.
 extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, Rows<unsigned char> out, Rows<float> scales) {
@@ -30,11 +15,8 @@ extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, 
     }
     const float scale = fmaxf(block_max(peak) / LARGEST, least), inverse = 1.f / scale;
     if (threadIdx.x == 0) scales.first[blockIdx.x] = scale;
-    _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8) {
-        Eight v = load(row + col);
-        EACH(i) v[i] *= inverse;
-        *(uint2*)(out[blockIdx.x] + col) = make_uint2(round_four(v[0], v[1], v[2], v[3]), round_four(v[4], v[5], v[6], v[7]));
-    }
+    _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8) 
+        store_rounded(out[blockIdx.x] + col, load(row + col), inverse);
 }
 
 // Raises each column's scale to what 256 rows need. Floats above zero are ordered as their bits are.
