@@ -71,7 +71,7 @@ impl Node for TargetForward {
     type Params = Params;
 
     const ADVICE: &'static str =
-        "list more devices for it, set its precision to fp8, or draw more anchors from each of its passes";
+        "list more devices for it, use fp8 if it runs in bf16, or draw more anchors from each of its passes";
 
     fn declare() -> Declaration {
         Declaration {

@@ -92,7 +92,7 @@ impl Node for DrafterStep {
     type Params = Params;
 
     const ADVICE: &'static str =
-        "list more devices for it, set its precision to fp8, or lower the anchors of the pack node";
+        "list more devices for it, use fp8 if it runs in bf16, or lower the anchors of the pack node";
 
     fn declare() -> Declaration {
         Declaration {
