@@ -16,7 +16,7 @@ use crate::terminal::Terminal;
 
 const FIRST_RUN: &str = include_str!("../pipelines/dflash.yaml");
 const SAMPLE: &str = include_str!("../pipelines/data/sample.jsonl");
-/// A GPU gets the paper's recipe, for the user's own data.
+/// A GPU gets the paper's sizes, for the user's own data.
 const PAPER: [(&str, &str); 10] = [
     ("max_length", "4096"),
     ("max_new_tokens", "2048"),
@@ -83,6 +83,7 @@ impl InitCommand {
         if let Some(data) = &self.data {
             set(&mut text, "data", &quoted(data));
             set(&mut text, "steps", "null");
+            set(&mut text, "architecture", "dflash2");
             text =
                 text.lines().filter(|line| !line.starts_with("# The sample")).map(|line| format!("{line}\n")).collect();
             PAPER.iter().filter(|_| cards > 0).for_each(|(name, value)| set(&mut text, name, value));

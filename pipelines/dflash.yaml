@@ -12,6 +12,7 @@ vars:
   holdout: 4 # rows kept for the evaluation
   steps: 50 # null for six epochs
   batch_size: 4
+  architecture: dflash # dflash2 accepts more; dflash is what older servers load
   layers: 2
   block_size: 8
   anchors: 32
@@ -61,7 +62,10 @@ nodes:
     kind: drafter-step
     devices: ["${device}"]
     params:
+      architecture: ${architecture}
       layers: ${layers}
+      start: echo
+      optimizer: muon
       lr: ${lr}
       precision: ${precision}
 

@@ -5,9 +5,7 @@ mod support;
 use support::*;
 
 fn offline(project: &Project, output: &str, settings: &[&str]) -> Ran {
-    let mut command = project.program(&["run", shipped("offline.yaml").to_str().unwrap()]);
-    let base = ["model=model", "data=rows.jsonl", "device=cpu", &format!("output={output}")];
-    Ran::of(command.args(base.iter().chain(settings).flat_map(|setting| ["--set", setting])))
+    Ran::of(&mut project.pipeline("offline.yaml", output, settings))
 }
 
 #[test]

@@ -8,17 +8,7 @@ use serde_json::{Value, json};
 use support::*;
 
 fn command(project: &Project, file: &str, output: &str, settings: &[&str]) -> Command {
-    let mut command = project.program(&["run", shipped(file).to_str().unwrap()]);
-    let base = [
-        "model=model",
-        "data=rows.jsonl",
-        "device=cpu",
-        "max_new_tokens=24",
-        "eval_tokens=24",
-        &format!("output={output}"),
-    ];
-    command.args(base.iter().chain(settings).flat_map(|setting| ["--set", setting]));
-    command
+    project.pipeline(file, output, &[&["max_new_tokens=24", "eval_tokens=24"], settings].concat())
 }
 
 fn run(project: &Project, output: &str, settings: &[&str]) -> Ran {

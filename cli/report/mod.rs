@@ -8,6 +8,7 @@ use std::path::Path;
 use chart::{Series, figure};
 use dflash_engine::{Summary, read_metrics, read_rejected};
 use dflash_kernels::tuner::Record;
+use dflash_nodes::recipe_of;
 use html_escape::encode_text;
 use serde_json::Value;
 
@@ -103,6 +104,30 @@ fn charts(nodes: &BTreeMap<String, Curves>) -> String {
     figures.concat()
 }
 
+/// The drafters, the best on held-out rows first, each with the settings that set it apart.
+fn drafters(output: &Path, summary: &Summary, nodes: &BTreeMap<String, Curves>) -> String {
+    let recipes: BTreeMap<_, _> =
+        nodes.keys().filter_map(|name| Some((name, recipe_of(&output.join(name))?))).collect();
+    let mut ranked: Vec<_> = nodes.iter().collect();
+    let held_out = |curves: &Curves| curves.by_step["eval_acceptance"].last().map_or(0.0, |point| point.1);
+    ranked.sort_by(|a, b| held_out(b.1).total_cmp(&held_out(a.1)));
+    let row = |(name, curves): (&String, &Curves)| {
+        let differs = |(key, value): &(&String, &Value)| recipes.values().any(|other| other.get(*key) != Some(value));
+        let own = recipes.get(name).into_iter().flatten().filter(differs);
+        let own: Vec<_> = own.map(|(key, value)| format!("{key}: {}", text(value))).collect();
+        let busy = summary.measurements.nodes.get(name).map(|node| rounded(node.seconds()[0]).to_string());
+        let [loss, accuracy, acceptance] = ["loss", "accuracy", "acceptance"].map(|key| curves.recent(key, RECENT));
+        let held_out = curves.recent("eval_acceptance", 1);
+        [name.clone(), held_out, acceptance, accuracy, loss, busy.unwrap_or_default(), own.join(", ")]
+    };
+    let heads = ["Node", "Held-out acceptance", "Acceptance", "Accuracy", "Loss", "Busy", "Differs by"];
+    table(&format!("Drafters, over their last {RECENT} steps"), heads, ranked.into_iter().map(row), "")
+}
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
+
 fn kernels(summary: &Summary) -> String {
     let noted = summary.stages.iter().filter_map(|stage| stage.notes.get(dflash_nodes::KERNELS)?.as_object());
     let noted: BTreeMap<_, _> = noted.flatten().collect();
@@ -134,19 +159,13 @@ pub(crate) fn page(output: &Path) -> Result<String, dflash_engine::Error> {
         summary.error.as_ref().map(|error| format!("<p class='error'>{}</p>", encode_text(error))).unwrap_or_default();
     let limits: String =
         limits(graph, measurements).iter().map(|line| format!("<p>{}</p>", encode_text(line))).collect();
-    let drafter = |(name, curves): (&String, &Curves)| {
-        let [loss, accuracy, acceptance] = ["loss", "accuracy", "acceptance"].map(|key| curves.recent(key, RECENT));
-        [name.clone(), loss, accuracy, acceptance, curves.recent("eval_acceptance", 1)]
-    };
-    let heads = ["Node", "Loss", "Accuracy", "Acceptance", "Held-out acceptance"];
-    let drafters = table(&format!("Drafters, over their last {RECENT} steps"), heads, nodes.iter().map(drafter), "");
+    let drafters = drafters(output, &summary, &nodes);
     let verdicts = summary
         .stages
         .iter()
         .flat_map(|stage| &stage.notes)
         .filter_map(|(key, note)| Some([key.clone(), note.as_str()?.into()]));
     let verdicts = table("Results", ["Of", "Result"], verdicts, "");
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
     let rejected =
         read_rejected(output).take(MOST_REJECTED).map(|line| ["file", "row", "cause"].map(|key| text(&line[key])));
     let count = read_rejected(output).count();

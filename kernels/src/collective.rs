@@ -180,6 +180,18 @@ impl Member {
         Ok(())
     }
 
+    /// Sums a whole row at once.
+    pub fn sum(&mut self, stream: &Stream, values: &Tensor) -> Result<()> {
+        self.contribute(stream, values, 0..values.cols())?;
+        self.finish(stream, values)
+    }
+
+    /// Its number among the members of all ranks, and how many they are.
+    pub fn place(&self) -> (usize, usize) {
+        let Group { devices, circles, ranks, .. } = &*self.group;
+        (ranks.rank * devices.len() + circles[self.circle].replicas[self.seat], ranks.count * devices.len())
+    }
+
     /// Notes on a rehearsal stream the kernels that a sum may launch, so that none is loaded while one is pending.
     pub fn rehearse(stream: &Stream) -> Result<()> {
         let row = &stream.alloc(1, 1, crate::Dtype::F32)?;

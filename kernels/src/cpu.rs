@@ -20,7 +20,12 @@ pub(crate) fn vectorised<T>(work: impl FnOnce() -> T) -> T {
 
 /// Calls `work` with each row of `out` and its number, in parallel. `work` must not read `out` in another way.
 pub(crate) fn for_rows<T: Element>(out: &Tensor, work: impl Fn(usize, &mut [T]) + Sync) {
-    let rows_per_task = (4096 / out.cols().max(1)).max(1);
+    for_rows_of(out, out.cols(), work);
+}
+
+/// The same where each row of `out` sums up `width` other values.
+pub(crate) fn for_rows_of<T: Element>(out: &Tensor, width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+    let rows_per_task = (4096 / width.max(1)).max(1);
     (0..out.rows()).into_par_iter().with_min_len(rows_per_task).for_each(|index| {
         // SAFETY: each row goes to one task.
         let row = unsafe { out.row_mut(index) };
@@ -64,8 +69,13 @@ fn fold_lanes(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, 
 }
 
 #[inline(always)]
+pub(crate) fn sum_over(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    fold_lanes(a, b, 0.0, term, |a, b| a + b)
+}
+
+#[inline(always)]
 pub(crate) fn dot(a: &[f32], b: &[f32]) -> f32 {
-    fold_lanes(a, b, 0.0, |a, b| a * b, |a, b| a + b)
+    sum_over(a, b, |a, b| a * b)
 }
 
 #[inline(always)]
@@ -77,7 +87,7 @@ pub(crate) fn max(values: &[f32]) -> f32 {
 #[inline(always)]
 pub(crate) fn exp_shifted(values: &mut [f32], shift: f32) -> f32 {
     values.iter_mut().for_each(|value| *value = exp(*value - shift));
-    fold_lanes(values, values, 0.0, |a, _| a, |a, b| a + b)
+    sum_over(values, values, |a, _| a)
 }
 
 #[inline(always)]
@@ -149,6 +159,22 @@ impl Strided {
 /// # Safety
 /// The memory of all three must be alive, and nothing else may use that of `out` during the call.
 pub(crate) unsafe fn multiply(out: Strided, accumulate: bool, a: Strided, b: Strided, threads: gemm::Parallelism) {
+    // SAFETY: passed on to the caller.
+    unsafe { multiply_scaled(out, accumulate, [1.0; 2], a, b, threads) }
+}
+
+/// The same with a factor for the product, and one for what `out` held.
+///
+/// # Safety
+/// As for [`multiply`].
+pub(crate) unsafe fn multiply_scaled(
+    out: Strided,
+    accumulate: bool,
+    [of_product, of_old]: [f32; 2],
+    a: Strided,
+    b: Strided,
+    threads: gemm::Parallelism,
+) {
     assert!(a.rows == out.rows && b.cols == out.cols && a.cols == b.rows);
     let steps = |matrix: Strided| (matrix.col_step as isize, matrix.row_step as isize);
     let ((out_cs, out_rs), (a_cs, a_rs), (b_cs, b_rs)) = (steps(out), steps(a), steps(b));
@@ -156,7 +182,7 @@ pub(crate) unsafe fn multiply(out: Strided, accumulate: bool, a: Strided, b: Str
     unsafe {
         gemm::gemm(
             out.rows, out.cols, a.cols, out.first, out_cs, out_rs, accumulate, a.first, a_cs, a_rs, b.first, b_cs,
-            b_rs, 1.0, 1.0, false, false, false, threads,
+            b_rs, of_old, of_product, false, false, false, threads,
         );
     }
 }

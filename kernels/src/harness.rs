@@ -164,6 +164,12 @@ impl Lab {
         self.stream.tensor(values.len(), 1, &values)
     }
 
+    /// Token ids as a result.
+    pub(crate) fn as_floats(&self, ids: &Tensor) -> Result<Tensor> {
+        let values: Vec<_> = self.stream.read_as::<u32>(ids)?.into_iter().map(|id| id as f32).collect();
+        self.stream.tensor(ids.rows(), ids.cols(), &values)
+    }
+
     /// Runs the operation under test: once in a check, and many times in a benchmark.
     pub(crate) fn measure(&self, op: impl Op + Copy, work: Work) -> Result<()> {
         self.stream.run(op)?;

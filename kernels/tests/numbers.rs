@@ -64,9 +64,7 @@ fn a_hundred_small_steps_add_up_in_bf16_across_a_reload() {
                     mean,
                     square,
                     rounded,
-                    partials,
-                    divisor,
-                    clip: 1.0,
+                    clipping: Clipping { partials, divisor, clip: 1.0 },
                     lr,
                     weight_decay: 0.0,
                     update,
@@ -124,9 +122,11 @@ fn the_last_row_past_two_to_the_31_elements_is_right() {
     stream.write(&logits.slice_rows(rows - 1..rows), &[0.0, 3f32.ln()]).unwrap();
     let (labels, weights) =
         (&stream.tensor(rows, 1, &vec![1u32; rows]).unwrap(), &stream.tensor(rows, 1, &vec![2f32; rows]).unwrap());
-    let outcomes = &stream.alloc(rows, 2, Dtype::F32).unwrap();
-    stream.run(CrossEntropy { logits, labels, weights, outcomes }).unwrap();
-    let found = [logits, outcomes].map(|tensor| stream.read(&tensor.slice_rows(rows - 2..rows)).unwrap()).concat();
+    let outcomes = &stream.alloc(rows, Outcome::WIDTH, Dtype::F32).unwrap();
+    stream.run(CrossEntropy { logits, labels, teacher: None, weights, outcomes }).unwrap();
+    let found = [logits, &outcomes.slice_cols(0..2)]
+        .map(|tensor| stream.read(&tensor.slice_rows(rows - 2..rows)).unwrap())
+        .concat();
     let expected = [1.0, -1.0, 0.5, -0.5, 2f32.ln(), 0.0, -0.75f32.ln(), 1.0];
     assert!(found.iter().zip(expected).all(|(found, expected)| (found - expected).abs() < 1e-6), "{found:?}");
 }
@@ -135,12 +135,12 @@ fn the_last_row_past_two_to_the_31_elements_is_right() {
 fn acceptance_ends_at_a_wrong_slot_and_at_one_that_does_not_count() {
     let stream = stream_with(1);
     // Three blocks of four: all right; right, wrong, right; right, not counted, right.
-    let right = [1, 1, 1, 1, 0, 1, 1, 1].map(|right| [1.5, right as f32]);
+    let right = [1, 1, 1, 1, 0, 1, 1, 1].map(|right| [1.5, right as f32, 0.0, 0.0]);
     let ranks = &stream.tensor(12, 1, &[NO_ROW, 0, 1, 2, NO_ROW, 3, 4, 5, NO_ROW, 6, NO_ROW, 7]).unwrap();
     let (outcomes, weights) =
-        (&stream.tensor(8, 2, right.as_flattened()).unwrap(), &stream.tensor(8, 1, &[0.5f32; 8]).unwrap());
+        (&stream.tensor(8, Outcome::WIDTH, right.as_flattened()).unwrap(), &stream.tensor(8, 1, &[0.5f32; 8]).unwrap());
     let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
-    stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 2, tokens: 9, totals }).unwrap();
+    stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 2, tokens: 9, per_row: false, totals }).unwrap();
     let by_slot = |first: [f32; 4]| std::array::from_fn(|slot| first.get(slot).copied().unwrap_or(0.0));
     let expected = Totals {
         counted_by_slot: by_slot([0.0, 3.0, 2.0, 3.0]),

@@ -129,6 +129,19 @@ impl Products<'_> {
         })
     }
 
+    /// Both gradients of a linear layer: `d_weight += d_outᵀ x`, then `d_x = d_out weight + add`. `d_x` may be `x`.
+    pub(crate) fn backward(
+        self,
+        d_out: &Tensor,
+        x: &Tensor,
+        (weight, d_weight): (&Matrix, &Tensor),
+        add: Option<&Tensor>,
+        d_x: &Tensor,
+    ) -> Result<()> {
+        self.weight_gradient(d_out, x, weight, d_weight)?;
+        self.input_gradient(d_out, Fp8::E4m3, weight, add, d_x)
+    }
+
     fn native<'t>(self, product: Matmul<'t>, add: Option<&'t Tensor>) -> Result<()> {
         Ok(self.stream.run(add.map_or(product, |term| product.plus(term)))?)
     }

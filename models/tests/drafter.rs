@@ -2,7 +2,7 @@
 
 use dflash_kernels::{Arena, DeviceId, Devices, Options, Stream, Tensor};
 use dflash_models::drafter::*;
-use dflash_models::target::{Target, TargetModel};
+use dflash_models::target::{Tapped, Target, TargetModel};
 use dflash_models::{Precision, Source};
 use serde_json::json;
 
@@ -32,12 +32,19 @@ impl Bench {
         let given = Overrides { layers: Some(2), sliding_window: window, ..Overrides::default() };
         let config = DrafterConfig::for_target(&self.model.config, &[1, 3], block_size, 49, &given).unwrap();
         let drafter = Drafter::new(&config, &Start::Random(3), &self.model, Precision::Native, &self.stream).unwrap();
-        Trainer::new(drafter, Recipe { gamma: 4.0, clip: 1.0, weight_decay: 0.0 }, None, &self.stream).unwrap()
+        let objective = Objective { loss: Loss::Ce, weighting: Weighting::Decay, gamma: 4.0 };
+        Trainer::new(
+            drafter,
+            Recipe { objective, optimizer: Optimizer::Adamw, clip: 1.0, weight_decay: 0.0 },
+            None,
+            &self.stream,
+        )
+        .unwrap()
     }
 
     fn features(&self, rows: &[&[u32]]) -> Tensor {
         let features = self.arena.take(rows.concat().len(), WIDTH).unwrap();
-        Target::load(&self.model, &[1, 3], Precision::Native, &self.stream)
+        Target::load(&self.model, &Tapped::only(&[1, 3]), Precision::Native, &self.stream)
             .unwrap()
             .forward(rows, &features, &self.stream, &self.arena)
             .unwrap();
@@ -119,7 +126,7 @@ fn rows_of_one_and_eight_anchors_give_the_same_gradients_together_and_apart() {
                 trainer.accumulate(&pass, &features, false, &bench.stream, &bench.arena).unwrap();
             }
         }
-        (trainer.gradients(&bench.stream).unwrap(), trainer.update(0.0, &bench.stream).unwrap())
+        (trainer.gradients(&bench.stream).unwrap(), trainer.update(0.0, &bench.stream, &bench.arena).unwrap())
     };
     let (together, metrics) = step(&[&[0, 1]], 100);
     assert!(metrics.grad_norm.is_finite() && (metrics.rows, metrics.tokens) == (2, 36));

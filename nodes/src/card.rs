@@ -41,6 +41,13 @@ pub fn check_export(drafter: &Source, target: &TargetConfig, chat: Option<&Chat>
     findings
 }
 
+/// The settings that an export of this program was trained with.
+pub fn recipe_of(export: &Path) -> Option<Map<String, Value>> {
+    let Card { mut recipe, block_size, .. } = Card::read(export)?;
+    recipe.insert("block_size".into(), block_size.into());
+    Some(recipe)
+}
+
 fn absolute(path: &Path) -> String {
     std::path::absolute(path).unwrap_or_else(|_| path.into()).to_string_lossy().into_owned()
 }

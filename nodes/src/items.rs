@@ -6,7 +6,7 @@ use dflash_engine::Item;
 use dflash_kernels::{Device, Parcel};
 use dflash_models::chat::{Chat, Tokens};
 use dflash_models::drafter::Pass;
-use dflash_models::target::TargetModel;
+use dflash_models::target::{Tapped, TargetModel};
 
 use crate::data::Prompt;
 
@@ -14,6 +14,8 @@ use crate::data::Prompt;
 pub mod need {
     /// The target's layers to tap.
     pub const TAPS: &str = "taps";
+    /// That the features end with the target's final hidden state.
+    pub const FINAL_STATE: &str = "final_state";
     /// Slots in a block.
     pub const BLOCK_SIZE: &str = "block_size";
     /// The number of token ids that the target knows.
@@ -79,7 +81,7 @@ pub struct RowsInfo {
 pub struct Features {
     /// The micro-batch.
     pub rows: Rows,
-    /// A row per token, the taps side by side.
+    /// A row per token: the taps side by side, and then the final hidden state if a node needs it.
     pub values: Parcel,
 }
 
@@ -96,8 +98,8 @@ impl Item for Features {
 pub struct FeaturesInfo {
     /// The target.
     pub model: Arc<TargetModel>,
-    /// Its tapped layers.
-    pub taps: Vec<usize>,
+    /// What its features hold.
+    pub tapped: Tapped,
     /// The devices that features may lie on.
     pub devices: Vec<Device>,
     /// The most bytes that a micro-batch's features take.

@@ -19,7 +19,7 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::Path;
 
-pub use card::check_export;
+pub use card::{check_export, recipe_of};
 pub use decoding::sampling;
 pub use devices::{KERNELS, Rehearsed, device_id, open_devices, stage_devices};
 use dflash_engine::{NodeResult, Registry};

@@ -7,7 +7,7 @@ use dflash_engine::{
     Worker,
 };
 use dflash_kernels::{Arena, Device, Parcel, Pool, Stream};
-use dflash_models::target::{Target, TargetModel};
+use dflash_models::target::{Tapped, Target, TargetModel};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -44,7 +44,7 @@ pub struct TargetForward {
     context: Context,
     model: Arc<TargetModel>,
     devices: Vec<Device>,
-    taps: Vec<usize>,
+    tapped: Tapped,
     /// Every edge on which its buffers wait.
     outlets: Vec<Outlet>,
     most_tokens: usize,
@@ -54,7 +54,7 @@ pub struct TargetForward {
 
 impl TargetForward {
     fn most_bytes(&self, device: &Device) -> usize {
-        device.dtype().bytes(self.most_tokens, self.taps.len() * self.model.config.shape.hidden)
+        device.dtype().bytes(self.most_tokens, self.tapped.width(&self.model.config))
     }
 
     /// The feature buffers that a replica takes at the start. Host memory is quick to get, so it is taken as needed.
@@ -76,7 +76,7 @@ impl Node for TargetForward {
     fn declare() -> Declaration {
         Declaration {
             kind: "target-forward",
-            about: "Runs the frozen target up to its last tap, and adds the features to each micro-batch.",
+            about: "Runs the frozen target as far as the drafters need, and adds the features to each micro-batch.",
             inputs: vec![Port::of::<Rows>("rows")],
             outputs: vec![Port::of::<Features>("features")],
             placement: Placement::Replicas,
@@ -98,7 +98,7 @@ impl Node for TargetForward {
             context,
             model,
             devices,
-            taps: vec![],
+            tapped: Tapped::default(),
             most_tokens: 0,
             upstream: Description::default(),
             rehearsed: vec![],
@@ -106,8 +106,8 @@ impl Node for TargetForward {
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        self.taps = meet_needs(&self.model, self.params.taps.as_deref(), needs)?;
-        self.params.taps = Some(self.taps.clone());
+        let taps = self.params.taps.insert(meet_needs(&self.model, self.params.taps.as_deref(), needs)?).clone();
+        self.tapped = Tapped { taps, final_state: needs.take(need::FINAL_STATE)?.unwrap_or(false) };
         self.outlets.extend(needs.take_all::<Vec<Outlet>>(need::OUTLETS)?.concat());
         Ok(())
     }
@@ -125,7 +125,7 @@ impl Node for TargetForward {
         let most_bytes = self.devices.iter().map(|device| self.most_bytes(device)).max().unwrap_or_default();
         Ok(inputs[0].clone().with(FeaturesInfo {
             model: self.model.clone(),
-            taps: self.taps.clone(),
+            tapped: self.tapped.clone(),
             devices: self.devices.clone(),
             most_bytes,
         }))
@@ -143,7 +143,7 @@ impl Node for TargetForward {
         self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
             Ok(Target::rehearse(
                 &self.model,
-                &self.taps,
+                &self.tapped,
                 self.params.precision.of_products(),
                 self.most_tokens,
                 stream,
@@ -157,13 +157,13 @@ impl Node for TargetForward {
             let (stream, tokens) = (self.devices[0].costing()?, rows * typical.mean(|tokens, _| tokens));
             let (batches, precision) = ((tokens / self.most_tokens as f64).ceil(), self.params.precision.of_products());
             let (_, cost) =
-                Target::rehearse(&self.model, &self.taps, precision, (tokens / batches).ceil() as usize, &stream)?;
+                Target::rehearse(&self.model, &self.tapped, precision, (tokens / batches).ceil() as usize, &stream)?;
             Ok((vec![(cost, batches)], Default::default()))
         })
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
-        let model = devices::model_identity(&self.model, self.taps[self.taps.len() - 1] + 1, &self.context)?;
+        let model = devices::model_identity(&self.model, self.tapped.depth(&self.model.config), &self.context)?;
         crate::identity(&self.params, &["model", "weights"], [model, self.params.precision.identity()])
     }
 
@@ -174,7 +174,7 @@ impl Node for TargetForward {
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let device = &self.devices[replica];
         let (stream, pool) = (device.stream()?, device.pool());
-        let target = Target::load(&self.model, &self.taps, self.params.precision.of_products(), &stream)?;
+        let target = Target::load(&self.model, &self.tapped, self.params.precision.of_products(), &stream)?;
         pool.stock(self.buffers(device), self.most_bytes(device))?;
         let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
         stream.synchronize()?;

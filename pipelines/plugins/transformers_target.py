@@ -67,7 +67,7 @@ class TransformersTarget(dflash_plugin.Node):
         tables = {"embedding": embedding.weight, "head": head.weight}
         features = {key: stored_name(model, weight, stored) for key, weight in tables.items()}
         own = {"model": name, "taps": self.params.get("taps"), "sizes": sizes(config.get_text_config())}
-        return {"features": features | own}
+        return {"features": features | own | {"final_state": True}}
 
     def start(self) -> None:
         device = self.device if self.device.startswith("cuda") else "cpu"
@@ -83,13 +83,15 @@ class TransformersTarget(dflash_plugin.Node):
     @torch.inference_mode()
     def process(self, item: dflash_plugin.Item) -> dflash_plugin.Item:
         taps, hidden = self.info["features"]["taps"], self.info["features"]["hidden_size"]
+        # transformers gives the last state after the final norm.
+        picked = [tap + 1 for tap in taps] + ([-1] if self.info["features"]["final_state"] else [])
         lengths = [len(row.input_ids) for row in item.rows]
-        features = self.allocate(self.dtype, [sum(lengths), len(taps) * hidden])
+        features = self.allocate(self.dtype, [sum(lengths), len(picked) * hidden])
         shared = torch.frombuffer(features.data, dtype=DTYPES[self.dtype]).view(sum(lengths), -1)
         for row, place in zip(item.rows, shared.split(lengths), strict=True):
             ids = torch.tensor([row.input_ids], device=self.model.device)
             states = self.model.base_model(ids, output_hidden_states=True, use_cache=False).hidden_states
-            place.copy_(torch.cat([states[tap + 1][0] for tap in taps], dim=-1))
+            place.copy_(torch.cat([states[index][0] for index in picked], dim=-1))
         return dflash_plugin.Item(item.rows, {"features": features})
 
 

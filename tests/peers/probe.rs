@@ -6,8 +6,10 @@ use std::error::Error;
 use std::path::Path;
 
 use dflash_flow::kernels::{Arena, Devices, Options};
-use dflash_flow::models::drafter::{AnchoredRow, Drafter, DrafterConfig, Pass, Recipe, Start, Trainer};
-use dflash_flow::models::target::{Target, TargetModel};
+use dflash_flow::models::drafter::{
+    AnchoredRow, Drafter, DrafterConfig, Loss, Objective, Optimizer, Pass, Recipe, Start, Trainer, Weighting,
+};
+use dflash_flow::models::target::{Tapped, Target, TargetModel};
 use dflash_flow::models::{Precision, Source};
 use safetensors::tensor::{Dtype, TensorView};
 use serde::Deserialize;
@@ -37,6 +39,15 @@ struct Training {
     folder: String,
     gamma: f64,
     most_blocks: usize,
+    #[serde(default)]
+    loss: Loss,
+    #[serde(default)]
+    weighting: Weighting,
+    #[serde(default)]
+    optimizer: Optimizer,
+    /// The rate of the one update, after which the weights are given too.
+    #[serde(default)]
+    lr: f32,
 }
 
 type Named = Vec<(String, Vec<f32>)>;
@@ -46,28 +57,34 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let (model, arena) = (TargetModel::open(Source::new(&request.model)?, None)?, &Arena::new(stream, 4 << 30)?);
     let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
     let precision = if request.fp8 { Precision::Fp8 } else { Precision::Native };
-    let target = Target::load(&model, &request.taps, precision, stream)?;
+    let final_state = request.drafter.as_ref().is_some_and(|training| training.loss.distils());
+    let target = Target::load(&model, &Tapped { taps: request.taps.clone(), final_state }, precision, stream)?;
     let features = &stream.alloc(ids.concat().len(), target.feature_width(), stream.dtype())?;
     target.forward(&ids, features, stream, arena)?;
     let mut results = vec![("features".to_owned(), stream.read(features)?)];
-    let Some(Training { folder, gamma, most_blocks }) = &request.drafter else { return Ok(results) };
+    let Some(Training { ref folder, gamma, most_blocks, loss, weighting, optimizer, lr }) = request.drafter else {
+        return Ok(results);
+    };
 
     let source = Source::new(folder)?;
     let config = DrafterConfig::load(&source, Some(&model.config))?;
     let drafter = Drafter::new(&config, &Start::From(source), &model, precision, stream)?;
-    let mut trainer = Trainer::new(drafter, Recipe { gamma: *gamma, clip: 1.0, weight_decay: 0.0 }, None, stream)?;
+    let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip: 1.0, weight_decay: 0.0 };
+    let mut trainer = Trainer::new(drafter, recipe, None, stream)?;
     let rows: Vec<_> = request
         .rows
         .iter()
         .map(|row| AnchoredRow { ids: &row.ids, mask: &row.mask, anchors: row.anchors.clone() })
         .collect();
     let mut logits = Vec::new();
-    for pass in Pass::lay_out(&rows, config.block_size, *most_blocks) {
+    for pass in Pass::lay_out(&rows, config.block_size, most_blocks) {
         logits.extend(trainer.drafter().logits(&pass, features, stream, arena)?);
         trainer.accumulate(&pass, features, false, stream, arena)?;
     }
     results.extend(trainer.gradients(stream)?);
-    let metrics = trainer.update(0.0, stream)?;
+    let metrics = trainer.update(lr, stream, arena)?;
+    let updated = trainer.snapshot().read_weights(stream)?;
+    results.extend(updated.into_iter().map(|weight| (format!("updated {}", weight.name), weight.values)));
     let scalars = [
         ("loss", metrics.loss),
         ("accuracy", metrics.accuracy),

@@ -37,7 +37,8 @@ def load_target(model: str | Path) -> Any:
 
 def load_export(folder: Path) -> Any:
     """An export through z-lab's loader, which must find every tensor and no other."""
-    drafter, report = zlab.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    drafter, report = getattr(zlab, name).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not any(report.values()), report
     return drafter.eval()
 

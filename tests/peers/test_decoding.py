@@ -48,6 +48,8 @@ def assert_as_z_lab(found, drafter, target, prompts, tokens, stop):
         ("llama", {}, {}),
         ("qwen3", {"drafter.sliding_window": 12}, {"head_dim": 16}),
         ("qwen2", {"block_size": 3}, {}),
+        ("llama", {"drafter.architecture": "dflash2"}, {}),
+        ("qwen3", {"drafter.architecture": "dflash2", "drafter.sliding_window": 12, "drafter.loss": "kl"}, {}),
     ],
 )
 def test_every_round_is_z_labs(family, drafter, config, tmp_path):

@@ -57,7 +57,7 @@ def specforge_backward(model, target, rows):
         model._sample_anchor_positions = lambda *_, a=anchors: (a, torch.ones_like(a, dtype=torch.bool))
         found = model(ids, references.features(target, ids, TAPS), torch.tensor([row["mask"]]).float())[2]
         losses.append(found["loss_terms"][0])
-        weights += found["loss_terms"][1]
+        weights += 1 if model.loss_type == "dpace" else found["loss_terms"][1]
         correct += found["ratio_metrics"]["acc"][0]
         counted += found["ratio_metrics"]["acc"][1]
     loss = sum(losses) / weights

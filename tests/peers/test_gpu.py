@@ -16,27 +16,10 @@ import transformers
 import ours
 import references
 import tiny
-import trained
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 # With a host id of its own, each rank may use the same card.
 ONE_CARD = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-
-
-@pytest.fixture(scope="module")
-def settings(tmp_path_factory):
-    """GSM8K against a small target trained on it. A step has two or three micro-batches."""
-    folder, rows = tmp_path_factory.mktemp("gsm8k"), references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))
-    return {
-        "model": trained.target(folder / "target", rows[:-100]),
-        "data": ours.write_lines(folder / "rows.jsonl", rows[:-100]),
-        "device": "cuda:0",
-        "steps": 30,
-        "loader.batch_size": 8,
-        "loader.micro_batch_tokens": 768,
-        "drafter.lr": 1e-3,
-        "drafter.sliding_window": 48,
-    }
 
 
 @pytest.fixture(scope="module")

@@ -111,7 +111,7 @@ impl Project {
             ("mlp.down_proj", &[32, 48]),
         ];
         let layers = (0..4).flat_map(|i| layer.map(|(name, shape)| (format!("layers.{i}.{name}"), shape.to_vec())));
-        let table = vec![SPECIAL.len() + WORDS, 32];
+        let table = vec![self.json("model/config.json")["vocab_size"].as_u64().unwrap() as usize, 32];
         let rest = [("embed_tokens", table.clone()), ("norm", vec![32]), ("../lm_head", table)];
         let shapes = layers.chain(rest.map(|(name, shape)| (name.to_owned(), shape)));
         let noise =
@@ -176,10 +176,15 @@ impl Project {
         command
     }
 
-    /// The shipped training pipeline on this project, for 6 steps. A setting such as `drafter.lr=1` is a node's parameter.
+    /// The shipped training pipeline on this project, for 6 steps.
     pub fn command(&self, output: &str, settings: &[&str]) -> Command {
-        let mut command = self.program(&["run", shipped("train.yaml").to_str().unwrap()]);
-        let base = ["model=model", "data=rows.jsonl", "device=cpu", "steps=6", &format!("output={output}")];
+        self.pipeline("train.yaml", output, &[&["steps=6"], settings].concat())
+    }
+
+    /// A shipped pipeline on this project. A setting such as `drafter.lr=1` is a node's parameter.
+    pub fn pipeline(&self, file: &str, output: &str, settings: &[&str]) -> Command {
+        let mut command = self.program(&["run", shipped(file).to_str().unwrap()]);
+        let base = ["model=model", "data=rows.jsonl", "device=cpu", &format!("output={output}")];
         for setting in base.iter().chain(settings) {
             command.arg("--set").arg(match setting.split_once('.') {
                 Some((node @ ("loader" | "target" | "pack" | "drafter"), rest)) if rest.starts_with("devices") => {

@@ -35,6 +35,8 @@ pub(crate) struct Product<'a> {
     pub(crate) a: (&'a Tensor, bool),
     pub(crate) b: (&'a Tensor, bool),
     pub(crate) add: Option<&'a Tensor>,
+    /// What multiplies `a b`, and what `add`.
+    pub(crate) factors: [f32; 2],
     pub(crate) out: &'a Tensor,
     pub(crate) fp8: Option<Fp8Options<'a>>,
 }
@@ -175,7 +177,7 @@ impl Blas {
         tensors.iter().try_for_each(|tensor| queue.expect_here(tensor))?;
         let described = Described::new(product)?;
         let [b, a, add, out] = tensors.map(|tensor| tensor.address() as *mut c_void);
-        let (alpha, beta) = (1f32, f32::from(product.add.is_some()));
+        let (alpha, beta) = (product.factors[0], product.add.map_or(0.0, |_| product.factors[1]));
         // SAFETY: the layouts describe exactly these tensors, and the workspace belongs to this stream.
         Ok(unsafe {
             result::matmul(

@@ -3,17 +3,20 @@
 mod adamw;
 mod add;
 mod attention;
+mod block_conv;
 mod cached_attention;
 mod convert;
 mod cross_entropy;
 mod delta_conv;
 mod delta_step;
+mod dpace;
 mod fill;
 mod fold;
 mod gated_delta;
 mod gated_norm;
 mod gather;
 mod matmul;
+mod muon;
 mod quantise;
 mod quantise_made;
 mod rms_norm;
@@ -22,11 +25,16 @@ mod runs;
 mod sample;
 mod scaled_matmul;
 mod scatter;
+mod selector;
 mod sum_squares;
 mod swiglu;
 mod tally;
+mod teach;
+mod top_k;
+mod update;
 
 pub use runs::{Run, Runs};
+pub use update::Clipping;
 
 use crate::cuda::Grid;
 use crate::harness::Suite;
@@ -48,17 +56,20 @@ operations!(
     adamw,
     add,
     attention,
+    block_conv,
     cached_attention,
     convert,
     cross_entropy,
     delta_conv,
     delta_step,
+    dpace,
     fill,
     fold,
     gated_delta,
     gated_norm,
     gather,
     matmul,
+    muon,
     quantise,
     quantise_made,
     rms_norm,
@@ -66,9 +77,12 @@ operations!(
     sample,
     scaled_matmul,
     scatter,
+    selector,
     sum_squares,
     swiglu,
     tally,
+    teach,
+    top_k,
 );
 
 /// An index that points at no row.

@@ -151,7 +151,7 @@ impl Passes {
         })
     }
 
-    /// The drafter's likeliest token in each slot of the batch's blocks.
+    /// The drafter's guess in each slot of the batch's blocks.
     pub(super) fn drafter(&mut self, batch: &Batch, stream: &Stream) -> Result<Vec<u32>> {
         let Self { model: Model { drafting: Some(drafting), .. }, arena, replays } = self else {
             return Ok(batch.ids.clone());
@@ -159,18 +159,10 @@ impl Passes {
         arena.scope(|| {
             let placed = &Placed::new(Phase::Guess, &batch.runs, &batch.ids, stream, arena)?;
             let [seeds, out] = &upload_seeds(&batch.seeds, stream, arena)?;
-            replays.run(
-                Shape::Drafter(batch.runs.iter().map(|run| run.count).collect()),
-                stream,
-                || -> Result<()> {
-                    Ok(stream.run(Sample {
-                        logits: &drafting.guess(placed, stream, arena)?,
-                        sampling: Sampling::GREEDY,
-                        seeds,
-                        out,
-                    })?)
-                },
-            )?;
+            let slots =
+                &column(stream, arena, &batch.runs.iter().flat_map(|run| 0..run.count as u32).collect::<Vec<_>>())?;
+            let shape = Shape::Drafter(batch.runs.iter().map(|run| run.count).collect());
+            replays.run(shape, stream, || drafting.guess(placed, [slots, seeds, out], Products { stream, arena }))?;
             read_tokens(out, "drafter", stream)
         })
     }

@@ -48,6 +48,10 @@ pub struct Pass {
     pub counted: Vec<u32>,
     /// The token that each of those should predict.
     pub labels: Vec<u32>,
+    /// The token before each of those.
+    pub(super) previous: Vec<u32>,
+    /// That token's row in the micro-batch's features.
+    sources: Vec<u32>,
     /// The rows of data, and their tokens, that this pass answers for in the metrics.
     pub(super) data: (usize, usize),
     pub(super) block_size: usize,
@@ -89,13 +93,25 @@ impl Pass {
     }
 
     fn empty(context: Range<usize>, block_size: usize) -> Self {
-        Self { context, counted: vec![], labels: vec![], data: (0, 0), block_size, positions: vec![], blocks: vec![] }
+        Self {
+            context,
+            counted: vec![],
+            labels: vec![],
+            previous: vec![],
+            sources: vec![],
+            data: (0, 0),
+            block_size,
+            positions: vec![],
+            blocks: vec![],
+        }
     }
 
     fn push(&mut self, row: &AnchoredRow<'_>, row_start: usize, anchor: usize) {
         for slot in (1..self.block_size).filter(|slot| row.mask.get(anchor + slot) == Some(&true)) {
             self.counted.push((self.slots() + slot) as u32);
             self.labels.push(row.ids[anchor + slot]);
+            self.previous.push(row.ids[anchor + slot - 1]);
+            self.sources.push((self.context.start + row_start + anchor + slot - 1) as u32);
         }
         self.positions.extend((anchor..anchor + self.block_size).map(|position| position as u32));
         self.blocks.push(Block { row_start, anchor, token: row.ids[anchor] });
@@ -108,7 +124,7 @@ impl Pass {
 
     /// The memory that the layout takes.
     pub fn bytes(&self) -> usize {
-        4 * (self.positions.len() + 2 * self.counted.len()) + size_of_val(&self.blocks[..])
+        4 * (self.positions.len() + 4 * self.counted.len()) + size_of_val(&self.blocks[..])
     }
 
     /// Each block's anchor token and the mask token, and for every slot which of those is its input.
@@ -118,6 +134,17 @@ impl Pass {
             self.blocks.iter().flat_map(|block| [block.token, mask_token]).collect(),
             (0..self.slots()).map(of_slot).collect(),
         )
+    }
+
+    /// For some of the counted slots, the distinct rows of the micro-batch's features whose logits predict their labels,
+    /// and for each slot which of those is its own.
+    pub(super) fn lessons(&self, counted: Range<usize>) -> (Vec<u32>, Vec<u32>) {
+        let mut distinct = self.sources[counted.clone()].to_vec();
+        distinct.sort_unstable();
+        distinct.dedup();
+        let of_slots =
+            self.sources[counted].iter().map(|source| distinct.partition_point(|row| row < source) as u32).collect();
+        (distinct, of_slots)
     }
 
     /// What each slot sees, among keys that are the context's tokens followed by all slots.

@@ -5,15 +5,17 @@ use rayon::prelude::*;
 use safetensors::Dtype as Stored;
 use serde_json::{Value, json};
 
-use super::config::ARCHITECTURE;
-use super::{DrafterConfig, choose_mask_token};
+use super::{Architecture, Dflash2, DrafterConfig, choose_mask_token};
 use crate::chat::Chat;
 use crate::source::read_json;
 use crate::target::{Family, TargetConfig};
 use crate::{Checkpoint, Rope, Source};
 
 /// The keys that decide what a drafter computes, as paths into its config.
-const DECIDING: [&str; 12] = [
+const DECIDING: [&str; 15] = [
+    "/architectures",
+    "/dflash_config/conv_group_size",
+    "/dflash_config/selector_top_k",
     "/dflash_config/target_layer_ids",
     "/dflash_config/mask_token_id",
     "/block_size",
@@ -48,10 +50,20 @@ impl Findings {
 
     fn keys(&mut self, config: &Value) {
         let own = &config["dflash_config"];
+        let architecture = Architecture::of(config).filter(|known| config["architectures"] == json!([known.class()]));
         self.fault_if(
-            config["architectures"] != json!([ARCHITECTURE]),
-            format!("architectures must be [\"{ARCHITECTURE}\"], not {}", config["architectures"]),
+            architecture.is_none(),
+            format!(
+                r#"architectures must be ["DFlashDraftModel"] or ["DFlash2DraftModel"], not {}"#,
+                config["architectures"]
+            ),
         );
+        for key in Dflash2::KEYS {
+            self.fault_if(
+                architecture == Some(Architecture::Dflash2) && own[key].is_null(),
+                format!("dflash_config.{key} is missing"),
+            );
+        }
         self.fault_if(
             config["model_type"] != "qwen3",
             format!("model_type must be \"qwen3\" whatever the target, not {}", config["model_type"]),
@@ -140,6 +152,8 @@ impl Findings {
             Ok(values) if !values.iter().all(|value| value.is_finite()) => {
                 Some(format!("the tensor {name} holds values that are not finite"))
             }
+            // A dynamic kernel starts at zero, and is optional.
+            Ok(_) if name.ends_with("kernel_projection.weight") => None,
             Ok(values) => values.iter().all(|&value| value == 0.0).then(|| format!("the tensor {name} is all zeros")),
         };
         self.faults.extend(expected.par_iter().filter_map(inspect).collect::<Vec<_>>());
@@ -171,7 +185,8 @@ pub fn check(source: &Source, trained: Option<&Value>, target: &TargetConfig, ch
         findings.fault_if(!is_same, format!("{} is {is}, but it was trained with {was}", path[1..].replace('/', ".")));
     }
     // Those have been reported, and must not hide the rest.
-    (config["architectures"], config["use_sliding_window"]) = (json!([ARCHITECTURE]), true.into());
+    let architecture = Architecture::of(&config).unwrap_or(Architecture::Dflash);
+    (config["architectures"], config["use_sliding_window"]) = (json!([architecture.class()]), true.into());
     match DrafterConfig::from_json(&config) {
         Err(fault) => findings.fault_if(!findings.faults.contains(&fault), fault),
         Ok(drafter) => {

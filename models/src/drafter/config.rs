@@ -4,12 +4,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::{Architecture, Dflash2};
 use crate::shape::{MOST_LAYERS, optional, required};
 use crate::source::read_json;
 use crate::target::{Family, TargetConfig};
 use crate::{Error, Result, Rope, Shape, Source};
-
-pub(super) const ARCHITECTURE: &str = "DFlashDraftModel";
 
 /// What a layer's slots see of the context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
@@ -25,6 +24,7 @@ pub enum LayerType {
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[allow(missing_docs)]
 pub struct Overrides {
+    pub architecture: Option<Architecture>,
     pub layers: Option<usize>,
     pub layer_types: Option<Vec<LayerType>>,
     pub sliding_window: Option<usize>,
@@ -56,6 +56,8 @@ pub struct DrafterConfig {
     pub mask_token: u32,
     /// The rotary base and scaling.
     pub rope: Rope,
+    /// Set for DFlash2.
+    pub dflash2: Option<Dflash2>,
 }
 
 /// The decay of the slots' weights that suits a block size.
@@ -105,14 +107,31 @@ impl DrafterConfig {
             target_layers: target.layers.len(),
             mask_token: given.mask_token_id.unwrap_or(mask_token),
             rope: target.rope.for_drafter(),
+            dflash2: None,
         };
-        config.check().map_err(Error::Settings)?;
-        Ok(config)
+        config.grown_to(given.architecture)
+    }
+
+    /// The same drafter, with DFlash2's parts if those are asked for and it has none.
+    pub fn grown_to(mut self, architecture: Option<Architecture>) -> Result<Self> {
+        self.dflash2 = self.dflash2.or((architecture == Some(Architecture::Dflash2)).then(Dflash2::default));
+        self.check().map_err(Error::Settings).map(|()| self)
+    }
+
+    /// Which kind of drafter it is.
+    pub fn architecture(&self) -> Architecture {
+        if self.dflash2.is_some() { Architecture::Dflash2 } else { Architecture::Dflash }
+    }
+
+    /// The width of a token's taps.
+    pub fn feature_width(&self) -> usize {
+        self.taps.len() * self.shape.hidden
     }
 
     /// The overrides that would give this drafter.
     pub fn as_overrides(&self) -> Overrides {
         Overrides {
+            architecture: Some(self.architecture()),
             layers: Some(self.layer_types.len()),
             layer_types: Some(self.layer_types.clone()),
             sliding_window: self.sliding_window,
@@ -136,7 +155,7 @@ impl DrafterConfig {
             Some(window) if window < block_size => {
                 Err(format!("sliding_window {window} must be at least the block size {block_size}"))
             }
-            _ => self.shape.check(),
+            _ => self.shape.check().and(self.dflash2.map_or(Ok(()), |sizes| sizes.check(self.shape))),
         }
     }
 
@@ -172,12 +191,12 @@ impl DrafterConfig {
     /// Reads a config in z-lab's layout.
     pub fn from_json(config: &Value) -> Result<Self, String> {
         let own = &config["dflash_config"];
-        if config["architectures"][0] != ARCHITECTURE || !own.is_object() {
+        let Some(architecture) = Architecture::of(config).filter(|_| own.is_object()) else {
             return Err(format!(
-                "it is not a {ARCHITECTURE} with a dflash_config; its architectures are {}",
+                "it is no DFlashDraftModel or DFlash2DraftModel with a dflash_config; its architectures are {}",
                 config["architectures"]
             ));
-        }
+        };
         let changes_logits = [
             "input_embedding_scale",
             "output_multiplier",
@@ -205,6 +224,7 @@ impl DrafterConfig {
             target_layers: required(config, "num_target_layers")?,
             mask_token: optional(own, "mask_token_id")?.ok_or("dflash_config.mask_token_id is missing")?,
             rope: Rope::from_config(config, shape.max_positions)?,
+            dflash2: (architecture == Architecture::Dflash2).then(|| Dflash2::from_json(config)).transpose()?,
         };
         drafter.check().map(|()| drafter)
     }
@@ -214,7 +234,7 @@ impl DrafterConfig {
     pub fn to_json(&self, target: &TargetConfig) -> Value {
         let Shape { hidden, intermediate, heads, kv_heads, head_dim, vocabulary, max_positions, eps } = self.shape;
         let mut config = json!({
-            "architectures": [ARCHITECTURE],
+            "architectures": [self.architecture().class()],
             "model_type": "qwen3",
             "block_size": self.block_size,
             "num_target_layers": self.target_layers,
@@ -247,6 +267,7 @@ impl DrafterConfig {
         {
             config[key] = value;
         }
+        self.dflash2.iter().for_each(|sizes| sizes.write(&mut config));
         config
     }
 }

@@ -1,8 +1,11 @@
 //! The drafter at work: it keeps the context's keys and values, and fills one block of each row.
 
-use dflash_kernels::ops::{CachedAttention, Gather, RmsNorm, Rotary, Scatter, SwiGlu};
+use dflash_kernels::ops::{
+    CachedAttention, Gather, Maker, RmsNorm, Rotary, Sample, Sampling, Scatter, Selector, SwiGlu, TopK, Walk,
+};
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
+use super::sublayer::{Inner, Sublayer};
 use super::{Drafter, DrafterConfig, LayerType};
 use crate::matrix::Products;
 use crate::target::Placed;
@@ -58,10 +61,32 @@ impl Drafting {
         Ok(())
     }
 
-    /// The logits of every slot. A block's own keys go into the cache after its context, until that grows over them.
-    pub(crate) fn guess(&self, placed: &Placed, stream: &Stream, arena: &Arena) -> Result<Tensor> {
-        let (Drafter { config, weights, embedding, head, angles, .. }, products) =
-            (&self.drafter, Products { stream, arena });
+    /// Writes a token for every slot after an anchor. `slots` has each one's place in its block.
+    pub(crate) fn guess(
+        &self,
+        placed: &Placed,
+        [slots, seeds, out]: [&Tensor; 3],
+        products: Products<'_>,
+    ) -> Result<()> {
+        let (Drafter { config, weights, head, .. }, Products { stream, arena }) = (&self.drafter, products);
+        let (normed, rows) = (&self.hidden_states(placed, slots, products)?, out.rows());
+        let logits = &arena.take(rows, head.outputs())?;
+        products.linear(normed, head, None, logits)?;
+        let Some((selector, sizes)) = weights.selector.as_ref().zip(config.dflash2) else {
+            return Ok(stream.run(Sample { logits, sampling: Sampling::GREEDY, seeds, out })?);
+        };
+        let [tokens, values] = [Dtype::U32, Dtype::F32].map(|dtype| arena.take_as(rows, sizes.selector_top_k, dtype));
+        let (tokens, values, hidden) = (&tokens?, &values?, &arena.take(rows, sizes.selector_rank)?);
+        stream.run(TopK { logits, tokens, values })?;
+        products.linear(normed, &selector.projection, None, hidden)?;
+        let selector = Selector { tokens, values, hidden, codebooks: &selector.codebooks };
+        Ok(stream.run(Walk { selector, runs: &placed.runs, ids: &placed.ids, out })?)
+    }
+
+    /// The slots after the final norm. A block's own keys go into the cache after its context, until that grows over them.
+    fn hidden_states(&self, placed: &Placed, slots: &Tensor, products: Products<'_>) -> Result<Tensor> {
+        let (Drafter { config, weights, embedding, angles, .. }, Products { stream, arena }) =
+            (&self.drafter, products);
         let (Shape { hidden, intermediate, heads, kv_heads, head_dim, eps, .. }, (wide, narrow)) =
             (config.shape, config.shape.attention_widths());
         let (take, runs) = (|cols| arena.take(placed.ids.rows(), cols), &placed.runs);
@@ -73,8 +98,10 @@ impl Drafting {
             &arena.take_as(x.rows(), CachedAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
         stream.run(Gather { table: embedding, indices: &placed.ids, out: x })?;
         for (number, w) in weights.layers.iter().enumerate() {
-            stream.run(RmsNorm { x, weight: &w.input_norm, eps, out: normed })?;
-            products.linear(normed, &w.qkv, None, projected)?;
+            let [attention, mlp] =
+                w.convs.each_ref().map(|convs| Sublayer::new((x.rows(), hidden), convs.as_ref(), slots, products));
+            let (attention, mlp) = (attention?, mlp?);
+            attention.enter(x, (&w.input_norm, eps), &w.qkv, projected, products)?;
             let ([q, both], [k, v]) = (&projected.split([wide, 2 * narrow]), &self.caches[number].split([narrow; 2]));
             stream.run(Rotary { x: q, head_dim, weight: Some(&w.q_norm), eps, angles, out: q })?;
             self.keep(number, both, angles, placed, stream)?;
@@ -92,14 +119,11 @@ impl Drafting {
                 partials,
                 out: attended,
             })?;
-            products.linear(attended, &w.output, Some(x), x)?;
-            stream.run(RmsNorm { x, weight: &w.mlp_norm, eps, out: normed })?;
-            products.linear(normed, &w.gate_up, None, gate_up)?;
-            stream.run(SwiGlu { gate_up, out: activation })?;
-            products.linear(activation, &w.down, Some(x), x)?;
+            attention.leave(Inner::Ready(attended), &w.output, x, x, products)?;
+            mlp.enter(x, (&w.mlp_norm, eps), &w.gate_up, gate_up, products)?;
+            mlp.leave(Inner::ToMake(Maker::SwiGlu(SwiGlu { gate_up, out: activation })), &w.down, x, x, products)?;
         }
         stream.run(RmsNorm { x, weight: &weights.norm, eps, out: normed })?;
-        let logits = take(head.outputs())?;
-        products.linear(normed, head, None, &logits).map(|()| logits)
+        Ok(normed.clone())
     }
 }

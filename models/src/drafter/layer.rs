@@ -3,12 +3,13 @@
 //! Tensors with a row per key hold the context's tokens first and then the slots.
 
 use dflash_kernels::ops::{
-    Attention, AttentionBackward, Fold, Fp8, Gather, Maker, RmsNorm, RmsNormBackward, Rotary, RotaryBackward, SwiGlu,
-    SwiGluBackward, Visibility,
+    Attention, AttentionBackward, Fold, Gather, Maker, RmsNormBackward, Rotary, RotaryBackward, SwiGlu, SwiGluBackward,
+    Visibility,
 };
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
 use super::parameters::LayerTensors;
+use super::sublayer::{Inner, Sublayer};
 use crate::matrix::{Matrix, Products};
 use crate::{Result, Shape};
 
@@ -37,9 +38,11 @@ pub(super) struct Layer<'a> {
     pub(super) context: &'a Tensor,
     pub(super) angles: &'a Tensor,
     pub(super) visibility: &'a Visibility,
-    /// Set for the first layer.
+    /// Each slot's place in its block.
+    pub(super) slots: &'a Tensor,
+    /// Set for the first layer of a plain drafter.
     pub(super) distinct: Option<&'a Distinct>,
-    /// Set for the last layer.
+    /// Set for its last.
     pub(super) counted: Option<&'a Counted>,
     pub(super) stream: &'a Stream,
     pub(super) arena: &'a Arena,
@@ -48,7 +51,7 @@ pub(super) struct Layer<'a> {
 /// What the backward pass needs of the forward pass.
 pub(super) struct Saved {
     x: Tensor,
-    normed: Tensor,
+    attention: Sublayer,
     /// Queries, keys and values as projected.
     projected: Tensor,
     /// Queries and keys after their norms and the rotary embedding.
@@ -58,7 +61,7 @@ pub(super) struct Saved {
     /// `attended` at the slots that go on.
     kept: Tensor,
     between: Tensor,
-    mlp_normed: Tensor,
+    mlp: Sublayer,
     gate_up: Tensor,
     activation: Tensor,
 }
@@ -83,16 +86,15 @@ impl Layer<'_> {
         let (slots, keys, products) = (x.rows(), self.angles.rows(), Products { stream, arena });
 
         let input = self.distinct.map_or(&x, |distinct| &distinct.x).clone();
-        let (normed, projected) = (arena.take(input.rows(), hidden)?, arena.take(keys, wide + 2 * narrow)?);
-        let (parts, norm) =
-            (self.parts(&projected), Maker::Norm(RmsNorm { x: &input, weight: &w.input_norm, eps, out: &normed }));
-        match self.distinct {
-            None => products.linear_of(norm, true, &w.qkv, None, &parts.of_slots)?,
-            Some(Distinct { of_slots, .. }) => {
-                let table = &arena.take(input.rows(), projected.cols())?;
-                products.linear_of(norm, true, &w.qkv, None, table)?;
-                stream.run(Gather { table, indices: of_slots, out: &parts.of_slots })?;
-            }
+        let sublayer =
+            |rows, index: usize| Sublayer::new((rows, hidden), w.convs[index].as_ref(), self.slots, products);
+        let (attention, projected) = (sublayer(input.rows(), 0)?, arena.take(keys, wide + 2 * narrow)?);
+        let parts = self.parts(&projected);
+        let table =
+            &self.distinct.map_or(Ok(parts.of_slots.clone()), |_| arena.take(input.rows(), projected.cols()))?;
+        attention.enter(&input, (&w.input_norm, eps), &w.qkv, table, products)?;
+        if let Some(Distinct { of_slots, .. }) = self.distinct {
+            stream.run(Gather { table, indices: of_slots, out: &parts.of_slots })?;
         }
         products.linear(self.context, &w.qkv.slice(self.key_value_rows()), None, &parts.of_context)?;
         let turned = [arena.take(slots, wide)?, arena.take(keys, narrow)?];
@@ -104,31 +106,28 @@ impl Layer<'_> {
         stream.run(self.attention(&turned, &parts.v, &attended, &log_sums))?;
 
         let picks = self.counted.map(|counted| &counted.slots);
-        let (kept, residual) = (self.pick(&attended, picks)?, self.pick(&x, picks)?);
-        let take = |cols| arena.take(kept.rows(), cols);
-        let (between, mlp_normed, out) = (take(hidden)?, take(hidden)?, take(hidden)?);
-        let (gate_up, activation) = (take(2 * intermediate)?, take(intermediate)?);
-        products.linear(&kept, &w.output, Some(&residual), &between)?;
-        let norm = Maker::Norm(RmsNorm { x: &between, weight: &w.mlp_norm, eps, out: &mlp_normed });
-        products.linear_of(norm, true, &w.gate_up, None, &gate_up)?;
+        let (kept, residual) = (pick(&attended, picks, stream, arena)?, pick(&x, picks, stream, arena)?);
+        let (take, mlp) = (|cols| arena.take(kept.rows(), cols), sublayer(kept.rows(), 1)?);
+        let (between, gate_up, activation, out) =
+            (take(hidden)?, take(2 * intermediate)?, take(intermediate)?, take(hidden)?);
+        attention.leave(Inner::Ready(&kept), &w.output, &residual, &between, products)?;
+        mlp.enter(&between, (&w.mlp_norm, eps), &w.gate_up, &gate_up, products)?;
         let swiglu = Maker::SwiGlu(SwiGlu { gate_up: &gate_up, out: &activation });
-        products.linear_of(swiglu, true, &w.down, Some(&between), &out)?;
-        Ok((
-            out,
-            Saved {
-                x: input,
-                normed,
-                projected,
-                turned,
-                attended,
-                log_sums,
-                kept,
-                between,
-                mlp_normed,
-                gate_up,
-                activation,
-            },
-        ))
+        mlp.leave(Inner::ToMake(swiglu), &w.down, &between, &out, products)?;
+        let saved = Saved {
+            x: input,
+            attention,
+            projected,
+            turned,
+            attended,
+            log_sums,
+            kept,
+            between,
+            mlp,
+            gate_up,
+            activation,
+        };
+        Ok((out, saved))
     }
 
     /// Takes the gradient of the layer's output to that of its input, and adds to the gradients of the weights and of
@@ -141,34 +140,33 @@ impl Layer<'_> {
         d_context: &Tensor,
     ) -> Result<Tensor> {
         let Self { weights: w, stream, arena, .. } = *self;
-        let (
-            Saved { x, normed, projected, turned, attended, log_sums, kept, between, mlp_normed, gate_up, activation },
-            g,
-        ) = (saved, gradients);
+        let (Saved { x, attention, projected, turned, attended, log_sums, kept, between, mlp, gate_up, activation }, g) =
+            (saved, gradients);
         let (eps, picks) = (self.shape.eps, self.counted.map(|counted| &counted.ranks));
         let products = Products { stream, arena };
-        let linear_into = |d_out: &Tensor, x: &Tensor, weight: &Matrix, d_weight: &Tensor, add, d_x: &Tensor| {
-            products.weight_gradient(d_out, x, weight, d_weight)?;
-            products.input_gradient(d_out, Fp8::E4m3, weight, add, d_x)
-        };
-        let linear = |d_out: &Tensor, x, weight, d_weight| linear_into(d_out, x, weight, d_weight, None, x);
         let norm = |x, weight, d_out, d_x, accumulate, d_weight| {
             stream.run(RmsNormBackward { x, weight, eps, d_out, d_x, accumulate, d_weight })
         };
 
-        linear(&d_out, activation, &w.down, &g.down)?;
-        stream.run(SwiGluBackward { gate_up, d_out: activation })?;
-        linear(gate_up, mlp_normed, &w.gate_up, &g.gate_up)?;
-        norm(between, &w.mlp_norm, mlp_normed, &d_out, true, &g.mlp_norm)?;
+        arena.scope(|| {
+            let back = mlp.backward(g.convs[1].as_ref(), products)?;
+            back.leave(&d_out, activation, (&w.down, &g.down), activation)?;
+            stream.run(SwiGluBackward { gate_up, d_out: activation })?;
+            back.enter(gate_up, (&w.gate_up, &g.gate_up))
+        })?;
+        norm(between, &w.mlp_norm, &mlp.normed, &d_out, true, &g.mlp_norm)?;
         // The embedding is frozen, so the first layer's input needs no gradient, only room for one.
-        let d_x = if self.distinct.is_some() { arena.take(x.rows(), x.cols())? } else { self.pick(&d_out, picks)? };
+        let d_x =
+            if self.distinct.is_some() { arena.take(x.rows(), x.cols())? } else { pick(&d_out, picks, stream, arena)? };
 
         arena.scope(|| -> Result<()> {
             let d_projected = self.parts(&arena.take(projected.rows(), projected.cols())?);
             let (parts, d_kept) = (self.parts(projected), &arena.take(kept.rows(), kept.cols())?);
-            linear_into(&d_out, kept, &w.output, &g.output, None, d_kept)?;
+            let back = attention.backward(g.convs[0].as_ref(), products)?;
+            back.leave(&d_out, kept, (&w.output, &g.output), d_kept)?;
             let Parts { q: d_q, k: d_k, v: d_v, .. } = &d_projected;
-            let (forward, d_out) = (self.attention(turned, &parts.v, attended, log_sums), &self.pick(d_kept, picks)?);
+            let (forward, d_out) =
+                (self.attention(turned, &parts.v, attended, log_sums), &pick(d_kept, picks, stream, arena)?);
             let offsets = &arena.take_as(log_sums.rows(), log_sums.cols(), Dtype::F32)?;
             stream.run(AttentionBackward { forward, d_out, offsets, d_q, d_k, d_v })?;
             for (x, weight, gradient, d_weight) in
@@ -178,12 +176,12 @@ impl Layer<'_> {
             }
             let Parts { of_slots, of_context, .. } = &d_projected;
             let (weight, d_weight) = (w.qkv.slice(self.key_value_rows()), g.qkv.slice_rows(self.key_value_rows()));
-            linear_into(of_context, self.context, &weight, &d_weight, Some(d_context), d_context)?;
+            products.backward(of_context, self.context, (&weight, &d_weight), Some(d_context), d_context)?;
             let folded = self.distinct.map(|_| arena.take(x.rows(), of_slots.cols())).transpose()?;
             folded.iter().try_for_each(|out| stream.run(Fold { x: of_slots, out }))?;
-            linear(folded.as_ref().unwrap_or(of_slots), normed, &w.qkv, &g.qkv)
+            back.enter(folded.as_ref().unwrap_or(of_slots), (&w.qkv, &g.qkv))
         })?;
-        norm(x, &w.input_norm, normed, &d_x, self.distinct.is_none(), &g.input_norm)?;
+        norm(x, &w.input_norm, &attention.normed, &d_x, self.distinct.is_none(), &g.input_norm)?;
         Ok(d_x)
     }
 
@@ -222,12 +220,12 @@ impl Layer<'_> {
             log_sums: Some(log_sums),
         }
     }
+}
 
-    /// The rows at `indices`, or with none all rows as they are.
-    fn pick(&self, table: &Tensor, indices: Option<&Tensor>) -> Result<Tensor> {
-        let Some(indices) = indices else { return Ok(table.clone()) };
-        let out = self.arena.take(indices.rows(), table.cols())?;
-        self.stream.run(Gather { table, indices, out: &out })?;
-        Ok(out)
-    }
+/// The rows at `indices`, or with none all rows as they are.
+pub(super) fn pick(table: &Tensor, indices: Option<&Tensor>, stream: &Stream, arena: &Arena) -> Result<Tensor> {
+    let Some(indices) = indices else { return Ok(table.clone()) };
+    let out = arena.take(indices.rows(), table.cols())?;
+    stream.run(Gather { table, indices, out: &out })?;
+    Ok(out)
 }

@@ -1,6 +1,9 @@
 //! speculators' `config.json`, said in z-lab's keys. The tensors have the same names in both.
 
+use serde::Deserialize;
 use serde_json::{Value, json};
+
+use super::{Architecture, Dflash2};
 
 /// Tensors that other trainers store beside a drafter's own: the target's, and the maps of a trimmed vocabulary.
 pub(super) const BORROWED: [&str; 6] =
@@ -9,11 +12,14 @@ pub(super) const BORROWED: [&str; 6] =
 /// `None` for a config that is not speculators'. It does not say how many layers the target has.
 pub(super) fn from_speculators(config: &Value, target_layers: usize) -> Result<Option<Value>, String> {
     let Some(kind) = config["speculators_model_type"].as_str() else { return Ok(None) };
-    if kind != "dflash" || config["sample_from_anchor"] == true {
+    let Some(architecture) = Architecture::deserialize(&config["speculators_model_type"])
+        .ok()
+        .filter(|_| config["sample_from_anchor"] != true)
+    else {
         return Err(format!(
-            "of speculators' drafters only dflash without sample_from_anchor is supported, and this is {kind:?}"
+            "of speculators' drafters only dflash and dflash2 without sample_from_anchor are supported, and this is {kind:?}"
         ));
-    }
+    };
     let mut translated: Value =
         config["transformer_layer_config"].as_object().cloned().ok_or("transformer_layer_config is missing")?.into();
     // They count the embedding as the first hidden state.
@@ -21,9 +27,9 @@ pub(super) fn from_speculators(config: &Value, target_layers: usize) -> Result<O
         .as_array()
         .and_then(|ids| ids.iter().map(|id| id.as_u64()?.checked_sub(1)).collect::<Option<Vec<_>>>());
     let taps = taps.ok_or("aux_hidden_state_layer_ids must list hidden states from 1 on")?;
-    translated["architectures"] = json!([super::config::ARCHITECTURE]);
+    translated["architectures"] = json!([architecture.class()]);
     translated["dflash_config"] = json!({"target_layer_ids": taps, "mask_token_id": config["mask_token_id"]});
-    translated["block_size"] = config["block_size"].clone();
+    ["block_size"].into_iter().chain(Dflash2::KEYS).for_each(|key| translated[key] = config[key].clone());
     translated["num_target_layers"] = target_layers.into();
     translated["use_sliding_window"] = true.into();
     if config["sliding_window_non_causal"] == true {

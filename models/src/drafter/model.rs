@@ -1,21 +1,16 @@
 //! The drafter's whole pass: context, layers, head and loss, and back again.
 
-use dflash_kernels::ops::{
-    Convert, CrossEntropy, Fill, Fp8, Gather, NO_ROW, RmsNorm, RmsNormBackward, Tally, Visibility,
-};
+use dflash_kernels::ops::{Convert, Fill, Gather, NO_ROW, RmsNorm, RmsNormBackward, Visibility};
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
-use super::layer::{Counted, Distinct, Layer, Saved};
+use super::layer::{Counted, Distinct, Layer, Saved, pick};
+use super::loss::Scoring;
 use super::parameters::{Tensors, extent};
-use super::{DrafterConfig, LayerType, Pass, Start};
+use super::{DrafterConfig, LayerType, Objective, Pass, Start};
 use crate::matrix::{Matrix, Products};
 use crate::rope::Angles;
 use crate::target::TargetModel;
 use crate::{Precision, Result, column};
-
-/// The most bytes of logits that exist at once: on a GPU enough rows to fill the card, on a CPU fewer.
-const GPU_LOGITS: usize = 1280 << 20;
-const CPU_LOGITS: usize = 256 << 20;
 
 /// A drafter on a device, with the target's frozen embedding and head.
 pub struct Drafter {
@@ -45,6 +40,8 @@ struct Frame<'a> {
     visibility: Vec<(LayerType, Visibility)>,
     distinct: Distinct,
     counted: Counted,
+    /// Each slot's place in its block.
+    slots: Tensor,
 }
 
 /// Where a pass adds its gradients and metrics.
@@ -66,7 +63,7 @@ impl Drafter {
     ) -> Result<Self> {
         let (head, embedding) = (target.head(precision, true, stream)?, target.embedding(stream)?);
         let master = stream.alloc(1, extent(config).0, Dtype::F32)?;
-        Tensors::over(config, &master, &master).initialise(config, start, stream)?;
+        start.fill(config, target, &master, stream)?;
         let rounded = (stream.dtype() == Dtype::Bf16 && precision == Precision::Native)
             .then(|| stream.alloc(1, master.cols(), Dtype::Bf16))
             .transpose()?;
@@ -112,22 +109,22 @@ impl Drafter {
         &self,
         pass: &Pass,
         features: &Tensor,
-        gamma: f64,
+        objective: Objective,
         totals: &Tensor,
         stream: &Stream,
         arena: &Arena,
     ) -> Result<()> {
         let frame = self.frame(pass, features, stream, arena)?;
         let (_, normed, _) = self.forward(pass, &frame)?;
-        self.loss(pass, &normed, gamma, totals, false, &frame)
+        self.scoring(objective, pass, features, &frame).run(&normed, totals, None)
     }
 
-    /// Adds the gradients of `sum(weight * cross-entropy)` over a pass. The step divides by its own sum of weights.
+    /// Adds the gradients of `sum(weight * loss)` over a pass. The step divides by its own sum of weights, or its rows.
     pub(super) fn learn(
         &self,
         pass: &Pass,
         features: &Tensor,
-        gamma: f64,
+        objective: Objective,
         sinks: Sinks<'_>,
         stream: &Stream,
         arena: &Arena,
@@ -138,12 +135,16 @@ impl Drafter {
         };
         let frame = self.frame(pass, features, stream, arena)?;
         let (x, normed, saved) = self.forward(pass, &frame)?;
-        arena.scope(|| self.loss(pass, &normed, gamma, sinks.totals, true, &frame))?;
+        let d_normed = &arena.take(x.rows(), x.cols())?;
+        arena.scope(|| {
+            self.scoring(objective, pass, features, &frame).run(&normed, sinks.totals, Some((d_normed, g)))
+        })?;
 
-        let (d_last, d_context) = (arena.take(x.rows(), x.cols())?, arena.take(frame.context.rows(), x.cols())?);
-        norm(&x, &w.norm, &normed, &d_last, &g.norm)?;
+        // The normed slots have served, and make room for the gradient before their norm.
+        norm(&x, &w.norm, d_normed, &normed, &g.norm)?;
+        let d_context = arena.take(frame.context.rows(), x.cols())?;
         stream.run(Fill::constant(&d_context, 0.0))?;
-        let mut d_x = d_last.clone();
+        let mut d_x = pick(&normed, self.config.dflash2.map(|_| &frame.counted.ranks), stream, arena)?;
         for (number, saved) in saved.iter().enumerate().rev() {
             d_x = self.layer(number, &frame).backward(saved, d_x, &g.layers[number], &d_context)?;
             (sinks.layer_done)(number)?;
@@ -155,7 +156,8 @@ impl Drafter {
 
     /// Computes the context, and uploads the pass's layout.
     fn frame<'a>(&self, pass: &Pass, features: &Tensor, stream: &'a Stream, arena: &'a Arena) -> Result<Frame<'a>> {
-        let (config, features) = (&self.config, features.slice_rows(pass.context.clone()));
+        let config = &self.config;
+        let features = features.slice_rows(pass.context.clone()).slice_cols(0..config.feature_width());
         let (projected, context) =
             (arena.take(features.rows(), config.shape.hidden)?, arena.take(features.rows(), config.shape.hidden)?);
         Products { stream, arena }.linear(&features, &self.weights.fc, None, &projected)?;
@@ -181,21 +183,25 @@ impl Drafter {
         let distinct =
             Distinct { x: arena.take(tokens.len(), config.shape.hidden)?, of_slots: column(stream, arena, &of_slots)? };
         stream.run(Gather { table: &self.embedding, indices: &column(stream, arena, &tokens)?, out: &distinct.x })?;
-        Ok(Frame { stream, arena, features, projected, context, angles, visibility, distinct, counted })
+        let slots = column(stream, arena, &(0..pass.block_size as u32).cycle().take(pass.slots()).collect::<Vec<_>>())?;
+        Ok(Frame { stream, arena, features, projected, context, angles, visibility, distinct, counted, slots })
     }
 
     fn layer<'a>(&'a self, number: usize, frame: &'a Frame<'_>) -> Layer<'a> {
         let Frame { stream, arena, context, angles, .. } = frame;
         let of_type = frame.visibility.iter().find(|(kind, _)| *kind == self.config.layer_types[number]);
         let (_, visibility) = of_type.expect("the frame has every type of layer that the config has");
-        let counted = (number + 1 == self.weights.layers.len()).then_some(&frame.counted);
+        // DFlash2's convolutions tell the mask slots apart, and read slots that do not count.
+        let is_plain = self.config.dflash2.is_none();
+        let counted = (is_plain && number + 1 == self.weights.layers.len()).then_some(&frame.counted);
         Layer {
             weights: &self.weights.layers[number],
             shape: &self.config.shape,
             context,
             angles,
             visibility,
-            distinct: (number == 0).then_some(&frame.distinct),
+            slots: &frame.slots,
+            distinct: (is_plain && number == 0).then_some(&frame.distinct),
             counted,
             stream,
             arena,
@@ -212,47 +218,20 @@ impl Drafter {
             saved.push(of_layer);
             x = out;
         }
+        let x = pick(&x, self.config.dflash2.map(|_| &frame.counted.slots), stream, arena)?;
         let normed = arena.take(x.rows(), shape.hidden)?;
         stream.run(RmsNorm { x: &x, weight: &self.weights.norm, eps: shape.eps, out: &normed })?;
         Ok((x, normed, saved))
     }
 
-    /// Scores the slots a chunk of logits at a time, and if it `learns` replaces `normed` by its gradient.
-    fn loss(
-        &self,
-        pass: &Pass,
-        normed: &Tensor,
-        gamma: f64,
-        totals: &Tensor,
-        learns: bool,
-        frame: &Frame<'_>,
-    ) -> Result<()> {
-        let (Frame { stream, arena, .. }, slots, vocabulary) = (frame, normed.rows(), self.head.outputs());
-        let by_slot: Vec<_> = (0..pass.block_size).map(|slot| ((1.0 - slot as f64) / gamma).exp() as f32).collect();
-        let weights: Vec<_> = pass.counted.iter().map(|&slot| by_slot[slot as usize % pass.block_size]).collect();
-        let (weights, labels) = (&column(stream, arena, &weights)?, column(stream, arena, &pass.labels)?);
-        let budget = if stream.device().is_gpu() { GPU_LOGITS } else { CPU_LOGITS };
-        let most = (budget / stream.dtype().bytes(1, vocabulary)).min(slots);
-        let (room, outcomes) = (arena.take(most, vocabulary)?, &arena.take_as(slots, 2, Dtype::F32)?);
-        // Equal chunks suit the card best, but a rehearsal must meet the largest that can occur.
-        let size = if stream.is_rehearsal() { most } else { slots.div_ceil(slots.div_ceil(most)) };
-        for start in (0..slots).step_by(size) {
-            let chunk = |tensor: &Tensor| tensor.slice_rows(start..slots.min(start + size));
-            let x = &chunk(normed);
-            let logits = &room.slice_rows(0..x.rows());
-            Products { stream, arena }.linear(x, &self.head, None, logits)?;
-            stream.run(CrossEntropy {
-                logits,
-                labels: &chunk(&labels),
-                weights: &chunk(weights),
-                outcomes: &chunk(outcomes),
-            })?;
-            if learns {
-                // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
-                Products { stream, arena }.input_gradient(logits, Fp8::E5m2, &self.head, None, x)?;
-            }
-        }
-        let (ranks, (rows, tokens)) = (&frame.counted.ranks, pass.data);
-        Ok(stream.run(Tally { outcomes, weights, ranks, block_size: pass.block_size, rows, tokens, totals })?)
+    fn scoring<'a>(
+        &'a self,
+        objective: Objective,
+        pass: &'a Pass,
+        features: &'a Tensor,
+        frame: &'a Frame<'_>,
+    ) -> Scoring<'a> {
+        let products = Products { stream: frame.stream, arena: frame.arena };
+        Scoring { drafter: self, objective, pass, features, ranks: &frame.counted.ranks, products }
     }
 }

@@ -2,25 +2,30 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::Fill;
-use dflash_kernels::{Dtype, Stream, Tensor};
+use dflash_kernels::ops::Convolution;
+use dflash_kernels::{Dtype, Tensor};
 
 use super::DrafterConfig;
-use crate::{Checkpoint, Result, Source, seed_for};
+use crate::Result;
 
 /// Tensors start at multiples of this many elements, which is 256 bytes in bf16.
 const ALIGNMENT: usize = 128;
 
-/// Where the first weights come from.
-#[derive(Clone)]
-pub enum Start {
-    /// Seeded noise.
-    Random(u64),
-    /// A stored drafter.
-    From(Source),
+/// DFlash2's convolutions of a sublayer's input and output.
+pub(super) struct ConvTensors<M = Tensor, N = Tensor> {
+    /// A row for each side and tap.
+    pub(super) base: N,
+    pub(super) projection: M,
 }
 
-/// One layer's tensors, or their places: matrices `M`, which are (out, in), and norms `N`.
+/// DFlash2's selector.
+pub(super) struct SelectorTensors<M = Tensor, N = Tensor> {
+    pub(super) projection: M,
+    /// The predecessors' and the successors'.
+    pub(super) codebooks: [N; 2],
+}
+
+/// One layer's tensors, or their places: the matrices `M` of products, which are (out, in), and the others `N`.
 pub(super) struct LayerTensors<M = Tensor, N = Tensor> {
     pub(super) input_norm: N,
     /// `q_proj`, `k_proj` and `v_proj`, one below the other.
@@ -32,6 +37,8 @@ pub(super) struct LayerTensors<M = Tensor, N = Tensor> {
     /// `gate_proj` above `up_proj`.
     pub(super) gate_up: M,
     pub(super) down: M,
+    /// Around the attention, and around the MLP.
+    pub(super) convs: [Option<ConvTensors<M, N>>; 2],
 }
 
 /// All the drafter's tensors, or their places: its weights, or just as well their gradients.
@@ -40,46 +47,82 @@ pub(super) struct Tensors<M = Tensor, N = Tensor> {
     pub(super) hidden_norm: N,
     pub(super) layers: Vec<LayerTensors<M, N>>,
     pub(super) norm: N,
+    pub(super) selector: Option<SelectorTensors<M, N>>,
+}
+
+/// What a tensor is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    /// A factor of matrix products, which take it in their own precision.
+    Matrix,
+    /// Anything else, which is read in f32 on every device.
+    Plain,
+}
+
+impl Role {
+    /// That of a tensor of z-lab's layout.
+    pub(super) fn of(name: &str) -> Self {
+        if name.ends_with(".weight") && !name.ends_with("norm.weight") { Self::Matrix } else { Self::Plain }
+    }
 }
 
 impl<T> Tensors<T, T> {
-    /// Calls `make(elements, rows)` for each tensor in the order of the flat row, and returns that row's length too.
-    fn lay_out(config: &DrafterConfig, make: impl Fn(Range<usize>, usize) -> T) -> (Self, usize) {
+    /// Calls `make(role, elements, rows)` for each tensor in the order of the flat row, and returns its length too.
+    fn lay_out(config: &DrafterConfig, mut make: impl FnMut(Role, Range<usize>, usize) -> T) -> (Self, usize) {
+        use Role::{Matrix, Plain};
         let (shape, mut end) = (&config.shape, 0usize);
         let ((wide, narrow), hidden) = (shape.attention_widths(), shape.hidden);
-        let mut next = |rows: usize, cols: usize| {
+        let mut next = |role, rows: usize, cols: usize| {
             let start = end;
             end = (start + rows * cols).next_multiple_of(ALIGNMENT);
-            make(start..start + rows * cols, rows)
+            make(role, start..start + rows * cols, rows)
         };
-        let (fc, hidden_norm) = (next(hidden, config.taps.len() * hidden), next(1, hidden));
+        let (fc, hidden_norm) = (next(Matrix, hidden, config.feature_width()), next(Plain, 1, hidden));
         let layer = |_| LayerTensors {
-            input_norm: next(1, hidden),
-            qkv: next(wide + 2 * narrow, hidden),
-            q_norm: next(1, shape.head_dim),
-            k_norm: next(1, shape.head_dim),
-            output: next(hidden, wide),
-            mlp_norm: next(1, hidden),
-            gate_up: next(2 * shape.intermediate, hidden),
-            down: next(hidden, shape.intermediate),
+            input_norm: next(Plain, 1, hidden),
+            qkv: next(Matrix, wide + 2 * narrow, hidden),
+            q_norm: next(Plain, 1, shape.head_dim),
+            k_norm: next(Plain, 1, shape.head_dim),
+            output: next(Matrix, hidden, wide),
+            mlp_norm: next(Plain, 1, hidden),
+            gate_up: next(Matrix, 2 * shape.intermediate, hidden),
+            down: next(Matrix, hidden, shape.intermediate),
+            convs: [config.dflash2; 2].map(|sizes| {
+                let taps = 2 * Convolution::TAPS;
+                let outputs = taps * hidden / sizes?.conv_group_size;
+                Some(ConvTensors { base: next(Plain, taps, hidden), projection: next(Matrix, outputs, hidden) })
+            }),
         };
         let layers = config.layer_types.iter().map(layer).collect();
-        let norm = next(1, hidden);
-        (Self { fc, hidden_norm, layers, norm }, end)
+        let norm = next(Plain, 1, hidden);
+        let selector = config.dflash2.map(|sizes| SelectorTensors {
+            projection: next(Matrix, sizes.selector_rank, hidden),
+            codebooks: [(); 2].map(|()| next(Plain, shape.vocabulary, sizes.selector_rank)),
+        });
+        (Self { fc, hidden_norm, layers, norm, selector }, end)
     }
 }
 
 /// The length of the flat row, and where each layer starts in it.
 pub(super) fn extent(config: &DrafterConfig) -> (usize, Vec<usize>) {
-    let (places, length) = Tensors::<usize, usize>::lay_out(config, |elements, _| elements.start);
+    let (places, length) = Tensors::<usize, usize>::lay_out(config, |_, elements, _| elements.start);
     (length, places.layers.iter().map(|layer| layer.input_norm).collect())
+}
+
+/// The parts of the flat row that hold no matrix, with their padding.
+pub(super) fn plain_parts(config: &DrafterConfig) -> Vec<Range<usize>> {
+    let mut parts = Vec::new();
+    Tensors::<(), ()>::lay_out(config, |role, Range { start, end }, _| {
+        parts.extend((role == Role::Plain).then_some(start..end.next_multiple_of(ALIGNMENT)));
+    });
+    parts
 }
 
 impl DrafterConfig {
     /// The names and shapes of its tensors.
     pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         let flat = Tensor::phantom(1, extent(self).0, Dtype::F32);
-        Tensors::over(self, &flat, &flat).named(self).into_iter().map(|(name, shape, _)| (name, shape)).collect()
+        named(self, &flat).into_iter().map(|(name, shape, _)| (name, shape)).collect()
     }
 
     /// The number of its weights.
@@ -89,83 +132,81 @@ impl DrafterConfig {
 }
 
 impl Tensors {
-    /// Views of the flat row `matrices`, and for the norms, which are f32 on every device, of `norms`.
-    pub(super) fn over(config: &DrafterConfig, matrices: &Tensor, norms: &Tensor) -> Self {
-        let view = |elements: Range<usize>, rows| {
-            let flat = if rows == 1 { norms } else { matrices }.slice_cols(elements);
+    /// Views of the flat rows `matrices` and `plain`, each by its role.
+    pub(super) fn over(config: &DrafterConfig, matrices: &Tensor, plain: &Tensor) -> Self {
+        let view = |role, elements: Range<usize>, rows| {
+            let flat = if role == Role::Matrix { matrices } else { plain }.slice_cols(elements);
             flat.reshape(rows, flat.cols() / rows)
         };
         Self::lay_out(config, view).0
     }
 
-    /// The same norms, with something else for each matrix.
+    /// The same, with something else for each matrix.
     pub(super) fn map_matrices<M>(self, mut map: impl FnMut(Tensor) -> Result<M>) -> Result<Tensors<M>> {
-        let layer = |LayerTensors { input_norm, qkv, q_norm, k_norm, output, mlp_norm, gate_up, down }| {
+        let layer = |LayerTensors { input_norm, qkv, q_norm, k_norm, output, mlp_norm, gate_up, down, convs }| {
             let (qkv, output, gate_up, down) = (map(qkv)?, map(output)?, map(gate_up)?, map(down)?);
-            Ok(LayerTensors { input_norm, qkv, q_norm, k_norm, output, mlp_norm, gate_up, down })
+            let mut conv =
+                |ConvTensors { base, projection }| map(projection).map(|projection| ConvTensors { base, projection });
+            let [attention, mlp] = convs.map(|tensors| tensors.map(&mut conv).transpose());
+            Ok(LayerTensors {
+                input_norm,
+                qkv,
+                q_norm,
+                k_norm,
+                output,
+                mlp_norm,
+                gate_up,
+                down,
+                convs: [attention?, mlp?],
+            })
         };
         let layers = self.layers.into_iter().map(layer).collect::<Result<_>>()?;
-        Ok(Tensors { fc: map(self.fc)?, hidden_norm: self.hidden_norm, layers, norm: self.norm })
+        let selector = self.selector.map(|SelectorTensors { projection, codebooks }| {
+            map(projection).map(|projection| SelectorTensors { projection, codebooks })
+        });
+        let selector = selector.transpose()?;
+        Ok(Tensors { fc: map(self.fc)?, hidden_norm: self.hidden_norm, layers, norm: self.norm, selector })
     }
+}
 
-    /// The tensors under the names, and in the shapes, of z-lab's layout.
-    pub(super) fn named(&self, config: &DrafterConfig) -> Vec<(String, Vec<usize>, Tensor)> {
-        let ((wide, narrow), width) = (config.shape.attention_widths(), config.shape.intermediate);
-        let mut all: Vec<_> = [("fc", &self.fc), ("hidden_norm", &self.hidden_norm), ("norm", &self.norm)]
-            .map(|(name, tensor)| (name.to_owned(), tensor.clone()))
-            .into();
-        for (number, layer) in self.layers.iter().enumerate() {
-            let tensors = [
-                ("input_layernorm", layer.input_norm.clone()),
-                ("post_attention_layernorm", layer.mlp_norm.clone()),
-                ("self_attn.q_proj", layer.qkv.slice_rows(0..wide)),
-                ("self_attn.k_proj", layer.qkv.slice_rows(wide..wide + narrow)),
-                ("self_attn.v_proj", layer.qkv.slice_rows(wide + narrow..wide + 2 * narrow)),
-                ("self_attn.o_proj", layer.output.clone()),
-                ("self_attn.q_norm", layer.q_norm.clone()),
-                ("self_attn.k_norm", layer.k_norm.clone()),
-                ("mlp.gate_proj", layer.gate_up.slice_rows(0..width)),
-                ("mlp.up_proj", layer.gate_up.slice_rows(width..2 * width)),
-                ("mlp.down_proj", layer.down.clone()),
-            ];
-            all.extend(tensors.map(|(name, tensor)| (format!("layers.{number}.{name}"), tensor)));
+/// The tensors of a flat row under the names, and in the shapes, of z-lab's layout.
+pub(super) fn named(config: &DrafterConfig, flat: &Tensor) -> Vec<(String, Vec<usize>, Tensor)> {
+    let Tensors { fc, hidden_norm, layers, norm, selector } = Tensors::over(config, flat, flat);
+    let ((wide, narrow), width) = (config.shape.attention_widths(), config.shape.intermediate);
+    let matrix = |name: String, tensor: Tensor| (name, vec![tensor.rows(), tensor.cols()], tensor);
+    let weight = |name: &str, tensor: Tensor| {
+        let (name, mut shape, tensor) = matrix(format!("{name}.weight"), tensor);
+        shape.drain(..usize::from(Role::of(&name) == Role::Plain));
+        (name, shape, tensor)
+    };
+    let mut all = vec![weight("fc", fc), weight("hidden_norm", hidden_norm), weight("norm", norm)];
+    for (number, layer) in layers.into_iter().enumerate() {
+        let tensors = [
+            ("input_layernorm", layer.input_norm),
+            ("post_attention_layernorm", layer.mlp_norm),
+            ("self_attn.q_proj", layer.qkv.slice_rows(0..wide)),
+            ("self_attn.k_proj", layer.qkv.slice_rows(wide..wide + narrow)),
+            ("self_attn.v_proj", layer.qkv.slice_rows(wide + narrow..wide + 2 * narrow)),
+            ("self_attn.o_proj", layer.output),
+            ("self_attn.q_norm", layer.q_norm),
+            ("self_attn.k_norm", layer.k_norm),
+            ("mlp.gate_proj", layer.gate_up.slice_rows(0..width)),
+            ("mlp.up_proj", layer.gate_up.slice_rows(width..2 * width)),
+            ("mlp.down_proj", layer.down),
+        ];
+        all.extend(tensors.map(|(name, tensor)| weight(&format!("layers.{number}.{name}"), tensor)));
+        for (around, ConvTensors { base, projection }) in
+            ["attention", "mlp"].into_iter().zip(layer.convs.into_iter().flatten())
+        {
+            let prefix = format!("layers.{number}.{around}_conv");
+            all.push((format!("{prefix}.base_kernel"), vec![2, Convolution::TAPS, base.cols()], base));
+            all.push(weight(&format!("{prefix}.kernel_projection"), projection));
         }
-        let stored = |(name, tensor): (String, Tensor)| {
-            let shape = if name.ends_with("norm") { vec![tensor.cols()] } else { vec![tensor.rows(), tensor.cols()] };
-            (format!("{name}.weight"), shape, tensor)
-        };
-        all.into_iter().map(stored).collect()
     }
-
-    /// Gives f32 tensors their first values.
-    pub(super) fn initialise(&self, config: &DrafterConfig, start: &Start, stream: &Stream) -> Result<()> {
-        let named = self.named(config);
-        let source = match start {
-            Start::From(_) if stream.is_rehearsal() => return Ok(()),
-            Start::From(source) => source,
-            Start::Random(seed) => {
-                return Ok(named.iter().try_for_each(|(name, shape, tensor)| match shape.len() {
-                    1 => stream.run(Fill::constant(tensor, 1.0)),
-                    _ => stream.run(Fill::normal(tensor, seed_for(&format!("drafter {name}"), *seed), 0.02)),
-                })?);
-            }
-        };
-        let checkpoint = Checkpoint::open(source)?;
-        let is_known =
-            |name: &str| named.iter().any(|(known, ..)| known == name) || super::layouts::BORROWED.contains(&name);
-        if let Some(name) = checkpoint.names().filter(|name| !is_known(name)).min() {
-            return Err(
-                source.missing(format!("the tensor {name} is no part of the drafter that its config.json describes"))
-            );
-        }
-        for (name, shape, tensor) in &named {
-            let values = checkpoint.read(name, shape)?;
-            if !values.iter().all(|value| value.is_finite()) {
-                return Err(source.missing(format!("the tensor {name} holds values that are not finite")));
-            }
-            stream.write(tensor, &values)?;
-            stream.pace()?;
-        }
-        Ok(())
+    if let Some(SelectorTensors { projection, codebooks }) = selector {
+        all.push(weight("candidate_selector.hidden_projection", projection));
+        let books = ["predecessor", "successor"].into_iter().zip(codebooks);
+        all.extend(books.map(|(whose, tensor)| matrix(format!("candidate_selector.{whose}_codebook"), tensor)));
     }
+    all
 }

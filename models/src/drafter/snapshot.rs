@@ -4,7 +4,7 @@ use std::path::Path;
 
 use dflash_kernels::{Stream, Tensor};
 
-use super::parameters::Tensors;
+use super::parameters::named;
 use super::{DrafterConfig, Trainer};
 use crate::weights::{View, write_tensors};
 use crate::{Checkpoint, Error, Result};
@@ -14,9 +14,12 @@ const FILES: [&str; 3] = ["weights.safetensors", "mean.safetensors", "square.saf
 
 /// One tensor in host memory.
 pub struct Named {
-    pub(super) name: String,
-    pub(super) shape: Vec<usize>,
-    pub(super) values: Vec<f32>,
+    /// As in the export.
+    pub name: String,
+    /// Likewise.
+    pub shape: Vec<usize>,
+    /// Its elements.
+    pub values: Vec<f32>,
 }
 
 /// A trainer's weights and moments, still on its device. Any thread may read them until its next update.
@@ -30,9 +33,8 @@ pub struct HostState([Vec<Named>; 3]);
 
 impl Snapshot {
     fn read_row(&self, row: usize, stream: &Stream) -> Result<Vec<Named>> {
-        let named = Tensors::over(&self.config, &self.rows[row], &self.rows[row]).named(&self.config);
         let read = |(name, shape, tensor)| Ok(Named { name, shape, values: stream.read(&tensor)? });
-        named.into_iter().map(read).collect()
+        named(&self.config, &self.rows[row]).into_iter().map(read).collect()
     }
 
     /// The weights alone.
@@ -71,7 +73,7 @@ impl Trainer {
         let Snapshot { config, rows } = self.snapshot();
         for (file, row) in FILES.iter().zip(&rows) {
             let stored = Checkpoint::of_file(&folder.join(file))?;
-            for (name, shape, tensor) in Tensors::over(&config, row, row).named(&config) {
+            for (name, shape, tensor) in named(&config, row) {
                 stored.copy(&name, &shape, &tensor, stream)?;
             }
         }

@@ -1,31 +1,48 @@
 //! One replica's share of training: accumulate over a step's passes, then reduce and update.
 
-use dflash_kernels::ops::{AdamW, Fill, SumSquares, Totals};
+use dflash_kernels::ops::{AdamW, Clipping, Fill, SumSquares, Totals};
 use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::model::Sinks;
-use super::parameters::{Tensors, extent};
-use super::{Drafter, Pass};
+use super::muon::Muon;
+use super::parameters::{Tensors, extent, named, plain_parts};
+use super::{Drafter, Objective, Pass};
 use crate::Result;
+use crate::matrix::Products;
 
 /// The totals stand before the gradients in one row, so that one reduction sums both. They keep its alignment.
 const TOTALS_ROOM: usize = 128;
 
+/// What updates the weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    /// AdamW for all.
+    #[default]
+    Adamw,
+    /// Muon for the matrices, and AdamW for the rest.
+    Muon,
+}
+
 /// The settings that stay the same over a run.
 #[derive(Clone, Copy, Debug)]
 pub struct Recipe {
-    /// Slot `k` weighs `exp(-(k - 1) / gamma)`.
-    pub gamma: f64,
+    /// The loss.
+    pub objective: Objective,
+    /// The update.
+    pub optimizer: Optimizer,
     /// The largest norm of a step's gradient; infinite for no clipping.
     pub clip: f32,
-    /// AdamW's decoupled decay.
+    /// The decoupled decay.
     pub weight_decay: f32,
 }
 
 /// What a step measured, over all replicas and before its update.
 #[derive(Clone, Debug)]
 pub struct StepMetrics {
-    /// The weighted mean cross-entropy.
+    /// The mean loss.
     pub loss: f64,
     /// The share of counted slots that were right.
     pub accuracy: f64,
@@ -81,14 +98,15 @@ impl Trainer {
     /// Goes through the largest pass of these sizes on a rehearsal stream, and returns the bytes of arena that it takes.
     pub fn rehearse(&mut self, tokens: usize, blocks: usize, stream: &Stream) -> Result<usize> {
         let (config, arena) = (&self.drafter.config, Arena::measuring(stream));
-        let features = Arena::measuring(stream).take(tokens, config.taps.len() * config.shape.hidden)?;
+        let features = Arena::measuring(stream).take(tokens, config.feature_width() + config.shape.hidden)?;
         self.accumulate(&Pass::largest(tokens, blocks, config.block_size), &features, false, stream, &arena)?;
         Ok(arena.peak())
     }
 
-    /// Goes through an update on a rehearsal stream.
-    pub fn rehearse_update(&self, stream: &Stream) -> Result<()> {
-        self.optimise(0.0, stream)
+    /// The same for an update.
+    pub fn rehearse_update(&mut self, stream: &Stream) -> Result<usize> {
+        let arena = Arena::measuring(stream);
+        self.optimise(0.0, stream, &arena).map(|()| arena.peak())
     }
 
     /// The drafter as trained so far.
@@ -116,18 +134,18 @@ impl Trainer {
             _ => Ok(()),
         };
         let sinks = Sinks { gradients, totals, layer_done };
-        arena.scope(|| drafter.learn(pass, features, self.recipe.gamma, sinks, stream, arena))
+        arena.scope(|| drafter.learn(pass, features, self.recipe.objective, sinks, stream, arena))
     }
 
     /// The gradients of the step's loss so far, under the names of the export.
     pub fn gradients(&self, stream: &Stream) -> Result<Vec<(String, Vec<f32>)>> {
         let weight = stream.read(&Totals::weight_in(&self.totals()))?[0];
         let read = |(name, _, tensor)| Ok((name, stream.read(&tensor)?.iter().map(|sum| sum / weight).collect()));
-        self.gradients.named(&self.drafter.config).into_iter().map(read).collect()
+        named(&self.drafter.config, &self.flat_gradients()).into_iter().map(read).collect()
     }
 
     /// Ends the step: sums over the replicas, clips and updates. This is where the host waits for the device.
-    pub fn update(&mut self, lr: f32, stream: &Stream) -> Result<StepMetrics> {
+    pub fn update(&mut self, lr: f32, stream: &Stream, arena: &Arena) -> Result<StepMetrics> {
         if let Some(member) = &mut self.member {
             // A replica with no work in this step gives the same parts as the others, all now.
             for &start in self.layer_starts.iter().rev().chain(&[0]) {
@@ -138,7 +156,7 @@ impl Trainer {
             self.unsent = self.sums.cols();
             member.finish(stream, &self.sums)?;
         }
-        self.optimise(lr, stream)?;
+        self.optimise(lr, stream, arena)?;
         let (totals, mut metrics) = self.take_totals(stream)?;
         metrics.grad_norm = SumSquares::root(&stream.read(&self.partials)?) / f64::from(totals.weight);
         self.updates += u64::from(metrics.grad_norm.is_finite());
@@ -152,15 +170,14 @@ impl Trainer {
 
     /// Adds a pass of held-out rows to the figures that [`Trainer::scores`] gives.
     pub fn score(&self, pass: &Pass, features: &Tensor, stream: &Stream, arena: &Arena) -> Result<()> {
-        arena.scope(|| self.drafter.score(pass, features, self.recipe.gamma, &self.totals(), stream, arena))
+        arena.scope(|| self.drafter.score(pass, features, self.recipe.objective, &self.totals(), stream, arena))
     }
 
     /// The figures of the passes scored, over all replicas. They have no gradient.
     pub fn scores(&mut self, stream: &Stream) -> Result<StepMetrics> {
         let totals = self.totals();
         if let Some(member) = &mut self.member {
-            member.contribute(stream, &totals, 0..totals.cols())?;
-            member.finish(stream, &totals)?;
+            member.sum(stream, &totals)?;
         }
         Ok(self.take_totals(stream)?.1)
     }
@@ -188,26 +205,40 @@ impl Trainer {
         self.sums.slice_cols(0..Totals::WIDTH)
     }
 
-    fn optimise(&self, lr: f32, stream: &Stream) -> Result<()> {
-        let (gradients, partials) = (&self.sums.slice_cols(TOTALS_ROOM..self.sums.cols()), &self.partials);
-        let (Recipe { clip, weight_decay, .. }, [mean, square]) = (self.recipe, &self.moments);
-        let (weights, rounded, divisor) =
-            (&self.drafter.master, self.drafter.rounded.as_ref(), &Totals::weight_in(&self.totals()));
+    fn flat_gradients(&self) -> Tensor {
+        self.sums.slice_cols(TOTALS_ROOM..self.sums.cols())
+    }
+
+    fn optimise(&mut self, lr: f32, stream: &Stream, arena: &Arena) -> Result<()> {
+        let (gradients, divisor) = (&self.flat_gradients(), &Totals::weight_in(&self.totals()));
+        let Self { drafter, partials, moments: [mean, square], member, .. } = self;
+        let (Recipe { optimizer, clip, weight_decay, .. }, update) = (self.recipe, self.updates + 1);
         stream.run(SumSquares { x: gradients, minus: None, partials })?;
-        let update = self.updates + 1;
-        stream.run(AdamW {
-            weights,
-            gradients,
-            mean,
-            square,
-            rounded,
-            partials,
-            divisor,
-            clip,
-            lr,
-            weight_decay,
-            update,
-        })?;
-        self.drafter.refresh(stream)
+        let clipping = Clipping { partials, divisor, clip };
+        let adamw = |part: std::ops::Range<usize>| {
+            let [weights, gradients, mean, square] =
+                &[&drafter.master, gradients, mean, square].map(|flat| flat.slice_cols(part.clone()));
+            let rounded = drafter.rounded.as_ref().map(|flat| flat.slice_cols(part));
+            stream.run(AdamW {
+                weights,
+                gradients,
+                mean,
+                square,
+                rounded: rounded.as_ref(),
+                clipping,
+                lr,
+                weight_decay,
+                update,
+            })
+        };
+        match optimizer {
+            Optimizer::Adamw => adamw(0..gradients.cols())?,
+            Optimizer::Muon => {
+                plain_parts(&drafter.config).into_iter().try_for_each(adamw)?;
+                let muon = Muon { drafter, gradients, mean, clipping, lr, weight_decay };
+                muon.update(member.as_mut(), Products { stream, arena })?;
+            }
+        }
+        drafter.refresh(stream)
     }
 }

@@ -91,20 +91,48 @@ impl Layer {
     }
 }
 
+/// What a token's features hold.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Tapped {
+    /// The layers whose outputs come first, side by side.
+    pub taps: Vec<usize>,
+    /// Whether the hidden state after the final norm follows them, for distillation.
+    pub final_state: bool,
+}
+
+impl Tapped {
+    /// The taps alone.
+    pub fn only(taps: &[usize]) -> Self {
+        Self { taps: taps.into(), final_state: false }
+    }
+
+    /// The width of a token's features.
+    pub fn width(&self, target: &TargetConfig) -> usize {
+        (self.taps.len() + usize::from(self.final_state)) * target.shape.hidden
+    }
+
+    /// How many layers must run.
+    pub fn depth(&self, target: &TargetConfig) -> usize {
+        self.taps.last().filter(|_| !self.final_state).map_or(target.layers.len(), |last| last + 1)
+    }
+}
+
 /// A target on a device. Replicas on one device share its weights.
 pub struct Target {
     config: TargetConfig,
-    taps: Vec<usize>,
+    tapped: Tapped,
+    /// Set where the features end with the final state.
+    final_norm: Option<Tensor>,
     embedding: Tensor,
     layers: Vec<Layer>,
     angles: Angles,
 }
 
 impl Target {
-    /// Loads the layers up to the last tap.
-    pub fn load(model: &TargetModel, taps: &[usize], precision: Precision, stream: &Stream) -> Result<Self> {
-        model.config.check_taps(taps)?;
-        Self::load_layers(model, taps[taps.len() - 1] + 1, taps, precision, stream)
+    /// Loads the layers that the features need.
+    pub fn load(model: &TargetModel, tapped: &Tapped, precision: Precision, stream: &Stream) -> Result<Self> {
+        model.config.check_taps(&tapped.taps)?;
+        Self::load_layers(model, tapped.depth(&model.config), tapped.clone(), precision, stream)
     }
 
     /// Loads every layer, for decoding. There may be no taps.
@@ -114,13 +142,13 @@ impl Target {
         precision: Precision,
         stream: &Stream,
     ) -> Result<Self> {
-        Self::load_layers(model, model.config.layers.len(), taps, precision, stream)
+        Self::load_layers(model, model.config.layers.len(), Tapped::only(taps), precision, stream)
     }
 
     fn load_layers(
         model: &TargetModel,
         count: usize,
-        taps: &[usize],
+        tapped: Tapped,
         precision: Precision,
         stream: &Stream,
     ) -> Result<Self> {
@@ -131,18 +159,19 @@ impl Target {
         let layers = (0..count).map(|number| Layer::load(&loader, config, number)).collect::<Result<_>>()?;
         model.planned_bytes.get_or_init(|| loader.bytes.get());
         let angles = Angles::new(&config.rope, config.rotary_dims, stream)?;
-        Ok(Self { config: config.clone(), taps: taps.into(), embedding, layers, angles })
+        let final_norm = tapped.final_state.then(|| model.final_norm(stream)).transpose()?;
+        Ok(Self { config: config.clone(), tapped, final_norm, embedding, layers, angles })
     }
 
     /// Goes through a micro-batch of `tokens` on a rehearsal stream, and returns its bytes of arena and its cost.
     pub fn rehearse(
         model: &TargetModel,
-        taps: &[usize],
+        tapped: &Tapped,
         precision: Precision,
         tokens: usize,
         stream: &Stream,
     ) -> Result<(usize, Cost)> {
-        let (target, arena) = (Self::load(model, taps, precision, stream)?, Arena::measuring(stream));
+        let (target, arena) = (Self::load(model, tapped, precision, stream)?, Arena::measuring(stream));
         let features = Arena::measuring(stream).take(tokens, target.feature_width())?;
         stream.take_cost();
         target.forward(&[&vec![0; tokens]], &features, stream, &arena)?;
@@ -151,7 +180,7 @@ impl Target {
 
     /// The width of a token's features.
     pub fn feature_width(&self) -> usize {
-        self.taps.len() * self.config.shape.hidden
+        self.tapped.width(&self.config)
     }
 
     /// Writes the features of rows of token ids, one row after another. No row sees another.
@@ -176,11 +205,15 @@ impl Target {
         let mut x = residual.clone();
         for (number, layer) in self.layers.iter().enumerate() {
             // A tapped layer writes straight into its columns of the features, and the next one reads it there.
-            let tap = self.taps.iter().position(|&tap| tap == number).zip(features);
+            let tap = self.tapped.taps.iter().position(|&tap| tap == number).zip(features);
             let out =
                 tap.map_or(residual.clone(), |(tap, features)| features.slice_cols(tap * hidden..(tap + 1) * hidden));
             arena.scope(|| layer.forward(number, [&x, &residual, &out], &self.config.shape, batch))?;
             x = out;
+        }
+        if let Some((weight, features)) = self.final_norm.as_ref().zip(features) {
+            let out = &features.slice_cols(features.cols() - hidden..features.cols());
+            stream.run(RmsNorm { x: &x, weight, eps: self.config.shape.eps, out })?;
         }
         Ok(x)
     }

@@ -11,9 +11,11 @@ use dflash_engine::{
 };
 
 use dflash_kernels::{Arena, Courier, Device, Group, Member, Ranks, Stream};
-use dflash_models::drafter::{Drafter, DrafterConfig, Recipe, Start, Trainer, choose_mask_token, default_gamma};
+use dflash_models::drafter::{
+    Drafter, DrafterConfig, Objective, Recipe, Start, Trainer, choose_mask_token, default_gamma,
+};
 use exporter::Exporter;
-use params::Params;
+use params::{Fresh, Params};
 use replica::{Keeper, Replica};
 use serde_json::{Value, json};
 
@@ -77,13 +79,14 @@ impl DrafterStep {
 
     /// The config of `init`, unless a parameter contradicts it.
     fn warm_config(&self, given: &DrafterConfig) -> NodeResult<DrafterConfig> {
+        let given = given.clone().grown_to(self.params.architecture)?;
         let (asked, has) =
             (serde_json::to_value(self.params.overrides())?, serde_json::to_value(given.as_overrides())?);
         match asked.as_object().into_iter().flatten().find(|(key, value)| !value.is_null() && has[key] != **value) {
             Some((key, value)) => {
                 Err(format!("{key} is {value}, but the drafter in init has {}; leave {key} out", has[key]).into())
             }
-            None => Ok(given.clone()),
+            None => Ok(given),
         }
     }
 }
@@ -116,7 +119,11 @@ impl Node for DrafterStep {
         context.on_stop(move || to_abort.abort());
         let init = params.init.as_ref().map(|name| devices::source(name, &context)).transpose()?;
         let given = init.as_ref().map(|source| DrafterConfig::load(source, None)).transpose()?;
-        let start = init.map_or(Start::Random(context.seed), Start::From);
+        let start = match (init, params.start) {
+            (Some(source), _) => Start::From(source),
+            (None, Fresh::Random) => Start::Random(context.seed),
+            (None, Fresh::Echo) => Start::Echo(context.seed),
+        };
         Ok(Self {
             params,
             context,
@@ -131,6 +138,9 @@ impl Node for DrafterStep {
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        if self.params.loss.distils() {
+            needs.require(need::FINAL_STATE, true)?;
+        }
         let Some(given) = &self.given else { return Ok(()) };
         needs.require(need::BASELINE, true)?;
         needs.require(need::TAPS, &given.taps)?;
@@ -141,19 +151,28 @@ impl Node for DrafterStep {
         let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?.clone());
         let (&BlocksInfo { block_size, most_blocks, anchors }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
         let (target, overrides) = (&features.model.config, self.params.overrides());
-        if let Start::From(source) = &self.start {
+        if self.params.loss.distils() && !features.tapped.final_state {
+            return Err("its loss needs the target's final hidden state, and its features come without; set loss to ce, or final_state on the node that stores or makes them".into());
+        }
+        if let Some(source) = self.start.source() {
             self.given = Some(DrafterConfig::load(source, Some(target))?);
         }
         let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id).or(rows.mask_token);
         let mask_token = choose_mask_token(wanted, target, rows.chat.as_deref())?;
         let config = match &self.given {
             Some(given) => self.warm_config(given)?,
-            None => DrafterConfig::for_target(target, &features.taps, block_size, mask_token, &overrides)?,
+            None => DrafterConfig::for_target(target, &features.tapped.taps, block_size, mask_token, &overrides)?,
         };
+        if let (Start::From(source), Some(given)) = (&self.start, &self.given)
+            && given.dflash2 != config.dflash2
+        {
+            self.start = Start::Extend(source.clone(), self.context.seed);
+        }
         self.params.adopt(&config);
         let gamma = *self.params.gamma.get_or_insert(default_gamma(block_size));
         let clip = if self.params.clip > 0.0 { self.params.clip } else { f32::INFINITY };
-        let recipe = Recipe { gamma, clip, weight_decay: self.params.weight_decay };
+        let Params { loss, weighting, optimizer, weight_decay, .. } = self.params;
+        let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip, weight_decay };
         let run = json!({"taps": config.taps, "anchors": anchors, "batch_size": rows.most_rows, "steps": steps, "seed": self.context.seed});
         let mut facts =
             crate::identity(&self.params, &["max_skipped"], [run])?.as_object().cloned().unwrap_or_default();
@@ -188,8 +207,7 @@ impl Node for DrafterStep {
         self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
             Member::rehearse(stream)?;
             let mut trainer = self.trainer(None, stream)?;
-            trainer.rehearse_update(stream)?;
-            trainer.rehearse(most_tokens, most_blocks, stream)
+            Ok(trainer.rehearse_update(stream)?.max(trainer.rehearse(most_tokens, most_blocks, stream)?))
         })?;
         let upstream = &self.setup().upstream;
         Forecast::enter(&self.context, &self.devices, upstream, |typical, rows| {
@@ -208,11 +226,12 @@ impl Node for DrafterStep {
     }
 
     fn identity(&self) -> NodeResult<Value> {
-        let init = match &self.start {
-            Start::From(source) => Some(dflash_models::Checkpoint::open(source)?.checksum(|_| true)?),
-            Start::Random(_) => None,
-        };
-        crate::identity(&self.params, &["max_skipped"], [json!({"init": init}), self.params.precision.identity()])
+        let init = self.start.source().map(|source| dflash_models::Checkpoint::open(source)?.checksum(|_| true));
+        crate::identity(
+            &self.params,
+            &self.params.free(),
+            [json!({"init": init.transpose()?}), self.params.precision.identity()],
+        )
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {

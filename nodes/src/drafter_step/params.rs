@@ -1,14 +1,29 @@
 //! The parameters of `drafter-step`.
 
-use dflash_models::drafter::{DrafterConfig, LayerType, Overrides, Schedule};
+use dflash_models::drafter::{Architecture, DrafterConfig, LayerType, Loss, Optimizer, Overrides, Schedule, Weighting};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::Precision;
 
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Fresh {
+    Random,
+    Echo,
+}
+
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 pub struct Params {
+    /// dflash2 adds convolutions along the block and a selector. By default that of init, or dflash.
+    pub(super) architecture: Option<Architecture>,
+    /// A slot learns the row's token (ce), the target's likeliest (target-argmax) or its whole distribution (kl).
+    pub(super) loss: Loss,
+    /// Slots weigh by their place in the block (decay), or by what they add to the acceptance length (dpace).
+    pub(super) weighting: Weighting,
+    /// muon updates the matrices, at the same lr, and leaves the rest to adamw.
+    pub(super) optimizer: Optimizer,
     /// The drafter's layers. By default 5.
     #[schemars(range(min = 1, max = 1024))]
     layers: Option<usize>,
@@ -23,10 +38,10 @@ pub struct Params {
     /// The largest norm of a step's gradient; 0 turns clipping off.
     #[schemars(range(min = 0))]
     pub(super) clip: f32,
-    /// AdamW's decoupled decay.
+    /// The decoupled decay.
     #[schemars(range(min = 0))]
     pub(super) weight_decay: f32,
-    /// Slot k weighs exp(-(k - 1) / gamma) in the loss. By default 7 for blocks of 16, 5 for 10 and 4 for 8.
+    /// With decay, slot k weighs exp(-(k - 1) / gamma). By default 7 for blocks of 16, 5 for 10 and 4 for 8.
     pub(super) gamma: Option<f64>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products. Master weights are always f32.
     pub(super) precision: Precision,
@@ -35,6 +50,8 @@ pub struct Params {
     pub(super) max_skipped: u64,
     /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps, block size and mask token apply.
     pub(super) init: Option<String>,
+    /// The first weights without init: noise (random), or noise arranged to pass the target's last tap on to its head (echo).
+    pub(super) start: Fresh,
     /// The token in the slots after the anchor. By default one that the target's chats never hold.
     mask_token_id: Option<u32>,
     /// Each layer's full_attention or sliding_attention. By default all full; with a window, all but the last slide.
@@ -59,6 +76,10 @@ pub struct Params {
 impl Default for Params {
     fn default() -> Self {
         Self {
+            architecture: None,
+            loss: Loss::Ce,
+            weighting: Weighting::Decay,
+            optimizer: Optimizer::Adamw,
             layers: None,
             lr: 6e-4,
             schedule: Schedule::Cosine,
@@ -69,6 +90,7 @@ impl Default for Params {
             precision: Precision::Auto,
             max_skipped: 5,
             init: None,
+            start: Fresh::Random,
             mask_token_id: None,
             layer_types: None,
             sliding_window: None,
@@ -98,8 +120,22 @@ impl Params {
         faults
     }
 
+    /// The keys that a run's identity leaves out. Checkpoints that do not name a part of the recipe have the paper's.
+    pub(super) fn free(&self) -> Vec<&'static str> {
+        let keys = [
+            ("max_skipped", true),
+            ("architecture", self.architecture == Some(Architecture::Dflash)),
+            ("start", self.start == Fresh::Random || self.init.is_some()),
+            ("loss", self.loss == Loss::Ce),
+            ("weighting", self.weighting == Weighting::Decay),
+            ("optimizer", self.optimizer == Optimizer::Adamw),
+        ];
+        keys.into_iter().filter_map(|(key, is_free)| is_free.then_some(key)).collect()
+    }
+
     pub(super) fn overrides(&self) -> Overrides {
         let Self {
+            architecture,
             layers,
             layer_types,
             sliding_window,
@@ -110,12 +146,23 @@ impl Params {
             mask_token_id,
             ..
         } = self.clone();
-        Overrides { layers, layer_types, sliding_window, heads, kv_heads, head_dim, intermediate_size, mask_token_id }
+        Overrides {
+            architecture,
+            layers,
+            layer_types,
+            sliding_window,
+            heads,
+            kv_heads,
+            head_dim,
+            intermediate_size,
+            mask_token_id,
+        }
     }
 
     /// Fills in the shape that the drafter turned out to have.
     pub(super) fn adopt(&mut self, config: &DrafterConfig) {
         Overrides {
+            architecture: self.architecture,
             layers: self.layers,
             layer_types: self.layer_types,
             sliding_window: self.sliding_window,

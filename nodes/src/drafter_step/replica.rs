@@ -74,7 +74,7 @@ impl Replica<'_> {
             let _ = tracing::debug_span!("waiting for the checkpoint's copy").in_scope(|| copying.recv());
         }
         let StepMetrics { loss, accuracy, slot_accuracy, acceptance, grad_norm, rows, tokens } =
-            self.trainer.update(lr as f32, &self.stream)?;
+            self.trainer.update(lr as f32, &self.stream, &self.arena)?;
         let seconds = progress.last_step.replace(Instant::now()).map_or(0.0, |last| last.elapsed().as_secs_f64());
         let history = &mut progress.history;
         if grad_norm.is_finite() {

@@ -4,7 +4,7 @@ mod read;
 mod write;
 
 use dflash_engine::MarkKind;
-use dflash_models::target::Foreign;
+use dflash_models::target::{Foreign, Tapped};
 pub use read::FeatureRead;
 use serde::{Deserialize, Serialize};
 pub use write::FeatureWrite;
@@ -23,6 +23,9 @@ struct Manifest {
     random: Option<u64>,
     foreign: Option<Foreign>,
     taps: Vec<usize>,
+    /// Whether the target's final hidden state follows them.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    final_state: bool,
     mask_token: Option<u32>,
     max_length: usize,
     most_tokens: usize,
@@ -30,6 +33,12 @@ struct Manifest {
     most_bytes: usize,
     steps: u64,
     shards: usize,
+}
+
+impl Manifest {
+    fn tapped(&self) -> Tapped {
+        Tapped { taps: self.taps.clone(), final_state: self.final_state }
+    }
 }
 
 /// A shard's place in the run, which is its name. Shards sort in the order they were sent.

@@ -98,8 +98,7 @@ impl Node for FeatureRead {
     }
 
     fn describe(&mut self, _: &[Description]) -> NodeResult<Description> {
-        let Manifest { ref taps, mask_token, max_length, most_tokens, most_rows, most_bytes, steps, .. } =
-            self.manifest;
+        let Manifest { mask_token, max_length, most_tokens, most_rows, most_bytes, steps, .. } = self.manifest;
         let (model, name) = (self.model.clone(), self.model.source.name());
         if model.identity(0)? != self.manifest.identity {
             return Err(format!("{name} is not the model that made the features in {}", self.params.folder).into());
@@ -108,7 +107,12 @@ impl Node for FeatureRead {
         Ok(Description::default()
             .with(Steps(steps * self.params.epochs.unwrap_or(1)))
             .with(RowsInfo { model: name.into(), chat, mask_token, max_length, most_tokens, most_rows })
-            .with(FeaturesInfo { model, taps: taps.clone(), devices: vec![devices::host(&self.context)?], most_bytes }))
+            .with(FeaturesInfo {
+                model,
+                tapped: self.manifest.tapped(),
+                devices: vec![devices::host(&self.context)?],
+                most_bytes,
+            }))
     }
 
     fn params(&self) -> &Params {
@@ -216,7 +220,7 @@ impl Reader<'_> {
             Row { epoch: u64::from(epoch) + pass * EPOCHS_PER_PASS, number: number.into(), tokens, prompt: None }
         };
         let rows = Rows(lengths.iter().zip(&rows).zip(&epochs).map(row).collect());
-        let (size, room, kept) = ((ids.len(), manifest.taps.len() * shape.hidden), self.room.clone(), rows.clone());
+        let (size, room, kept) = ((ids.len(), manifest.tapped().width(&model.config)), self.room.clone(), rows.clone());
         let outputs = Outputs::later(move || {
             let values = file.raw("features", |stored, shape, bytes| -> NodeResult<_> {
                 let dtype = match stored {

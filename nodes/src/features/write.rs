@@ -4,28 +4,38 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use dflash_engine::{
-    Context, Declaration, Description, Event, Mark, MarkKind, NoParams, Node, NodeResult, Outputs, Placement, Port,
+    Context, Declaration, Description, Event, Mark, MarkKind, Needs, Node, NodeResult, Outputs, Placement, Port,
     Resume, Work, Worker,
 };
 use dflash_kernels::Courier;
 use dflash_models::drafter::choose_mask_token;
 use dflash_models::{View, write_tensors};
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::{FORMAT, MANIFEST, Manifest, Shard};
 use crate::devices;
-use crate::items::{Features, FeaturesInfo, Row, RowsInfo};
+use crate::items::{Features, FeaturesInfo, Row, RowsInfo, need};
+
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct Params {
+    /// Whether to store the target's final hidden state too, which the losses target-argmax and kl need.
+    final_state: bool,
+}
 
 /// The `feature-write` node.
 pub struct FeatureWrite {
+    params: Params,
     context: Context,
     folder: PathBuf,
     upstream: Description,
 }
 
 impl Node for FeatureWrite {
-    type Params = NoParams;
+    type Params = Params;
 
     const ADVICE: &'static str = "put `output` on a faster disk, or list more CPU devices for it";
 
@@ -39,8 +49,12 @@ impl Node for FeatureWrite {
         }
     }
 
-    fn new(_: NoParams, context: Context) -> NodeResult<Self> {
-        Ok(Self { folder: context.output().join(&context.name), context, upstream: Description::default() })
+    fn new(params: Params, context: Context) -> NodeResult<Self> {
+        Ok(Self { params, folder: context.output().join(&context.name), context, upstream: Description::default() })
+    }
+
+    fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        if self.params.final_state { needs.require(need::FINAL_STATE, true) } else { Ok(()) }
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
@@ -48,13 +62,17 @@ impl Node for FeatureWrite {
         Ok(Description::default())
     }
 
-    fn params(&self) -> &NoParams {
-        &NoParams {}
+    fn params(&self) -> &Params {
+        &self.params
     }
 
-    /// These decide the shards' names, and a resumed run must write over the very shards that it makes again.
+    /// These decide the shards' names and widths, and a resumed run must write over the very shards that it makes again.
     fn identity(&self) -> NodeResult<Value> {
-        Ok(json!({"ranks": self.context.rank.count, "tokens in a shard": self.upstream.get::<RowsInfo>()?.most_tokens}))
+        let (tokens, final_state) =
+            (self.upstream.get::<RowsInfo>()?.most_tokens, self.upstream.get::<FeaturesInfo>()?.tapped.final_state);
+        Ok(
+            json!({"ranks": self.context.rank.count, "tokens in a shard": tokens, "final_state": final_state.then_some(true)}),
+        )
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
@@ -119,18 +137,19 @@ impl Worker for Writer<'_> {
     }
 
     fn conclude(&mut self) -> NodeResult {
-        let FeatureWrite { context, folder, upstream } = self.node;
+        let FeatureWrite { context, folder, upstream, .. } = self.node;
         if !self.leads || context.rank.index > 0 {
             return Ok(());
         }
-        let (rows, FeaturesInfo { model, taps, most_bytes, .. }) = (upstream.get::<RowsInfo>()?, upstream.get()?);
+        let (rows, FeaturesInfo { model, tapped, most_bytes, .. }) = (upstream.get::<RowsInfo>()?, upstream.get()?);
         let manifest = Manifest {
             format: FORMAT,
             model: model.source.name().into(),
             identity: model.identity(0)?,
             random: model.origin().0,
             foreign: model.origin().1.cloned(),
-            taps: taps.clone(),
+            taps: tapped.taps.clone(),
+            final_state: tapped.final_state,
             mask_token: choose_mask_token(rows.mask_token, &model.config, rows.chat.as_deref()).ok(),
             max_length: rows.max_length,
             most_tokens: rows.most_tokens,

@@ -15,7 +15,7 @@ use dflash_engine::{
 };
 use dflash_kernels::{Device, Dtype};
 use dflash_models::chat::{Chat, ChatOptions};
-use dflash_models::target::{Foreign, TargetModel};
+use dflash_models::target::{Foreign, Tapped, TargetModel};
 use params::Params;
 use parking_lot::Mutex;
 use serde::Deserialize;
@@ -50,6 +50,9 @@ struct DescribedRows {
 struct DescribedFeatures {
     model: String,
     taps: Option<Vec<usize>>,
+    /// Whether it can end them with the hidden state after the final norm.
+    #[serde(default)]
+    final_state: bool,
     /// For timing: noise stands in for the embedding and the head.
     #[serde(default)]
     random: bool,
@@ -67,8 +70,8 @@ pub struct Process {
     /// The process that described the node, until it becomes the first replica.
     first: Mutex<Option<(Child, Memory)>>,
     described: Described,
-    /// The target that it runs, with the taps.
-    target: Option<(Arc<TargetModel>, Vec<usize>)>,
+    /// The target that it runs, with what its features hold.
+    target: Option<(Arc<TargetModel>, Tapped)>,
     vocabulary: Option<u32>,
     /// Where its inputs' features lie.
     origins: Vec<Device>,
@@ -150,14 +153,15 @@ impl Node for Process {
         *self.first.get_mut() = Some((child, memory));
         // Its features are copies, so the target's own buffers wait on no edge after it.
         needs.take_all::<Vec<Outlet>>(need::OUTLETS)?;
-        if let Some(DescribedFeatures { model, taps, random, foreign }) = self.described.features.take() {
+        if let Some(DescribedFeatures { model, taps, final_state, random, foreign }) = self.described.features.take() {
             let source = devices::source(&model, &self.context)?;
             let model = foreign.map_or_else(
                 || TargetModel::open(source.clone(), random.then_some(self.context.seed)),
                 |f| TargetModel::foreign(source.clone(), f),
             )?;
             let taps = crate::target_forward::meet_needs(&model, taps.as_deref(), needs)?;
-            self.target = Some((Arc::new(model), taps));
+            let final_state = needs.take(need::FINAL_STATE)?.unwrap_or(false) && final_state;
+            self.target = Some((Arc::new(model), Tapped { taps, final_state }));
         }
         self.vocabulary = needs.get(need::VOCABULARY)?;
         Ok(())
@@ -191,13 +195,13 @@ impl Node for Process {
             let rows = output
                 .get::<RowsInfo>()
                 .map_err(|_| "a plugin that makes rows must give `rows` and `steps` in describe")?;
-            let passed = output.get::<FeaturesInfo>().ok().map(|info| (info.model.clone(), info.taps.clone()));
+            let passed = output.get::<FeaturesInfo>().ok().map(|info| (info.model.clone(), info.tapped.clone()));
             match self.target.clone().or(passed) {
-                Some((model, taps)) => {
-                    let most_bytes = Dtype::F32.bytes(rows.most_tokens, taps.len() * model.config.shape.hidden);
+                Some((model, tapped)) => {
+                    let most_bytes = Dtype::F32.bytes(rows.most_tokens, tapped.width(&model.config));
                     output = output.with(FeaturesInfo {
                         model,
-                        taps,
+                        tapped,
                         devices: vec![devices::host(&self.context)?],
                         most_bytes,
                     });
@@ -226,8 +230,8 @@ impl Node for Process {
             |word: &String| Path::new(word).file_name().map_or(word.clone(), |name| name.to_string_lossy().into());
         let arguments: Vec<_> = self.params.command[1..].iter().map(word).collect();
         let of_target =
-            self.target.as_ref().map(|(model, taps)| model.identity(taps[taps.len() - 1] + 1)).transpose()?;
-        let own = json!({"arguments": arguments, "identity": self.described.identity, "taps": self.target.as_ref().map(|(_, taps)| taps)});
+            self.target.as_ref().map(|(model, tapped)| model.identity(tapped.depth(&model.config))).transpose()?;
+        let own = json!({"arguments": arguments, "identity": self.described.identity, "taps": self.target.as_ref().map(|(_, tapped)| &tapped.taps)});
         identity(&self.params, &["command", "timeout"], [own, of_target.unwrap_or_default()])
     }
 
@@ -238,7 +242,7 @@ impl Node for Process {
         let start = json!({
             "steps": self.output.get::<Steps>().ok().map(|steps| steps.0),
             "rows": rows.map(|rows| json!({"model": rows.model, "most_tokens": rows.most_tokens, "most_rows": rows.most_rows})),
-            "features": features.map(|FeaturesInfo { model, taps, .. }| json!({"model": model.source.name(), "taps": taps, "hidden_size": model.config.shape.hidden})),
+            "features": features.map(|FeaturesInfo { model, tapped, .. }| json!({"model": model.source.name(), "taps": tapped.taps, "final_state": tapped.final_state, "hidden_size": model.config.shape.hidden})),
         });
         child.call::<IgnoredAny>("start", start)?;
         let vocabulary = self.vocabulary.or(features.map(|info| info.model.config.shape.vocabulary as u32));

@@ -2,11 +2,7 @@ extern "C" __global__ void __launch_bounds__(256)
 adamw(Rows<float> weights, Rows<float> gradients, Rows<float> mean, Rows<float> square, Rows<bf16> rounded, i64 count,
       Rows<const float> partials, Rows<const float> divisor, float clip, float keep, float rate, float root_correction,
       float beta1, float beta2, float epsilon) {
-    float squares = 0.f;
-    for (int i = threadIdx.x; i < PARTIALS; i += blockDim.x) squares += partials.first[i];
-    const float norm = sqrtf(block_sum(squares)) / *divisor.first;
-    const float scale = fminf(1.f, clip / (norm + 1e-6f)) / *divisor.first;
-    const bool usable = isfinite(norm);
+    const float scale = gradient_scale(partials, divisor, clip);
     GRID_LOOP(i, count / 4) {
         const float4 g = ((float4*)gradients.first)[i];
         float4 w = ((float4*)weights.first)[i], m = ((float4*)mean.first)[i], v = ((float4*)square.first)[i];
@@ -20,11 +16,8 @@ adamw(Rows<float> weights, Rows<float> gradients, Rows<float> mean, Rows<float> 
         update(w.y, g.y, m.y, v.y);
         update(w.z, g.z, m.z, v.z);
         update(w.w, g.w, m.w, v.w);
-        // The zero is made from what was loaded, so that its store cannot start while that load is in flight, which
-        // would slow both several times over.
-        const float zero = fminf(fabsf(g.x), 0.f);
-        ((float4*)gradients.first)[i] = make_float4(zero, zero, zero, zero);
-        if (!usable) continue;
+        clear((float4*)gradients.first + i, g);
+        if (isnan(scale)) continue;
         ((float4*)weights.first)[i] = w;
         ((float4*)mean.first)[i] = m;
         ((float4*)square.first)[i] = v;

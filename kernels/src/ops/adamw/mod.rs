@@ -4,7 +4,7 @@ use half::bf16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
-use super::SumSquares;
+use super::{Clipping, SumSquares};
 use crate::cuda::{Argument, Module};
 use crate::harness::{Case, PRECISE, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
@@ -13,8 +13,7 @@ const BETA1: f32 = 0.9;
 const BETA2: f32 = 0.999;
 const EPSILON: f32 = 1e-8;
 
-/// Updates the weights from `gradients / divisor`, and clears the gradients. If their norm is not finite, as with a
-/// divisor of 0, it only clears them. All big tensors are one row, whose length is a multiple of 4.
+/// Updates the weights and clears the gradients. All big tensors are one row, whose length is a multiple of 4.
 #[derive(Clone, Copy)]
 pub struct AdamW<'a> {
     /// The f32 master weights.
@@ -27,12 +26,8 @@ pub struct AdamW<'a> {
     pub square: &'a Tensor,
     /// Receives the new weights in bf16.
     pub rounded: Option<&'a Tensor>,
-    /// [`SumSquares`] of the gradients.
-    pub partials: &'a Tensor,
-    /// One f32: the sum of the slots' weights.
-    pub divisor: &'a Tensor,
-    /// The largest norm that the divided gradients keep.
-    pub clip: f32,
+    /// The step's.
+    pub clipping: Clipping<'a>,
     /// The learning rate.
     pub lr: f32,
     /// The decoupled decay.
@@ -51,7 +46,7 @@ impl AdamW<'_> {
 }
 
 fn module() -> Module {
-    Module::new("adamw", include_str!("adamw.cu")).define("PARTIALS", SumSquares::PARTIALS)
+    super::update::module("adamw", concat!(include_str!("../update.cuh"), include_str!("adamw.cu")))
 }
 
 impl Op for AdamW<'_> {
@@ -61,22 +56,19 @@ impl Op for AdamW<'_> {
             tensor.expect("the optimizer's state", 1, count, Dtype::F32)?;
         }
         self.rounded.map_or(Ok(()), |rounded| rounded.expect("the rounded weights", 1, count, Dtype::Bf16))?;
-        self.partials.expect("the partial sums", 1, SumSquares::PARTIALS, Dtype::F32)?;
-        self.divisor.expect("the divisor", 1, 1, Dtype::F32)
+        self.clipping.validate()
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let (keep, rate, root_correction) = self.factors();
         stream.threads(|| {
-            let divisor = self.divisor.row::<f32>(0)[0];
-            let norm = SumSquares::root(self.partials.row(0)) as f32 / divisor;
-            let scale = (self.clip / (norm + 1e-6)).min(1.0) / divisor;
+            let scale = self.clipping.scale();
             let state = [self.weights, self.gradients, self.mean, self.square];
             // SAFETY: these are four different tensors, and the operation has them alone.
             let [weights, gradients, mean, square] =
                 state.map(|tensor| unsafe { tensor.row_mut::<f32>(0) }.par_chunks_mut(1 << 14));
             (weights, gradients, mean, square).into_par_iter().for_each(|(weights, gradients, mean, square)| {
-                if norm.is_finite() {
+                if let Some(scale) = scale {
                     cpu::vectorised(|| {
                         for ((w, g), (m, v)) in weights.iter_mut().zip(&*gradients).zip(mean.iter_mut().zip(square)) {
                             let g = g * scale;
@@ -95,13 +87,13 @@ impl Op for AdamW<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { weights, gradients, mean, square, rounded, partials, divisor, clip, .. } = *self;
+        let Self { weights, gradients, mean, square, rounded, clipping, .. } = *self;
         let ((keep, rate, root_correction), count) = (self.factors(), weights.cols());
-        let tensors: [&dyn Argument; _] = [weights, gradients, mean, square, &rounded, &count, partials, divisor];
-        let numbers: [&dyn Argument; _] = [&clip, &keep, &rate, &root_correction, &BETA1, &BETA2, &EPSILON];
+        let tensors: [&dyn Argument; _] = [weights, gradients, mean, square, &rounded, &count];
+        let numbers: [&dyn Argument; _] = [&keep, &rate, &root_correction, &BETA1, &BETA2, &EPSILON];
         let grid = super::resident(stream, count.div_ceil(1024), 32, 256);
         // SAFETY: the shapes were validated.
-        unsafe { stream.launch(&module(), "adamw", grid, &[&tensors[..], &numbers].concat()) }
+        unsafe { stream.launch(&module(), "adamw", grid, &[&tensors[..], &clipping.arguments(), &numbers].concat()) }
     }
 }
 
@@ -121,9 +113,7 @@ fn case(count: usize, clip: f32, divisor: f32) -> Case {
             mean,
             square,
             rounded: Some(rounded),
-            partials,
-            divisor,
-            clip,
+            clipping: Clipping { partials, divisor, clip },
             lr,
             weight_decay,
             update: 3,

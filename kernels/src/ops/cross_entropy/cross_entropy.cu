@@ -1,44 +1,27 @@
-// One block per slot. The first visit to the row finds its maximum, its sum and the best token; the second, served
-// by the L2 cache, turns it into its gradient.
-
-// Eight logits, with those past the vocabulary at minus infinity. Rows are padded to a multiple of eight.
-INLINE Eight logits_at(const bf16* row, int col, int vocabulary) {
-    Eight x = load(row + col);
-    if (col + 8 > vocabulary) EACH(i) if (col + i >= vocabulary) x[i] = MINUS_INFINITY;
-    return x;
-}
-
+// One block per slot. The first visit to the row scores it; the second, served by the L2 cache, turns it into its
+// gradient. With SOFT, what is wanted is the teacher's distribution and not the label alone.
 extern "C" __global__ void __launch_bounds__(THREADS)
-cross_entropy(Rows<bf16> logits, i64 vocabulary, Rows<const u32> labels, Rows<const float> weights, Rows<float> outcomes) {
+cross_entropy(Rows<bf16> logits, i64 vocabulary, Rows<const u32> labels, Rows<const float> weights, Rows<float> outcomes,
+              Rows<const bf16> teacher, Rows<const float> summaries, Rows<const u32> of_slots) {
     bf16* row = logits[blockIdx.x];
-    const u32 label = *labels[blockIdx.x];
+    const u32 label = *labels[blockIdx.x], lesson = SOFT ? *of_slots[blockIdx.x] : 0;
     const float weight = *weights[blockIdx.x], of_label = widen(row[min(label, (u32)vocabulary - 1)]);
-    float top = -1e30f, sum = 0.f;
-    int best = 0;
-    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < vocabulary; col += THREADS * 8) {
-        const Eight x = logits_at(row, col, vocabulary);
-        float here = x[0];
-        EACH(i) here = fmaxf(here, x[i]);
-        if (here > top) {
-            EACH(i) if (x[7 - i] == here) best = col + 7 - i;
-            sum *= fast_exp2((top - here) * LOG2_E);
-            top = here;
-        }
-        EACH(i) sum += fast_exp2((x[i] - top) * LOG2_E);
-    }
-    const float row_top = block_max(top);
-    const float log_sum = row_top + logf(block_sum(sum * fast_exp2((top - row_top) * LOG2_E)));
-    // Among equals the lowest token wins. Token ids are exact in a float up to 2^24.
-    const float winner = -block_max(top == row_top ? -(float)best : MINUS_INFINITY);
-    if (threadIdx.x == 0) {
-        outcomes[blockIdx.x][0] = log_sum - of_label;
-        outcomes[blockIdx.x][1] = winner == (float)label;
-    }
+    const float teachers_log_sum = SOFT ? summaries[lesson][1] : 0.f;
+    auto wanted = [&](int col) {
+        Eight one_hot;
+        EACH(i) one_hot[i] = col + i == label;
+        return SOFT ? chances(logits_at(teacher[lesson], col, vocabulary), teachers_log_sum) : one_hot;
+    };
+    float cross = 0.f;
+    const Visited seen = visit(row, vocabulary, [&](int col, const Eight& x) { if (SOFT) cross += expected(wanted(col), x); });
+    const float loss = seen.log_sum - (SOFT ? block_sum(cross) + summaries[lesson][2] : of_label);
+    if (threadIdx.x == 0) *(float4*)outcomes[blockIdx.x] = make_float4(loss, seen.best == (float)label, of_label, seen.log_sum);
     // From the end, which is the part most likely to be in the cache still.
     const int last = (vocabulary - 1) / 8 * 8;
     _Pragma("unroll 4") for (int col = last - threadIdx.x * 8; col >= 0; col -= THREADS * 8) {
-        Eight x = logits_at(row, col, vocabulary);
-        EACH(i) x[i] = weight * (fast_exp2((x[i] - log_sum) * LOG2_E) - (col + i == label));
+        Eight x = chances(logits_at(row, col, vocabulary), seen.log_sum);
+        const Eight aim = wanted(col);
+        EACH(i) x[i] = weight * (x[i] - aim[i]);
         store(row + col, x);
     }
 }

@@ -1,10 +1,38 @@
 //! The loss of a chunk of logits, and its gradient in their place.
 
-use crate::cuda::{Grid, Module};
+use super::Teach;
+use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Lab, ROUNDED, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 1024;
+
+/// How one slot fared: a row of a tensor of outcomes.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Outcome {
+    /// Unweighted.
+    pub loss: f32,
+    /// 1 where the drafter's choice is the label.
+    pub correct: f32,
+    /// The label's logit.
+    pub of_label: f32,
+    /// The log of the sum of the logits' exponentials.
+    pub log_sum: f32,
+}
+
+impl Outcome {
+    /// The f32 columns that one takes.
+    pub const WIDTH: usize = size_of::<Self>() / size_of::<f32>();
+
+    pub(super) fn at(outcomes: &Tensor, slot: usize) -> Self {
+        bytemuck::cast_slice(outcomes.row::<f32>(slot))[0]
+    }
+
+    pub(super) fn expect(outcomes: &Tensor, slots: usize) -> Result<()> {
+        outcomes.expect("the slots' outcomes", slots, Self::WIDTH, Dtype::F32)
+    }
+}
 
 /// Scores each row of logits against its label, then replaces it by `weight * (softmax - one_hot(label))`.
 #[derive(Clone, Copy)]
@@ -13,23 +41,32 @@ pub struct CrossEntropy<'a> {
     pub logits: &'a Tensor,
     /// One column of token ids inside the vocabulary.
     pub labels: &'a Tensor,
+    /// A [`Teach`] that has run. Its distribution takes the place of `one_hot`, and the loss is the KL divergence.
+    pub teacher: Option<Teach<'a>>,
     /// One f32 column.
     pub weights: &'a Tensor,
-    /// Two f32 columns: the unweighted loss, and 1 where the most likely token is the label.
+    /// An [`Outcome`] per slot, in a tensor of their own.
     pub outcomes: &'a Tensor,
 }
 
-fn module() -> Module {
-    Module::new("cross_entropy", include_str!("cross_entropy.cu")).define("THREADS", THREADS)
+fn module(is_soft: bool) -> Module {
+    Module::new("cross_entropy", concat!(include_str!("../logits.cuh"), include_str!("cross_entropy.cu")))
+        .define("THREADS", THREADS)
+        .define("SOFT", is_soft.into())
 }
 
 impl Op for CrossEntropy<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let slots = self.logits.rows();
-        self.logits.expect("the logits", slots, self.logits.cols(), dtype)?;
+        let (slots, vocabulary) = (self.logits.rows(), self.logits.cols());
+        self.logits.expect("the logits", slots, vocabulary, dtype)?;
         self.labels.expect("the labels", slots, 1, Dtype::U32)?;
         self.weights.expect("the slots' weights", slots, 1, Dtype::F32)?;
-        self.outcomes.expect("the slots' outcomes", slots, 2, Dtype::F32)
+        if let Some(teacher) = self.teacher {
+            teacher.validate(dtype)?;
+            teacher.labels.expect_like("the teacher's labels", self.labels)?;
+            teacher.logits.expect("the teacher's logits", teacher.logits.rows(), vocabulary, dtype)?;
+        }
+        Outcome::expect(self.outcomes, slots)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -37,51 +74,71 @@ impl Op for CrossEntropy<'_> {
             cpu::for_rows(self.logits, |i, logits: &mut [f32]| {
                 let (label, weight) = (self.labels.row::<u32>(i)[0] as usize, self.weights.row::<f32>(i)[0]);
                 let (top, of_label) = (cpu::max(logits), logits[label]);
-                let correct = of_label == top && !logits[..label].contains(&top);
+                let correct = f32::from(of_label == top && !logits[..label].contains(&top));
+                let lesson = self.teacher.map(|teacher| teacher.lesson(i));
+                let aim = lesson.as_ref().map_or(of_label, |lesson| lesson.expected(logits) + lesson.entropy);
                 let sum = cpu::exp_shifted(logits, top);
                 let scale = weight / sum;
                 logits.iter_mut().for_each(|logit| *logit *= scale);
-                logits[label] -= weight;
+                match &lesson {
+                    None => logits[label] -= weight,
+                    Some(lesson) => {
+                        logits.iter_mut().zip(lesson.logits).for_each(|(d, &t)| *d -= weight * lesson.chance(t));
+                    }
+                }
+                let outcome = Outcome { loss: top - aim + sum.ln(), correct, of_label, log_sum: top + sum.ln() };
                 // SAFETY: row `i` of the outcomes goes to this task alone, as that of the logits does.
-                unsafe { self.outcomes.row_mut(i) }.copy_from_slice(&[top - of_label + sum.ln(), f32::from(correct)]);
+                unsafe { self.outcomes.row_mut::<f32>(i) }.copy_from_slice(bytemuck::cast_slice(&[outcome]));
             });
         })
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { logits, labels, weights, outcomes } = *self;
-        let grid = Grid::line(logits.rows(), THREADS);
+        let Self { logits, labels, teacher, weights, outcomes } = *self;
+        let [theirs, summaries, of_slots] =
+            teacher.map_or([None; 3], |t| [t.logits, t.summaries, t.of_slots].map(Some));
+        let args: [&dyn Argument; _] =
+            [logits, &logits.cols(), labels, weights, outcomes, &theirs, &summaries, &of_slots];
         // SAFETY: the shapes were validated, and bf16 rows are padded to a multiple of eight.
-        unsafe { stream.launch(&module(), "cross_entropy", grid, &[logits, &logits.cols(), labels, weights, outcomes]) }
+        unsafe { stream.launch(&module(teacher.is_some()), "cross_entropy", Grid::line(logits.rows(), THREADS), &args) }
     }
 }
 
-/// Scores random `logits`, with every other label set to the best token.
-fn score(lab: &Lab, logits: Tensor) -> Result<Vec<Tensor>> {
+/// Scores random `logits`: against a teacher, or with every other label set to the best token.
+fn score(lab: &Lab, logits: Tensor, is_soft: bool) -> Result<Vec<Tensor>> {
     let (logits, slots) = (lab.refill(logits.clone(), 3.0)?, logits.rows());
     let first = lab.stream.read(&logits.slice_rows(0..slots.min(8)))?;
     let best = |row: &[f32]| row.iter().position(|&logit| logit == cpu::max(row));
     let best_of = |i| first.chunks(logits.cols()).nth(i).filter(|_| i % 2 == 0).and_then(best);
-    let labels = lab.column((0..slots).map(|i| best_of(i).unwrap_or(logits.cols() - 1 - i % 7)))?;
-    let (weights, outcomes) = (lab.random_as(slots, 1, Dtype::F32, 1.0)?, lab.output_as(slots, 2, Dtype::F32)?);
-    let op = CrossEntropy { logits: &logits, labels: &labels, weights: &weights, outcomes: &outcomes };
+    let labels = &lab.column((0..slots).map(|i| best_of(i).unwrap_or(logits.cols() - 1 - i % 7)))?;
+    let (weights, outcomes) =
+        (&lab.random_as(slots, 1, Dtype::F32, 1.0)?, &lab.output_as(slots, Outcome::WIDTH, Dtype::F32)?);
+    let lessons = slots.div_ceil(2);
+    let teacher = Teach {
+        logits: &lab.random_as(lessons, logits.cols(), logits.dtype(), 4.0)?,
+        summaries: &lab.output_as(lessons, Teach::SUMMARY, Dtype::F32)?,
+        of_slots: &lab.column((0..slots).map(|slot| slot % lessons))?,
+        labels,
+    };
+    let teacher = is_soft.then_some(teacher);
+    teacher.into_iter().try_for_each(|teacher| lab.stream.run(teacher))?;
+    let op = CrossEntropy { logits: &logits, labels, teacher, weights, outcomes };
     lab.measure(op, Work::moving(&[&logits, &logits]))?;
-    Ok(vec![logits, outcomes.slice_cols(0..1), outcomes.slice_cols(1..2)])
+    Ok((0..Outcome::WIDTH).map(|col| outcomes.slice_cols(col..col + 1)).chain([logits]).collect())
 }
 
 pub(super) fn suite() -> Suite {
-    let case = |slots, vocabulary| {
-        Case::new(format!("cross_entropy {slots} x {vocabulary}"), ROUNDED, move |lab| {
-            score(lab, lab.output_as(slots, vocabulary, lab.stream.dtype())?)
-        })
+    let case = |slots, vocabulary, is_soft| {
+        let name = format!("cross_entropy {slots} x {vocabulary}{}", if is_soft { " with a teacher" } else { "" });
+        Case::new(name, ROUNDED, move |lab| score(lab, lab.output_as(slots, vocabulary, lab.stream.dtype())?, is_soft))
     };
     // With a vocabulary of 248,320 the last row starts past element 2^31. Its first columns are enough to show that.
     let far = Case::new("cross_entropy past 2^31 elements", ROUNDED, |lab| {
-        score(lab, lab.stream.alloc(8650, 248_320, lab.stream.dtype())?.slice_cols(0..200))
+        score(lab, lab.stream.alloc(8650, 248_320, lab.stream.dtype())?.slice_cols(0..200), false)
     });
     Suite {
-        checks: vec![case(9, 1001), case(5, 50_000), far],
-        benches: vec![case(3840, 151_936)],
-        modules: vec![module()],
+        checks: vec![case(9, 1001, false), case(5, 50_000, false), far, case(9, 1001, true), case(5, 50_000, true)],
+        benches: vec![case(3840, 151_936, false), case(3840, 151_936, true)],
+        modules: vec![module(false), module(true)],
     }
 }

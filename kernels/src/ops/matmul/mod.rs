@@ -19,6 +19,8 @@ enum Form {
     InputGradient,
     /// `dyᵀ x`.
     WeightGradient,
+    /// The same in the activations' type.
+    Gram,
 }
 
 /// One product of a linear layer, with an optional term added on the way out.
@@ -28,23 +30,35 @@ pub struct Matmul<'a> {
     a: &'a Tensor,
     b: &'a Tensor,
     add: Option<&'a Tensor>,
+    /// What multiplies the product, and what the term.
+    factors: [f32; 2],
     out: &'a Tensor,
 }
 
 impl<'a> Matmul<'a> {
     /// `out = x weightᵀ`.
     pub fn linear(x: &'a Tensor, weight: &'a Tensor, out: &'a Tensor) -> Self {
-        Self { form: Form::Forward, a: x, b: weight, add: None, out }
+        Self { form: Form::Forward, a: x, b: weight, add: None, factors: [1.0; 2], out }
     }
 
     /// `d_x = d_out weight`.
     pub fn input_gradient(d_out: &'a Tensor, weight: &'a Tensor, d_x: &'a Tensor) -> Self {
-        Self { form: Form::InputGradient, a: d_out, b: weight, add: None, out: d_x }
+        Self { form: Form::InputGradient, a: d_out, b: weight, add: None, factors: [1.0; 2], out: d_x }
     }
 
     /// `d_weight += d_outᵀ x`, in f32.
     pub fn weight_gradient(d_out: &'a Tensor, x: &'a Tensor, d_weight: &'a Tensor) -> Self {
-        Self { form: Form::WeightGradient, a: d_out, b: x, add: Some(d_weight), out: d_weight }
+        Self { form: Form::WeightGradient, a: d_out, b: x, add: Some(d_weight), factors: [1.0; 2], out: d_weight }
+    }
+
+    /// `out = xᵀ x`.
+    pub fn gram(x: &'a Tensor, out: &'a Tensor) -> Self {
+        Self { form: Form::Gram, ..Self::linear(x, x, out) }
+    }
+
+    /// `out = own * product + other * term`.
+    pub fn mixed(self, own: f32, other: f32, term: &'a Tensor) -> Self {
+        Self { factors: [own, other], ..self.plus(term) }
     }
 
     /// Adds `term`, such as the residual stream, to the product. It may be the output itself.
@@ -56,13 +70,20 @@ impl<'a> Matmul<'a> {
     fn sizes(&self) -> (usize, usize, usize) {
         match self.form {
             Form::Forward => (self.a.rows(), self.a.cols(), self.b.rows()),
-            Form::InputGradient | Form::WeightGradient => (self.a.rows(), self.b.cols(), self.a.cols()),
+            Form::InputGradient | Form::WeightGradient | Form::Gram => (self.a.rows(), self.b.cols(), self.a.cols()),
         }
     }
 
     fn product(&self) -> Product<'a> {
-        let Self { form, a, b, add, out } = *self;
-        Product { a: (a, form == Form::WeightGradient), b: (b, form == Form::Forward), add, out, fp8: None }
+        let Self { form, a, b, add, factors, out } = *self;
+        Product {
+            a: (a, matches!(form, Form::WeightGradient | Form::Gram)),
+            b: (b, form == Form::Forward),
+            add,
+            factors,
+            out,
+            fp8: None,
+        }
     }
 
     fn tuned(&self, stream: &Stream) -> Result<()> {
@@ -91,7 +112,14 @@ impl<'a> Matmul<'a> {
             }
             // SAFETY: the tensors are alive, and the output is this operation's alone.
             unsafe {
-                cpu::multiply(Strided::of(self.out), self.add.is_some(), read(product.a), read(product.b), threads)
+                cpu::multiply_scaled(
+                    Strided::of(self.out),
+                    self.add.is_some(),
+                    self.factors,
+                    read(product.a),
+                    read(product.b),
+                    threads,
+                )
             }
         })
     }
@@ -104,7 +132,7 @@ impl Form {
         match self {
             Self::Forward => [x, weight, y],
             Self::InputGradient => [y, weight, x],
-            Self::WeightGradient => [y, x, weight],
+            Self::WeightGradient | Self::Gram => [y, x, weight],
         }
     }
 
@@ -139,7 +167,11 @@ fn case(form: Form, sizes: (usize, usize, usize), residual: bool) -> Case {
         let (a, b, term) = (lab.random(a.0, a.1)?, lab.random(b.0, b.1)?, lab.random(out.0, out.1)?);
         let out = lab.random_as(out.0, out.1, form.output_type(lab.stream.dtype()), 4.0)?;
         let add = if form == Form::WeightGradient { Some(&out) } else { residual.then_some(&term) };
-        lab.measure(Matmul { form, a: &a, b: &b, add, out: &out }, Work::Flops(2 * tokens * inputs * outputs))?;
+        let factors = if form == Form::Gram { [0.5, -9.0] } else { [1.0; 2] };
+        lab.measure(
+            Matmul { form, a: &a, b: &b, add, factors, out: &out },
+            Work::Flops(2 * tokens * inputs * outputs),
+        )?;
         Ok(vec![out])
     })
 }
@@ -148,7 +180,7 @@ pub(super) fn suite() -> Suite {
     let forms = [Form::Forward, Form::InputGradient, Form::WeightGradient];
     let mut checks: Vec<_> =
         forms.iter().flat_map(|&f| [case(f, (301, 136, 264), false), case(f, (1, 64, 72), false)]).collect();
-    checks.push(case(Form::Forward, (77, 520, 128), true));
+    checks.extend([case(Form::Forward, (77, 520, 128), true), case(Form::Gram, (301, 136, 136), true)]);
     // A vocabulary need not be a multiple of anything.
     checks.extend([case(Form::Forward, (50, 64, 1001), false), case(Form::InputGradient, (50, 64, 1001), false)]);
     Suite { checks, benches: forms.map(|form| case(form, (8192, 4096, 24576), false)).into(), modules: vec![] }

@@ -57,7 +57,7 @@ impl Sizes {
 
     fn on<'a>(&self, scratch: &'a Scratch) -> Matmul<'a> {
         let (a, b, out) = (&scratch.inputs[0], &scratch.inputs[1], &scratch.output);
-        Matmul { form: self.form, a, b, add: self.adds.then_some(out), out }
+        Matmul { form: self.form, a, b, add: self.adds.then_some(out), factors: [1.0; 2], out }
     }
 }
 

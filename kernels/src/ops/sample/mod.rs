@@ -117,8 +117,7 @@ fn case(rows: usize, vocabulary: usize, sampling: Sampling) -> Case {
             let seeds =
                 &lab.stream.tensor(rows, 2, &(0..2 * rows as u64).map(|i| mix(i) as u32).collect::<Vec<_>>())?;
             lab.measure(Sample { logits, sampling, seeds, out }, Work::moving(&[logits]))?;
-            let tokens: Vec<_> = lab.stream.read_as::<u32>(out)?.into_iter().map(|token| token as f32).collect();
-            Ok(vec![lab.stream.tensor(rows, 1, &tokens)?])
+            Ok(vec![lab.as_floats(out)?])
         },
     )
 }

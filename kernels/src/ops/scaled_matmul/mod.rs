@@ -40,7 +40,7 @@ impl<'a> ScaledMatmul<'a> {
     fn product(&self, scaled: bool) -> Product<'a> {
         let fp8 = Some(Fp8Options { fast: self.fast, scales: scaled.then_some([&self.a.scales, &self.b.scales]) });
         let (add, out) = if scaled { (self.add.map(|(term, _)| term), self.out) } else { (None, self.raw()) };
-        Product { a: (&self.a.values, false), b: (&self.b.values, true), add, out, fp8 }
+        Product { a: (&self.a.values, false), b: (&self.b.values, true), add, factors: [1.0; 2], out, fp8 }
     }
 
     fn run_as(&self, Way { scaled, algorithm }: Way, stream: &Stream) -> Result<()> {

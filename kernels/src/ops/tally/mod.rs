@@ -1,6 +1,6 @@
 //! A step's metrics, summed on the device so that they are reduced with the gradients and read once.
 
-use super::NO_ROW;
+use super::{NO_ROW, Outcome};
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, PRECISE, Suite};
 use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
@@ -11,7 +11,7 @@ use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 pub struct Totals {
     /// Weight times loss, over the slots that count.
     pub loss: f32,
-    /// Their weights. NaN if the loss is not finite, so that the optimizer leaves such a step out.
+    /// What divides it: their weights, or the rows. NaN if the loss is not finite, so that the optimizer leaves such a step out.
     pub weight: f32,
     /// How many of them were right.
     pub correct: f32,
@@ -57,6 +57,8 @@ pub struct Tally<'a> {
     pub rows: usize,
     /// Their tokens.
     pub tokens: usize,
+    /// Whether the loss is a mean over rows, and not over weights.
+    pub per_row: bool,
     /// One f32 row of [`Totals::WIDTH`].
     pub totals: &'a Tensor,
 }
@@ -67,21 +69,22 @@ fn module() -> Module {
 
 impl Op for Tally<'_> {
     fn validate(&self, _: Dtype) -> Result<()> {
-        self.outcomes.expect("the slots' outcomes", self.weights.rows(), 2, Dtype::F32)?;
+        Outcome::expect(self.outcomes, self.weights.rows())?;
         self.weights.expect("the slots' weights", self.outcomes.rows(), 1, Dtype::F32)?;
         self.ranks.expect("the slots' ranks", self.ranks.rows().next_multiple_of(self.block_size), 1, Dtype::U32)?;
         self.totals.expect("the totals", 1, Totals::WIDTH, Dtype::F32)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let Self { outcomes, weights, ranks, block_size, rows, tokens, totals } = *self;
+        let Self { outcomes, weights, ranks, block_size, rows, tokens, per_row, totals } = *self;
         stream.threads(|| {
-            let sum = |term: &dyn Fn(&[f32], f32) -> f32| {
-                (0..outcomes.rows()).map(|i| f64::from(term(outcomes.row(i), weights.row(i)[0]))).sum::<f64>() as f32
+            let sum = |term: &dyn Fn(Outcome, f32) -> f32| {
+                (0..outcomes.rows()).map(|i| f64::from(term(Outcome::at(outcomes, i), weights.row(i)[0]))).sum::<f64>()
+                    as f32
             };
             let is_right = |slot: &usize| {
                 let rank = ranks.row::<u32>(*slot)[0];
-                rank != NO_ROW && outcomes.row::<f32>(rank as usize)[1] != 0.0
+                rank != NO_ROW && Outcome::at(outcomes, rank as usize).correct != 0.0
             };
             let starts = (0..ranks.rows()).step_by(block_size);
             let by_slot = |is: &dyn Fn(&usize) -> bool| {
@@ -89,13 +92,14 @@ impl Op for Tally<'_> {
                     starts.clone().filter(|start| slot < block_size && is(&(start + slot))).count() as f32
                 })
             };
-            let loss = sum(&|outcome, weight| weight * outcome[0]);
+            let loss = sum(&|outcome, weight| weight * outcome.loss);
+            let divisor = if per_row { rows as f32 } else { sum(&|_, weight| weight) };
             let sums = Totals {
                 loss,
-                weight: if loss.is_finite() { sum(&|_, weight| weight) } else { f32::NAN },
+                weight: if loss.is_finite() { divisor } else { f32::NAN },
                 counted_by_slot: by_slot(&|slot| ranks.row::<u32>(*slot)[0] != NO_ROW),
                 correct_by_slot: by_slot(&is_right),
-                correct: sum(&|outcome, _| outcome[1]),
+                correct: sum(&|outcome, _| outcome.correct),
                 counted: outcomes.rows() as f32,
                 blocks: starts.len() as f32,
                 accepted: starts.clone().flat_map(|start| (start + 1..start + block_size).take_while(is_right)).count()
@@ -108,25 +112,28 @@ impl Op for Tally<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { outcomes, weights, ranks, block_size, rows, tokens, totals } = *self;
+        let Self { outcomes, weights, ranks, block_size, rows, tokens, per_row, totals } = *self;
         let (counted, blocks, rows, tokens) = (outcomes.rows(), ranks.rows() / block_size, rows as f32, tokens as f32);
         let args: [&dyn crate::cuda::Argument; _] =
-            [outcomes, &counted, weights, ranks, &blocks, &block_size, &rows, &tokens, totals];
+            [outcomes, &counted, weights, ranks, &blocks, &block_size, &rows, &tokens, &usize::from(per_row), totals];
         // SAFETY: the shapes were validated, and the kernel checks each rank.
         unsafe { stream.launch(&module(), "tally", Grid::line(1, 1024), &args) }
     }
 }
 
 pub(super) fn suite() -> Suite {
-    let sums = Case::new("tally", PRECISE, |lab| {
-        let outcomes: Vec<_> = (0..3000).flat_map(|i| [(i % 13) as f32, f32::from(i % 5 != 0)]).collect();
-        let mut counted = 0..3000;
-        let ranks = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
-        let ranks = &lab.column(ranks.map(|rank| rank.unwrap_or(NO_ROW as usize)))?;
-        let (outcomes, weights) = (&lab.stream.tensor(3000, 2, &outcomes)?, &lab.random_as(3000, 1, Dtype::F32, 1.0)?);
-        let totals = &lab.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
-        lab.stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 3, tokens: 900, totals })?;
-        Ok((0..Totals::WIDTH).map(|i| totals.slice_cols(i..i + 1)).collect())
-    });
-    Suite { checks: vec![sums], benches: vec![], modules: vec![module()] }
+    let sums = |per_row| {
+        Case::new(if per_row { "tally per row" } else { "tally" }, PRECISE, move |lab| {
+            let outcomes: Vec<_> = (0..3000).flat_map(|i| [(i % 13) as f32, f32::from(i % 5 != 0), 0.0, 0.0]).collect();
+            let mut counted = 0..3000;
+            let ranks = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
+            let ranks = &lab.column(ranks.map(|rank| rank.unwrap_or(NO_ROW as usize)))?;
+            let (outcomes, weights) =
+                (&lab.stream.tensor(3000, Outcome::WIDTH, &outcomes)?, &lab.random_as(3000, 1, Dtype::F32, 1.0)?);
+            let totals = &lab.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
+            lab.stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 3, tokens: 900, per_row, totals })?;
+            Ok((0..Totals::WIDTH).map(|i| totals.slice_cols(i..i + 1)).collect())
+        })
+    };
+    Suite { checks: vec![sums(false), sums(true)], benches: vec![], modules: vec![module()] }
 }

@@ -1,6 +1,6 @@
 // One block, so that the sums have a fixed order. The totals are in the order of `Totals`.
 extern "C" __global__ void tally(Rows<const float> outcomes, i64 counted, Rows<const float> weights, Rows<const u32> ranks,
-                                 i64 blocks, i64 block_size, float rows, float tokens, Rows<float> totals) {
+                                 i64 blocks, i64 block_size, float rows, float tokens, i64 per_row, Rows<float> totals) {
     float loss = 0.f, weight = 0.f, correct = 0.f, accepted = 0.f;
     GRID_LOOP(slot, counted) {
         loss += *weights[slot] * outcomes[slot][0];
@@ -15,7 +15,7 @@ extern "C" __global__ void tally(Rows<const float> outcomes, i64 counted, Rows<c
         }
     }
     loss = block_sum(loss);
-    const float sums[8] = {loss, block_sum(weight) + 0.f * loss, block_sum(correct), (float)counted,
+    const float sums[8] = {loss, (per_row ? rows : block_sum(weight)) + 0.f * loss, block_sum(correct), (float)counted,
                            block_sum(accepted), (float)blocks, rows, tokens};
     if (threadIdx.x == 0) EACH(i) totals.first[i] += sums[i];
     // A warp for each slot.

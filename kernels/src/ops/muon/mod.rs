@@ -1,0 +1,186 @@
+//! Muon's passes over one matrix. Between the second and the third, matrix products orthogonalise it.
+//!
+//! That magnifies rounding a hundredfold, so values are rounded to bf16 just where PyTorch rounds them.
+
+use half::bf16;
+
+use super::{Clipping, Convert, SumSquares};
+use crate::cuda::{Argument, Module};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+
+const MOMENTUM: f32 = 0.95;
+const LEAST_NORM: f32 = 1e-7;
+
+/// Moves the running mean, and replaces the gradients by Nesterov's direction: by zeros in a step that is left out.
+#[derive(Clone, Copy)]
+pub struct Momentum<'a> {
+    /// A contiguous f32 matrix.
+    pub gradients: &'a Tensor,
+    /// Like it.
+    pub mean: &'a Tensor,
+    /// The step's.
+    pub clipping: Clipping<'a>,
+}
+
+/// `out = x / ‖x‖`.
+#[derive(Clone, Copy)]
+pub struct Normalise<'a> {
+    /// A contiguous f32 matrix.
+    pub x: &'a Tensor,
+    /// Its [`SumSquares`].
+    pub partials: &'a Tensor,
+    /// In the activations' type.
+    pub out: &'a Tensor,
+}
+
+/// `weights = weights * keep - rate * directions`, and clears the directions.
+#[derive(Clone, Copy)]
+pub struct Descend<'a> {
+    /// A contiguous f32 matrix.
+    pub weights: &'a Tensor,
+    /// Like it.
+    pub directions: &'a Tensor,
+    /// Receives the new weights in bf16.
+    pub rounded: Option<&'a Tensor>,
+    /// What decay leaves of a weight.
+    pub keep: f32,
+    /// The length of the step.
+    pub rate: f32,
+    /// Says whether the step is left out.
+    pub clipping: Clipping<'a>,
+}
+
+#[inline(always)]
+fn coarse(value: f32) -> f32 {
+    bf16::from_f32(value).to_f32()
+}
+
+fn module() -> Module {
+    super::update::module("muon", concat!(include_str!("../update.cuh"), include_str!("muon.cu")))
+}
+
+/// # Safety
+/// The arguments must be the kernel's, and its tensors contiguous and of the shape of `like`.
+unsafe fn launch(function: &'static str, like: &Tensor, args: &[&dyn Argument], stream: &Stream) -> Result<()> {
+    super::require_vectors(like.cols())?;
+    // SAFETY: passed on to the caller.
+    unsafe { stream.launch(&module(), function, super::resident(stream, like.count().div_ceil(1024), 32, 256), args) }
+}
+
+fn expect_whole(tensor: &Tensor, like: &Tensor, dtype: Dtype) -> Result<()> {
+    let cols = if tensor.is_contiguous() { like.cols() } else { tensor.stride() };
+    tensor.expect("a matrix of the optimizer", like.rows(), cols, dtype)
+}
+
+impl Op for Momentum<'_> {
+    fn validate(&self, _: Dtype) -> Result<()> {
+        [self.gradients, self.mean].into_iter().try_for_each(|tensor| expect_whole(tensor, self.mean, Dtype::F32))?;
+        self.clipping.validate()
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        stream.threads(|| {
+            let scale = self.clipping.scale();
+            cpu::for_rows(self.gradients, |row, gradients: &mut [f32]| {
+                let Some(scale) = scale else { return gradients.fill(0.0) };
+                // SAFETY: this row of the mean goes to this task alone, as that of the gradients does.
+                for (g, m) in gradients.iter_mut().zip(unsafe { self.mean.row_mut::<f32>(row) }) {
+                    let share = (1.0 - MOMENTUM) * *g * scale;
+                    *m = MOMENTUM * *m + share;
+                    *g = coarse(MOMENTUM * *m + share);
+                }
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let args: [&dyn Argument; _] = [self.gradients, self.mean, &self.mean.count(), &MOMENTUM];
+        // SAFETY: the shapes were validated.
+        unsafe { launch("momentum", self.mean, &[&args[..], &self.clipping.arguments()].concat(), stream) }
+    }
+}
+
+impl Op for Normalise<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        expect_whole(self.x, self.x, Dtype::F32)?;
+        expect_whole(self.out, self.x, dtype)?;
+        self.partials.expect("the partial sums", 1, SumSquares::PARTIALS, Dtype::F32)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        stream.threads(|| {
+            let norm = coarse(SumSquares::root(self.partials.row(0)) as f32).max(LEAST_NORM);
+            cpu::for_rows(self.out, |row, out: &mut [f32]| {
+                out.iter_mut().zip(self.x.row::<f32>(row)).for_each(|(out, x)| *out = coarse(x / norm));
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { x, partials, out } = *self;
+        // SAFETY: the shapes were validated.
+        unsafe { launch("normalise", x, &[x, partials, &LEAST_NORM, out, &x.count()], stream) }
+    }
+}
+
+impl Op for Descend<'_> {
+    fn validate(&self, _: Dtype) -> Result<()> {
+        let Self { weights, directions, rounded, clipping, .. } = *self;
+        [weights, directions].into_iter().try_for_each(|tensor| expect_whole(tensor, weights, Dtype::F32))?;
+        rounded.map_or(Ok(()), |rounded| expect_whole(rounded, weights, Dtype::Bf16))?;
+        clipping.validate()
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { weights, directions, rounded, keep, rate, clipping } = *self;
+        stream.threads(|| {
+            if clipping.scale().is_none() {
+                return;
+            }
+            cpu::for_rows(weights, |row, weights: &mut [f32]| {
+                // SAFETY: this row of the directions goes to this task alone, as that of the weights does.
+                for (w, d) in weights.iter_mut().zip(unsafe { directions.row_mut::<f32>(row) }) {
+                    *w = *w * keep - rate * std::mem::take(d);
+                }
+            });
+        })?;
+        rounded.map_or(Ok(()), |out| Convert { x: weights, out }.cpu(stream))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { weights, directions, rounded, keep, rate, clipping } = *self;
+        let args: [&dyn Argument; _] = [weights, directions, &rounded, &weights.count(), &keep, &rate];
+        // SAFETY: the shapes were validated.
+        unsafe { launch("descend", weights, &[&args[..], &clipping.arguments()].concat(), stream) }
+    }
+}
+
+fn case(divisor: f32) -> Case {
+    Case::new(format!("muon, divisor {divisor}"), ROUNDED, move |lab| {
+        let (stream, matrix) = (&lab.stream, |deviation| lab.random_as(300, 136, Dtype::F32, deviation));
+        let (weights, gradients, mean) = (&matrix(0.002)?, &matrix(1.0)?, &matrix(0.0005)?);
+        let (rounded, unit) = (&stream.alloc(300, 136, Dtype::Bf16)?, &lab.output_as(300, 136, stream.dtype())?);
+        let sums = || lab.output_as(1, SumSquares::PARTIALS, Dtype::F32);
+        let (clipping, partials) =
+            (Clipping { partials: &sums()?, divisor: &stream.tensor(1, 1, &[divisor])?, clip: 1.0 }, &sums()?);
+        stream.run(Convert { x: weights, out: rounded })?;
+        stream.run(SumSquares { x: gradients, minus: None, partials: clipping.partials })?;
+        stream.run(Momentum { gradients, mean, clipping })?;
+        stream.run(SumSquares { x: gradients, minus: None, partials })?;
+        stream.run(Normalise { x: gradients, partials, out: unit })?;
+        stream.run(Descend {
+            weights,
+            directions: gradients,
+            rounded: Some(rounded),
+            keep: 0.8,
+            rate: 2.0,
+            clipping,
+        })?;
+        Ok([weights, gradients, mean, rounded, unit].map(Tensor::clone).into())
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    Suite { checks: vec![case(7.0), case(0.0)], benches: vec![], modules: vec![module()] }
+}

@@ -1,0 +1,78 @@
+// A warp works on one slot, with a lane for each of its candidates.
+struct Selector {
+    Rows<u32> tokens;
+    Rows<float> values;
+    Rows<const bf16> hidden;
+    Rows<const float> predecessors, successors;
+    i64 count, rank;
+
+    // The score of this lane's candidate, which has this token and logit. Idle lanes get minus infinity.
+    INLINE float score(i64 slot, u32 previous, u32 token, float logit) const {
+        float own = MINUS_INFINITY;
+        _Pragma("unroll 4") for (int candidate = 0; candidate < count; candidate++) {
+            const float* successor = successors[__shfl_sync(ALL_LANES, token, candidate)];
+            float sum = 0.f;
+            for (int i = threadIdx.x; i < rank; i += 32) sum += predecessors[previous][i] * widen(hidden[slot][i]) * successor[i];
+            sum = lanes_sum<32>(sum);
+            if (threadIdx.x == candidate) own = logit + sum;
+        }
+        return own;
+    }
+};
+#define SELECTOR Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors, \
+                 Rows<const float> successors, i64 count, i64 rank
+
+// The first lane where a condition holds, or -1.
+INLINE int first_lane(bool holds) { return __ffs(__ballot_sync(ALL_LANES, holds)) - 1; }
+
+extern "C" __global__ void learn(SELECTOR, Rows<const u32> previous, Rows<const u32> labels, Rows<const float> weights,
+                                 Rows<float> outcomes, Rows<bf16> d_logits) {
+    const Selector selector{tokens, values, hidden, predecessors, successors, count, rank};
+    const i64 slot = blockIdx.x;
+    const int lane = threadIdx.x, own = min(lane, (int)count - 1);
+    const u32 label = *labels[slot];
+    const int found = first_lane(tokens[slot][own] == label), place = found < 0 ? count - 1 : found;
+    const u32 token = own == place ? label : tokens[slot][own];
+    const float score = selector.score(slot, *previous[slot], token, own == place ? outcomes[slot][2] : values[slot][own]);
+    const float top = lanes_max<32>(score), log_sum = top + logf(lanes_sum<32>(__expf(score - top)));
+    const int chosen = first_lane(score == top);
+    if (lane >= count) return;
+    if (lane == place) outcomes[slot][0] += log_sum - score, outcomes[slot][1] = found >= 0 && chosen == found;
+    const float d_score = __expf(score - log_sum) - (lane == place);
+    tokens[slot][lane] = token, values[slot][lane] = d_score;
+    d_logits[slot][token] = narrow(widen(d_logits[slot][token]) + *weights[slot] * d_score);
+}
+
+// A block per slot, and a thread per dimension.
+extern "C" __global__ void backward(SELECTOR, Rows<const u32> previous, Rows<const float> weights, Rows<bf16> d_hidden,
+                                    Rows<float> d_predecessors, Rows<float> d_successors) {
+    const i64 slot = blockIdx.x;
+    const u32 before = *previous[slot];
+    for (int i = threadIdx.x; i < rank; i += blockDim.x) {
+        const float h = widen(hidden[slot][i]), predecessor = predecessors[before][i];
+        float d_query = 0.f;
+        for (int candidate = 0; candidate < count; candidate++) {
+            const u32 token = tokens[slot][candidate];
+            const float d = *weights[slot] * values[slot][candidate];
+            d_query += d * successors[token][i];
+            atomicAdd(d_successors[token] + i, d * predecessor * h);
+        }
+        atomicAdd(d_predecessors[before] + i, d_query * h);
+        d_hidden[slot][i] = narrow(d_query * predecessor);
+    }
+}
+
+// A warp per block of slots.
+extern "C" __global__ void walk(SELECTOR, Rows<const int> runs, Rows<const u32> ids, Rows<u32> out) {
+    const Selector selector{tokens, values, hidden, predecessors, successors, count, rank};
+    const Run run = run_at(runs, blockIdx.x);
+    const int own = min((int)threadIdx.x, (int)count - 1);
+    u32 previous = *ids[run.first];
+    *out[run.first] = previous;
+    for (int slot = run.first + 1; slot < run.first + run.count; slot++) {
+        const u32 token = tokens[slot][own];
+        const float score = selector.score(slot, previous, token, values[slot][own]), top = lanes_max<32>(score);
+        previous = __shfl_sync(ALL_LANES, token, max(first_lane(score == top), 0));
+        *out[slot] = isfinite(top) ? previous : 0xffffffffu;
+    }
+}

@@ -1,0 +1,79 @@
+//! The likeliest tokens of each slot, among which DFlash2's selector chooses.
+
+use crate::cuda::{Argument, Grid, Module};
+use crate::harness::{Case, Suite, Work};
+use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+
+const THREADS: usize = 512;
+
+/// Lists each row's highest logits from the top down, and among equals the lowest token first.
+#[derive(Clone, Copy)]
+pub struct TopK<'a> {
+    /// A row per slot.
+    pub logits: &'a Tensor,
+    /// Receives as many tokens as it has columns, at most [`TopK::MOST`].
+    pub tokens: &'a Tensor,
+    /// Receives their logits in f32.
+    pub values: &'a Tensor,
+}
+
+impl TopK<'_> {
+    /// The selector gives each candidate a lane of a warp.
+    pub const MOST: usize = 32;
+}
+
+fn module() -> Module {
+    Module::new("top_k", include_str!("top_k.cu")).define("THREADS", THREADS)
+}
+
+impl Op for TopK<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let (slots, count) = (self.logits.rows(), self.tokens.cols().clamp(1, Self::MOST.min(self.logits.cols())));
+        self.logits.expect("the logits", slots, self.logits.cols(), dtype)?;
+        self.tokens.expect("the candidates", slots, count, Dtype::U32)?;
+        self.values.expect("the candidates' logits", slots, count, Dtype::F32)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { logits, tokens, values } = *self;
+        stream.threads(|| {
+            cpu::for_rows_of(tokens, logits.cols(), |slot, tokens: &mut [u32]| {
+                // SAFETY: row `slot` of the values goes to this task alone, as that of the tokens does.
+                let (values, last) = (unsafe { values.row_mut::<f32>(slot) }, tokens.len() - 1);
+                for (token, &logit) in logits.row::<f32>(slot).iter().enumerate() {
+                    if token > last && logit <= values[last] {
+                        continue;
+                    }
+                    let place = values[..token.min(last)].partition_point(|&value| value >= logit);
+                    tokens.copy_within(place..last, place + 1);
+                    values.copy_within(place..last, place + 1);
+                    (tokens[place], values[place]) = (token as u32, logit);
+                }
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Self { logits, tokens, values } = *self;
+        let args: [&dyn Argument; _] = [logits, &logits.cols(), tokens, values, &tokens.cols()];
+        // SAFETY: the shapes were validated, and bf16 rows are padded to a multiple of eight.
+        unsafe { stream.launch(&module(), "top_k", Grid::line(logits.rows(), THREADS), &args) }
+    }
+}
+
+fn case(slots: usize, vocabulary: usize, count: usize, deviation: f32) -> Case {
+    Case::new(format!("top_k {count} of {slots} x {vocabulary}, deviation {deviation}"), 0.0, move |lab| {
+        let logits = &lab.refill(lab.output(slots, vocabulary)?, deviation)?;
+        let (tokens, values) = (&lab.stream.alloc(slots, count, Dtype::U32)?, lab.output_as(slots, count, Dtype::F32)?);
+        lab.measure(TopK { logits, tokens, values: &values }, Work::moving(&[logits]))?;
+        Ok(vec![lab.as_floats(tokens)?, values])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    Suite {
+        checks: vec![case(9, 248_320, 16, 3.0), case(40, 1001, 32, 3.0), case(3, 19, 19, 3.0), case(2, 9000, 16, 0.0)],
+        benches: vec![case(3840, 151_936, 16, 3.0)],
+        modules: vec![module()],
+    }
+}

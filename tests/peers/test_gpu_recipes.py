@@ -1,0 +1,65 @@
+"""The recipes beyond plain DFlash on a GPU. Skipped without one."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ours
+import references
+import tiny
+from test_drafter import supervised
+from test_gpu import ONE_CARD, held_out_length, worst_gap
+from test_recipes import drafter_with_weights_that_matter, muon_errors, numbers
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ALL_CHANGES = {
+    "drafter.architecture": "dflash2",
+    "drafter.start": "echo",
+    "drafter.loss": "kl",
+    "drafter.weighting": "dpace",
+    "drafter.optimizer": "muon",
+}
+
+
+@pytest.mark.parametrize("changes", [*({k: v} for k, v in ALL_CHANGES.items()), ALL_CHANGES], ids=str)
+def test_the_loss_follows_the_cpus(changes, settings, tmp_path):
+    gpu, cpu = (ours.train(tmp_path / d, settings | changes | {"device": d}) for d in ["cuda", "cpu"])
+    assert worst_gap(gpu, cpu) < 0.02
+
+
+def test_muons_update_is_pytorchs(tmp_path):
+    folder = tiny.target(tmp_path / "target", "qwen3", hidden_size=128, intermediate_size=320, head_dim=64)
+    drafter = drafter_with_weights_that_matter(tmp_path, folder, 4, "dflash2")
+    rows = supervised([120] * 8, [[(0, 120)]] * 8, [list(range(119))] * 8)
+    found = numbers(folder, drafter, rows, "cuda:0", 999, optimizer="muon", lr=0.01)
+    errors = muon_errors(found, drafter, 0.01)
+    assert max(errors.values()) < 0.02, errors
+
+
+def test_replicas_ranks_and_a_resumed_run_follow_one_process(settings, tmp_path):
+    settings = settings | ALL_CHANGES | {"drafter.schedule": "constant", "drafter.warmup": 0, "drafter.lr": 3e-4}
+    one = ours.train(tmp_path / "one", settings)
+    ours.train(tmp_path / "moved", settings | {"steps": 15})
+    assert worst_gap(ours.train(tmp_path / "moved", settings | {"drafter.devices": ["cuda:0"] * 3}), one) < 0.005
+    launch = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    own_host = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh"]
+    command = [*launch, *own_host, *ours.command("train.yaml", tmp_path / "ranks", settings)]
+    subprocess.run(command, env=os.environ | ONE_CARD, check=True, timeout=100)
+    assert worst_gap(ours.metrics(tmp_path / "ranks"), one) < 0.005
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_eval_decodes_with_dflash2_as_z_lab_does(precision, settings, tmp_path):
+    changes = ALL_CHANGES | {"steps": 400, "target.precision": precision, "drafter.precision": precision}
+    ours.train(tmp_path, settings | changes)
+    rows, export = references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[-24:], tmp_path / "drafter"
+    ours.output("check", export, "--model", settings["model"])
+    files = ["--model", settings["model"], "--drafter", export, "--data", ours.write_lines(tmp_path / "q.jsonl", rows)]
+    found = json.loads(ours.output("eval", *files, "--max-new-tokens", "64", "--json"))
+    expected = held_out_length(settings["model"], export, 24)
+    print(f"acceptance length {found['acceptance']:.3f}, z-lab {expected:.3f}")
+    assert found["interval"][0] < expected < found["interval"][1] and found["acceptance"] > 1.5
