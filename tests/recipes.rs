@@ -53,25 +53,31 @@ fn replicas_and_passes_follow_one_even_when_some_get_no_work() {
 }
 
 #[test]
-fn dflash2_learns_in_fp8_and_its_export_is_checked_and_decodes() {
+fn fp8_learns_as_f32_does() {
     let project = Project::new(20);
-    project.configure(serde_json::json!({"vocab_size": 32, "tie_word_embeddings": false}));
-    project.write_weights(|_| true);
-    let recipe = changed(&["steps=60", "drafter.loss=ce", "drafter.lr=0.01"]);
-    project.run("f32", &recipe).succeeded();
-    project.run("fp8", &[&recipe[..], &["drafter.precision=fp8", "target.precision=fp8"]].concat()).succeeded();
-    let [exact, rounded] = ["f32", "fp8"].map(|output| project.metric(output, "accuracy")[50..].iter().sum::<f64>());
-    assert!(exact > 7.0 && rounded > 0.95 * exact, "{exact} {rounded}");
+    project.configure(serde_json::json!({"vocab_size": 32, "hidden_size": 64}));
+    let [exact, rounded] = ["auto", "fp8"].map(|precision| {
+        let [target, drafter] = ["target", "drafter"].map(|node| format!("{node}.precision={precision}"));
+        let settings = ["target.weights=random", "steps=60", "drafter.loss=ce", "drafter.lr=0.01", &target, &drafter];
+        project.run(precision, &changed(&settings)).succeeded();
+        project.metric(precision, "accuracy")[50..].iter().sum::<f64>() / 10.0
+    });
+    assert!(exact > 0.7 && rounded > 0.95 * exact, "{exact} {rounded}");
+}
 
-    let check = || Ran::of(&mut project.program(&["check", "fp8/drafter", "--model", "model"]));
+#[test]
+fn a_dflash2_export_is_checked_and_decodes() {
+    let project = Project::new(20);
+    project.run("out", &changed(&[])).succeeded();
+    let check = || Ran::of(&mut project.program(&["check", "out/drafter", "--model", "model"]));
     check().succeeded();
-    let eval = ["eval", "--model", "model", "--drafter", "fp8/drafter", "--data", "rows.jsonl", "--json"];
+    let eval = ["eval", "--model", "model", "--drafter", "out/drafter", "--data", "rows.jsonl", "--json"];
     let ran = Ran::of(project.program(&eval).args(["--max-new-tokens", "12"])).succeeded();
     let trials: Value = serde_json::from_str(&ran.out).unwrap();
     assert!(trials["prompts"].as_array().unwrap().iter().all(|trial| trial["identical"] == true));
 
-    let config = project.json("fp8/drafter/config.json");
-    std::fs::remove_file(project.path("fp8/drafter/training.json")).unwrap();
+    let config = project.json("out/drafter/config.json");
+    std::fs::remove_file(project.path("out/drafter/training.json")).unwrap();
     for (path, value, part) in [
         ("/architectures/0", "DFlashDraftModel".into(), "candidate_selector"),
         ("/dflash_config/selector_rank", 8.into(), "has the shape"),
@@ -80,7 +86,7 @@ fn dflash2_learns_in_fp8_and_its_export_is_checked_and_decodes() {
     ] {
         let mut broken = config.clone();
         *broken.pointer_mut(path).unwrap() = value;
-        project.write("fp8/drafter/config.json", broken.to_string());
+        project.write("out/drafter/config.json", broken.to_string());
         let ran = check();
         assert!(ran.status == 1 && ran.out.contains(part), "{part}: {}{}", ran.out, ran.err);
     }

@@ -70,7 +70,7 @@ def main() -> None:
     work.mkdir(parents=True, exist_ok=True)
     model = references.SMOL if args.device == "cpu" else work / "target"
     if isinstance(model, Path) and not model.exists():
-        trained.target(model, rows[:700] + rows[800:])
+        trained.target(model, rows[800:], steps=1000)  # none of the prompts below
     base = {"model": model, "device": args.device, "data": answers(model, rows[:ROWS], args.device, work)}
     base |= BASE[args.device] | {"pack.anchors": 32, "checkpoint": {"every": "never"}}
     questions = ours.write_lines(work / "questions.jsonl", rows[700 : 700 + QUESTIONS[args.device]])

@@ -52,10 +52,12 @@ def losses(lines):
     return [line["loss"] for line in lines if line["node"] == "drafter"]
 
 
-@pytest.mark.parametrize("model", ["tiny", "hybrid", references.SMOL])
+@pytest.mark.parametrize("model", ["tiny", "distilled", "hybrid", references.SMOL])
 def test_the_transformers_target_gives_the_native_losses(model, settings, tmp_path):
     if model == "hybrid":
         settings |= {"model": tiny.target(tmp_path / "hybrid", "qwen3_5"), "target.devices": ["cpu:0", "cpu:1"]}
+    elif model == "distilled":
+        settings |= {"drafter.loss": "kl"}
     elif model != "tiny":
         settings = {"model": model, "device": "cpu", "steps": 3, "loader.batch_size": 2}
     native = losses(ours.train(tmp_path / "native", settings))

@@ -111,7 +111,7 @@ impl Project {
             ("mlp.down_proj", &[32, 48]),
         ];
         let layers = (0..4).flat_map(|i| layer.map(|(name, shape)| (format!("layers.{i}.{name}"), shape.to_vec())));
-        let table = vec![self.json("model/config.json")["vocab_size"].as_u64().unwrap() as usize, 32];
+        let table = vec![SPECIAL.len() + WORDS, 32];
         let rest = [("embed_tokens", table.clone()), ("norm", vec![32]), ("../lm_head", table)];
         let shapes = layers.chain(rest.map(|(name, shape)| (name.to_owned(), shape)));
         let noise =
