@@ -22,12 +22,13 @@ ALONE: dict[str, Settings] = {
     "few-anchors": {"pack.anchors": 12},
     "all-anchors": {"pack.anchors": 96},
 }
-MIXES = ["echo+muon+dflash2+all-anchors"]
+MIXES = [f"echo+dflash2+all-anchors{more}" for more in ("", "+dpace", "+muon")]
 BASE: dict[str, Settings] = {
     "cpu": {"loader.batch_size": 2, "pack.block_size": 4, "drafter.layers": 1, "drafter.lr": 2e-3},
     "cuda": {"loader.batch_size": 8, "pack.block_size": 8, "drafter.layers": 2, "drafter.lr": 2e-3},
 }
 ROWS, QUESTIONS, TRIAL_STEPS = 600, {"cpu": 40, "cuda": 100}, {"cpu": 8, "cuda": 100}
+LEEWAY = 0.11
 
 
 def answers(model: Path | str, rows: list[dict[str, Any]], device: str, work: Path) -> Path:
@@ -45,16 +46,17 @@ def train(output: Path, settings: Settings) -> list[float]:
 
 
 def measure(name: str, settings: Settings, seconds: float, questions: Path, work: Path) -> Settings:
-    """Trains with two seeds for as many steps as fit the time, going by a short trial and then by the first seed."""
+    """Trains with two seeds for as many steps as fit the time, going by a short trial, and again if that misses."""
     trial = train(work / "trial", settings | {"steps": TRIAL_STEPS[settings["device"]]})[2:]
     steps, result = round(seconds * len(trial) / sum(trial)), dict[str, Any](recipe=name, runs=[])
     for seed in (0, 1):
-        took = sum(train(output := work / f"{name}-{seed}", settings | {"steps": steps, "seed": seed}))
+        output = work / f"{name}-{seed}"
+        while abs((took := sum(train(output, settings | {"steps": steps, "seed": seed}))) / seconds - 1) > LEEWAY:
+            steps = round(steps * seconds / took)
         files = ["--model", settings["model"], "--drafter", output / "drafter", "--data", questions]
         options = ["--device", settings["device"], "--max-new-tokens", "64", "--rows", "100", "--json"]
         length = json.loads(ours.output("eval", *files, *options))["acceptance"]
         result["runs"].append({"steps": steps, "seconds": round(took, 1), "acceptance": round(length, 3)})
-        steps = round(steps * seconds / took)
     return result
 
 

@@ -128,13 +128,14 @@ impl Node for Evaluate {
             (self.params.clone(), &self.model.config);
         let sampling = decoding::sampling(temperature, top_k, top_p.unwrap_or(1.0));
         for name in [&self.params.drafter].into_iter().chain(&self.params.baseline) {
-            // What an earlier stage has yet to train is planned as the default drafter.
-            let is_to_come = self.context.is_to_come(name.as_ref());
-            let source = devices::source(if is_to_come { &self.params.model } else { name }, &self.context)?;
-            let config = match is_to_come {
-                true => DrafterConfig::for_target(target, &target.default_taps(), 16, 0, &Default::default()),
-                false => DrafterConfig::load(&source, Some(target)),
-            }?;
+            let (config, source) = if self.context.is_to_come(name.as_ref()) {
+                // What an earlier stage has yet to train is planned as the default drafter. A plan reads no weights.
+                let config = DrafterConfig::for_target(target, &target.default_taps(), 16, 0, &Default::default())?;
+                (config, devices::source(&self.params.model, &self.context)?)
+            } else {
+                let source = devices::source(name, &self.context)?;
+                (DrafterConfig::load(&source, Some(target))?, source)
+            };
             let drafter = Some((config, Start::From(source.clone())));
             let setup = Setup {
                 sampling,
