@@ -1,4 +1,4 @@
-# The most acceptance for a few minutes of two cores: DFlash2, Muon, an anchor at every token, and each answer seen
+# The most acceptance for a few minutes of two cores: DFlash2, D-PACE, an anchor at every token, and each answer seen
 # once. The target answers only the prompts that the steps need, so the whole run's time follows `steps`.
 # On GPUs, let `dflash-flow init` size the same recipe. docs/performance.md has the comparison that chose it.
 version: 1
@@ -10,7 +10,7 @@ vars:
   max_length: 1024 # of a prompt with its reply
   max_new_tokens: 96
   holdout: 4 # rows kept for the evaluation
-  steps: 100 # null for six epochs
+  steps: 150 # null for six epochs
   batch_size: 2
   architecture: dflash2
   layers: 1
@@ -68,7 +68,7 @@ nodes:
       architecture: ${architecture}
       layers: ${layers}
       start: echo
-      optimizer: muon
+      weighting: dpace
       lr: ${lr}
       precision: ${precision}
 

@@ -65,7 +65,7 @@ nodes:
       architecture: ${architecture}
       layers: ${layers}
       start: echo
-      optimizer: muon
+      weighting: dpace
       lr: ${lr}
       precision: ${precision}
 

@@ -43,7 +43,7 @@ nodes:
   dflash2:
     kind: drafter-step
     devices: ["${device}"]
-    params: {<<: *shared, start: echo, optimizer: muon, architecture: dflash2}
+    params: {<<: *shared, start: echo, weighting: dpace, architecture: dflash2}
 
 edges:
   - {from: loader, to: target}
