@@ -84,6 +84,7 @@ impl InitCommand {
             set(&mut text, "data", &quoted(data));
             set(&mut text, "steps", "null");
             set(&mut text, "architecture", "dflash2");
+            set(&mut text, "weighting", "dpace");
             text =
                 text.lines().filter(|line| !line.starts_with("# The sample")).map(|line| format!("{line}\n")).collect();
             PAPER.iter().filter(|_| cards > 0).for_each(|(name, value)| set(&mut text, name, value));

@@ -13,6 +13,7 @@ vars:
   steps: 150 # null for six epochs
   batch_size: 2
   architecture: dflash2
+  weighting: dpace
   layers: 1
   block_size: 4
   anchors: 96
@@ -68,7 +69,7 @@ nodes:
       architecture: ${architecture}
       layers: ${layers}
       start: echo
-      weighting: dpace
+      weighting: ${weighting}
       lr: ${lr}
       precision: ${precision}
 

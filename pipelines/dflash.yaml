@@ -13,6 +13,7 @@ vars:
   steps: 50 # null for six epochs
   batch_size: 4
   architecture: dflash # dflash2 accepts more; dflash is what older servers load
+  weighting: decay # dpace gains in longer runs
   layers: 2
   block_size: 8
   anchors: 32
@@ -65,7 +66,7 @@ nodes:
       architecture: ${architecture}
       layers: ${layers}
       start: echo
-      weighting: dpace
+      weighting: ${weighting}
       lr: ${lr}
       precision: ${precision}
 

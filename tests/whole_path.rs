@@ -147,6 +147,8 @@ fn init_writes_a_pipeline_that_runs_from_anywhere_and_overwrites_nothing() {
     let settings = ["--set", "device=cpu", "--set", "max_new_tokens=8"];
     Ran::of(project.program(&["run", "dflash.yaml"]).args(settings).current_dir(project.path("own"))).succeeded();
     assert!(project.path("own/runs/dflash/evaluate/eval.json").exists() && !project.path("own/data").exists());
+    let recipe = String::from_utf8(project.read("own/runs/dflash/pipeline.yaml")).unwrap();
+    assert!(recipe.contains("architecture: dflash2") && recipe.contains("weighting: dpace"), "{recipe}");
 }
 
 /// Qwen3-8B's sizes, with no weights.
