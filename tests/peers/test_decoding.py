@@ -14,6 +14,8 @@ import tiny
 
 PROMPTS = [row["ids"] for row in tiny.rows([1, 2, 5, 9, 17, 40, 70, 3, 12, 33] * 3)]
 TOKENS = 45
+# From noise a short run learns its rows by heart, which gives the long rounds that these tests require.
+MEMORISE = {"drafter.start": "random"}
 
 
 def evaluate(model, drafter, data, *options, tokens=TOKENS):
@@ -26,7 +28,7 @@ def trained(folder, family, drafter, **config):
     model = tiny.target(folder / "model", family, **config)
     data = ours.write_lines(folder / "prompts.jsonl", [{"input_ids": ids} for ids in PROMPTS])
     settings = {"model": model, "data": data, "device": "cpu", "max_new_tokens": TOKENS, "steps": 120, "lr": 6e-3}
-    ours.train(folder / "run", settings | drafter, "dflash.yaml")
+    ours.train(folder / "run", settings | MEMORISE | drafter, "dflash.yaml")
     return model, folder / "run" / "drafter", data
 
 
@@ -60,7 +62,7 @@ def test_every_round_is_z_labs(family, drafter, config, tmp_path):
 
 
 def test_the_first_run_on_smollm2_decodes_as_z_lab_does(tmp_path):
-    ours.train(tmp_path / "run", {"device": "cpu"}, "dflash.yaml")
+    ours.train(tmp_path / "run", {"device": "cpu"} | MEMORISE, "dflash.yaml")
     rows = references.read_lines(ours.ROOT / "pipelines" / "data" / "sample.jsonl")[-7:-3]
     chats = [row["messages"][: [m["role"] for m in row["messages"]].index("assistant")] for row in rows]
     data = ours.write_lines(tmp_path / "prompts.jsonl", [{"messages": chat} for chat in chats])
