@@ -10,6 +10,7 @@ use dflash_models::decode::Setup;
 use dflash_models::drafter::{DrafterConfig, Findings, Start};
 use dflash_models::target::{TargetConfig, TargetModel};
 use dflash_models::{Precision, Progress, Source};
+use dflash_nodes::SamplingParams;
 use dflash_nodes::evaluate::{Examiner, Score, Trials};
 
 use crate::Failure;
@@ -106,7 +107,7 @@ impl EvalCommand {
             rows: self.rows.into(),
             cache_tokens: usize::MAX,
             max_length: corpus.max_length,
-            sampling: dflash_nodes::sampling(self.temperature, self.top_k, self.top_p),
+            sampling: SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }.into(),
         };
         let devices = Devices::new(Options::from_env());
         let device = devices.open(dflash_nodes::device_id(self.device))?;

@@ -7,15 +7,38 @@ use dflash_kernels::ops::{Sampling, mix};
 use dflash_kernels::{Cost, Device};
 use dflash_models::decode::Setup;
 use dflash_models::target::TargetModel;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::data::Prompt;
 use crate::devices::{Precision, Rehearsed};
 use crate::forecast::Typical;
 use crate::items::{Row, RowsInfo, need};
 
-/// How tokens are picked, from a node's parameters or a command's flags.
-pub fn sampling(temperature: f32, top_k: Option<usize>, top_p: f32) -> Sampling {
-    Sampling { temperature, top_k: top_k.filter(|&k| k > 0).unwrap_or(usize::MAX), top_p }
+/// How tokens are picked, by a node's parameters or a command's flags.
+#[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
+#[serde(default)]
+pub struct SamplingParams {
+    /// With 0 the likeliest token is always taken. Use what the target will be served with.
+    #[schemars(range(min = 0))]
+    pub temperature: f32,
+    /// Only so many of the likeliest tokens can be drawn.
+    pub top_k: Option<usize>,
+    /// And only the fewest whose probabilities come to this.
+    #[schemars(range(min = 0, max = 1))]
+    pub top_p: f32,
+}
+
+impl Default for SamplingParams {
+    fn default() -> Self {
+        Self { temperature: 0.0, top_k: None, top_p: 1.0 }
+    }
+}
+
+impl From<SamplingParams> for Sampling {
+    fn from(SamplingParams { temperature, top_k, top_p }: SamplingParams) -> Self {
+        Self { temperature, top_k: top_k.filter(|&k| k > 0).unwrap_or(usize::MAX), top_p }
+    }
 }
 
 /// The seed of one turn of one row.

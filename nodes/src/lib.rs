@@ -20,7 +20,7 @@ use std::io::{self, BufWriter};
 use std::path::Path;
 
 pub use card::{check_export, recipe_of};
-pub use decoding::sampling;
+pub use decoding::SamplingParams;
 pub use devices::{KERNELS, Rehearsed, device_id, open_devices, stage_devices};
 use dflash_engine::{NodeResult, Registry};
 pub use drafter_step::DrafterStep;

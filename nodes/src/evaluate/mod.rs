@@ -23,7 +23,7 @@ use serde_json::json;
 pub use trial::{Examiner, Trial, Trials};
 
 use crate::card::{Card, check_export};
-use crate::decoding::{self, Planned};
+use crate::decoding::{self, Planned, SamplingParams};
 use crate::devices::{self, Precision, Weights};
 use crate::forecast::Forecast;
 use crate::items::{Rows, RowsInfo};
@@ -41,15 +41,8 @@ pub struct Params {
     #[serde(default = "default_max_new_tokens")]
     #[schemars(range(min = 2))]
     max_new_tokens: usize,
-    /// With 0 the likeliest token is always taken.
-    #[serde(default)]
-    #[schemars(range(min = 0))]
-    temperature: f32,
-    /// Only so many of the likeliest tokens can be drawn.
-    top_k: Option<usize>,
-    /// And only the fewest whose probabilities come to this. By default 1.
-    #[schemars(range(min = 0, max = 1))]
-    top_p: Option<f32>,
+    #[serde(flatten)]
+    sampling: SamplingParams,
     /// Rows in flight, from one micro-batch. More give the same acceptance sooner, and the speed-up of that batch. By default 1.
     #[schemars(range(min = 1, max = 256))]
     rows: Option<usize>,
@@ -124,9 +117,8 @@ impl Node for Evaluate {
     }
 
     fn plan(&mut self) -> NodeResult {
-        let (Params { max_new_tokens, temperature, top_k, top_p, rows, precision, .. }, target) =
+        let (Params { max_new_tokens, sampling, rows, precision, .. }, target) =
             (self.params.clone(), &self.model.config);
-        let sampling = decoding::sampling(temperature, top_k, top_p.unwrap_or(1.0));
         for name in [&self.params.drafter].into_iter().chain(&self.params.baseline) {
             let (config, source) = if self.context.is_to_come(name.as_ref()) {
                 // What an earlier stage has yet to train is planned as the default drafter. A plan reads no weights.
@@ -138,7 +130,7 @@ impl Node for Evaluate {
             };
             let drafter = Some((config, Start::From(source.clone())));
             let setup = Setup {
-                sampling,
+                sampling: sampling.into(),
                 drafter,
                 ..decoding::setup(&self.model, precision, rows.unwrap_or(1), &self.upstream)?
             };
@@ -245,7 +237,7 @@ impl Worker for Replica<'_> {
         let mut lines = vec![format!("{}: {}", context.name, scores[0])];
         let mut verdict = format!(
             "{overall} in real decoding at temperature {}, with a speed-up of {speedup:.2} on {}",
-            params.temperature,
+            params.sampling.temperature,
             devices[0].model()
         );
         if let Some(before) = scores.get(1) {

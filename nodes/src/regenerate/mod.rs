@@ -15,7 +15,7 @@ use journal::{Finished, Journal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::decoding::{self, Planned};
+use crate::decoding::{self, Planned, SamplingParams};
 use crate::devices::{self, Precision, Weights};
 use crate::forecast::{Forecast, Typical};
 use crate::items::Rows;
@@ -28,16 +28,8 @@ pub struct Params {
     #[serde(default = "default_max_new_tokens")]
     #[schemars(range(min = 1))]
     max_new_tokens: usize,
-    /// With 0 the likeliest token is always taken. Use what the target will be served with.
-    #[serde(default)]
-    #[schemars(range(min = 0))]
-    temperature: f32,
-    /// Only so many of the likeliest tokens can be drawn.
-    top_k: Option<usize>,
-    /// And only the fewest whose probabilities come to this.
-    #[serde(default = "default_top_p")]
-    #[schemars(range(min = 0, max = 1))]
-    top_p: f32,
+    #[serde(flatten)]
+    sampling: SamplingParams,
     /// The most rows that a replica has in flight. By default 256 on a GPU and 64 on a CPU; fewer if they do not fit.
     #[schemars(range(min = 1, max = 1024))]
     rows: Option<usize>,
@@ -53,10 +45,6 @@ pub struct Params {
 
 fn default_max_new_tokens() -> usize {
     2048
-}
-
-fn default_top_p() -> f32 {
-    1.0
 }
 
 /// The `regenerate` node.
@@ -121,10 +109,9 @@ impl Node for Regenerate {
     }
 
     fn plan(&mut self) -> NodeResult {
-        let Params { max_new_tokens, temperature, top_k, top_p, rows, cache_tokens, precision, .. } = self.params;
+        let Params { max_new_tokens, sampling, rows, cache_tokens, precision, .. } = self.params;
         let rows = rows.unwrap_or(if self.devices[0].is_gpu() { 256 } else { 64 });
-        let (sampling, cache_tokens) =
-            (decoding::sampling(temperature, top_k, top_p), cache_tokens.unwrap_or(usize::MAX));
+        let (sampling, cache_tokens) = (sampling.into(), cache_tokens.unwrap_or(usize::MAX));
         let setup = Setup { sampling, cache_tokens, ..decoding::setup(&self.model, precision, rows, &self.upstream)? };
         let planned = self.planned.insert(Planned::new(setup, &self.devices, &self.context)?);
         (self.params.rows, self.params.cache_tokens) = (Some(planned.setup.rows), Some(planned.setup.cache_tokens));
