@@ -82,6 +82,7 @@ fn every_kind_of_file_gives_the_clean_files_rows() {
         ("array.jsonl", array.to_string().into_bytes()),
         ("windows.json", format!("\u{feff}\r\n{array:#}").replace('\n', "\r\n").into()),
         ("pretty.jsonl", pretty.into()),
+        ("returns.jsonl", format!("\u{feff}{text}\n").replace('\n', "\r").into()),
         ("joined.jsonl.gz", [gzip(&lines(&rows[..2])), gzip(&format!("\u{feff}{}", lines(&rows[2..])))].concat()),
         ("misnamed.jsonl", gzip(text.trim_end())),
         ("array.json.zst", zstd::encode_all(array.to_string().as_bytes(), 1).unwrap()),

@@ -68,6 +68,11 @@ fn json(mut reader: impl BufRead, is_in_place: bool, sink: Sink<'_>) -> io::Resu
             reader.consume(mark);
             values(reader, is_array, sink)
         }
+        // Lines that end in a carriage return alone, which no JSON string can hold.
+        Some(line) if line.split(|&byte| byte == b'\r').skip(1).any(|rest| rest.starts_with(b"{")) => {
+            reader.consume(mark);
+            values(reader, false, sink)
+        }
         _ => lines(reader, is_in_place, sink),
     }
 }
