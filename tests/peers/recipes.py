@@ -28,7 +28,7 @@ BASE: dict[str, Settings] = {
     "cuda": {"loader.batch_size": 8, "pack.block_size": 8, "drafter.layers": 2, "drafter.lr": 2e-3},
 }
 ROWS, QUESTIONS, TRIAL_STEPS = 600, {"cpu": 40, "cuda": 100}, {"cpu": 8, "cuda": 100}
-LEEWAY = 0.11
+LEEWAY, TRIES = 0.11, 6
 
 
 def answers(model: Path | str, rows: list[dict[str, Any]], device: str, work: Path) -> Path:
@@ -51,8 +51,13 @@ def measure(name: str, settings: Settings, seconds: float, questions: Path, work
     steps, result = round(seconds * len(trial) / sum(trial)), dict[str, Any](recipe=name, runs=[])
     for seed in (0, 1):
         output = work / f"{name}-{seed}"
-        while abs((took := sum(train(output, settings | {"steps": steps, "seed": seed}))) / seconds - 1) > LEEWAY:
+        for _ in range(TRIES):
+            took = sum(train(output, settings | {"steps": steps, "seed": seed}))
+            if abs(took / seconds - 1) <= LEEWAY:
+                break
             steps = round(steps * seconds / took)
+        else:
+            raise SystemExit(f"{name} missed its time {TRIES} times; give it more seconds, or a quieter machine")
         files = ["--model", settings["model"], "--drafter", output / "drafter", "--data", questions]
         options = ["--device", settings["device"], "--max-new-tokens", "64", "--rows", "100", "--json"]
         length = json.loads(ours.output("eval", *files, *options))["acceptance"]
