@@ -138,3 +138,14 @@ fn rows_of_one_and_eight_anchors_give_the_same_gradients_together_and_apart() {
         gradients.iter().zip(&together).for_each(|((name, a), (_, b))| assert!(distance(a, b) < 1e-5, "{name}"));
     }
 }
+
+#[test]
+fn a_first_update_far_below_bf16s_resolution_reaches_the_rounded_weights_on_average() {
+    const UPDATE: f32 = 1e-5;
+    let bench = Bench::new("qwen3");
+    let weights = bench.trainer(4, None).snapshot().read_weights(&bench.stream).unwrap();
+    let noise: Vec<_> = weights.iter().filter(|named| named.shape.len() == 2).flat_map(|named| &named.values).collect();
+    let round = |value: f32| half::bf16::from_f32(value).to_f32();
+    let moved = noise.iter().map(|&&value| round(value + UPDATE) - round(value)).sum::<f32>() / noise.len() as f32;
+    assert!((moved / UPDATE - 1.0).abs() < 0.1, "{moved}");
+}

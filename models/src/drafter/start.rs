@@ -25,6 +25,9 @@ pub enum Start {
 }
 
 /// Matrices and codebooks are normal, norms are 1, and convolutions pass their input through.
+///
+/// Master weights must not start on values of bf16. Their rounded copy would then lose every update under half a unit
+/// in the last place, all of them alike, where otherwise the roundings cancel.
 fn draw(name: &str, tensor: &Tensor, seed: u64, stream: &Stream) -> Result<()> {
     if name.ends_with("base_kernel") {
         let tap = |row: usize| {
@@ -36,7 +39,7 @@ fn draw(name: &str, tensor: &Tensor, seed: u64, stream: &Stream) -> Result<()> {
     Ok(stream.run(match name {
         _ if name.ends_with("norm.weight") => Fill::constant(tensor, 1.0),
         _ if name.ends_with("kernel_projection.weight") => Fill::constant(tensor, 0.0),
-        _ => Fill::normal(tensor, seed_for(&format!("drafter {name}"), seed), DEVIATION),
+        _ => Fill::normal(tensor, seed_for(&format!("drafter {name}"), seed), DEVIATION).unrounded(),
     })?)
 }
 
