@@ -15,31 +15,18 @@
 //! ```
 #![allow(unsafe_code)]
 
-mod arena;
-mod collective;
+mod cache;
 mod cpu;
 pub mod cuda;
 mod device;
+mod distributed;
 mod error;
-mod forecast;
 pub mod harness;
 mod memory;
 pub mod ops;
-mod replay;
-mod staging;
-mod store;
-mod stream;
-mod tensor;
-mod transfer;
 pub mod tuner;
 
-pub use arena::Arena;
-pub use collective::{Group, Member, Ranks};
-pub use device::{Device, DeviceId, Devices, Options};
+pub use device::{Arena, CardModel, Cost, Device, DeviceId, Devices, Op, Options, Rates, Replays, Stream};
+pub use distributed::{Courier, Group, Member, Parcel, Ranks};
 pub use error::{Error, Result};
-pub use forecast::{CardModel, Cost, Rates};
-pub use memory::Pool;
-pub use replay::Replays;
-pub use stream::{Op, Stream};
-pub use tensor::{Dtype, Element, Tensor};
-pub use transfer::{Courier, Parcel};
+pub use memory::{Dtype, Element, Pool, Tensor};

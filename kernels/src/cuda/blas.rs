@@ -7,7 +7,7 @@ use cudarc::cublaslt::result;
 use cudarc::cublaslt::sys::{self, cublasLtMatmulDescAttributes_t as DescAttribute};
 use cudarc::cublaslt::sys::{cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType};
 
-use super::card::OnDrop;
+use super::gpu::OnDrop;
 use super::libraries::CUBLAS_LT;
 use super::{Handle, Queue};
 use crate::ops::Fp8;

@@ -7,7 +7,7 @@ use std::hash::{Hash, Hasher};
 use cudarc::nvrtc::{result, sys};
 
 use super::libraries::NVRTC;
-use crate::tuner::{Cache, Shelf};
+use crate::cache::{Cache, Shelf};
 use crate::{Error, Result};
 
 /// Types and helpers that stand before every module's source.

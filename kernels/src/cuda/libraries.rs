@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use crate::{Error, Result};
 
 /// A library that is loaded on first use and kept.
-pub(super) struct Library {
+pub(crate) struct Library {
     file: &'static str,
     package: &'static str,
     /// Files in the same folder that the library opens by name.
@@ -15,10 +15,10 @@ pub(super) struct Library {
     loaded: OnceLock<Option<Vec<libloading::Library>>>,
 }
 
-pub(super) static NVRTC: Library =
+pub(crate) static NVRTC: Library =
     Library::new("libnvrtc.so.13", "'nvidia-cuda-nvrtc==13.*'", Some("libnvrtc-builtins.so.13.*"));
-pub(super) static CUBLAS_LT: Library = Library::new("libcublasLt.so.13", "'nvidia-cublas==13.*'", None);
-pub(super) static NCCL: Library = Library::new("libnccl.so.2", "nvidia-nccl-cu13", None);
+pub(crate) static CUBLAS_LT: Library = Library::new("libcublasLt.so.13", "'nvidia-cublas==13.*'", None);
+pub(crate) static NCCL: Library = Library::new("libnccl.so.2", "nvidia-nccl-cu13", None);
 
 impl Library {
     const fn new(file: &'static str, package: &'static str, companions: Option<&'static str>) -> Self {
@@ -26,7 +26,7 @@ impl Library {
     }
 
     /// Loads the library. cudarc then finds it by its bare name, wherever it came from.
-    pub(super) fn load(&self) -> Result<&libloading::Library> {
+    pub(crate) fn load(&self) -> Result<&libloading::Library> {
         let loaded = self.loaded.get_or_init(|| folders().into_iter().find_map(|folder| self.load_from(folder)));
         let library = loaded.as_ref().and_then(|libraries| libraries.first());
         library.ok_or(Error::MissingLibrary { library: self.file, package: self.package })

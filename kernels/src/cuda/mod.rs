@@ -1,18 +1,17 @@
 //! The CUDA back end. The driver and every library are loaded at run time, so one binary serves machines without them.
 
 pub(crate) mod blas;
-mod card;
 mod compile;
+mod gpu;
 mod graph;
-mod libraries;
-pub(crate) mod nccl;
+pub(crate) mod libraries;
 mod queue;
 mod tile_map;
 
-pub(crate) use card::{Card, LIBRARY_MEMORY};
-pub use card::{bus_id, card_count};
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};
+pub(crate) use gpu::{Card, LIBRARY_MEMORY};
+pub use gpu::{bus_id, card_count};
 pub(crate) use graph::Graph;
 pub use queue::{Argument, Grid};
 pub(crate) use queue::{Event, Queue};

@@ -8,9 +8,9 @@ use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::sys::{self, CUevent_flags as EventFlags};
 use parking_lot::Mutex;
 
-use super::card::{OnDrop, out_of_memory};
+use super::gpu::{OnDrop, out_of_memory};
 use super::{Card, Handle};
-use crate::memory::{Block, Place, Source};
+use crate::memory::{Block, Place};
 use crate::{Error, Pool, Result, Tensor};
 
 /// How many batches of work may wait on the GPU before the host is held back.
@@ -159,7 +159,7 @@ impl Queue {
             stream: Arc::new(RawStream { handle, card: card.clone() }),
             held: Mutex::default(),
             noted: Mutex::default(),
-            staging: Pool::new(Source::Pinned(card.clone())),
+            staging: card.pinned_pool(),
             workspace: card.alloc(super::blas::WORKSPACE_BYTES)?,
         })
     }
@@ -169,7 +169,7 @@ impl Queue {
     }
 
     /// The stream's handle, with its card made the calling thread's.
-    pub(super) fn bound(&self) -> Result<sys::CUstream> {
+    pub(crate) fn bound(&self) -> Result<sys::CUstream> {
         self.stream.bound()
     }
 
@@ -206,7 +206,7 @@ impl Queue {
     }
 
     /// Admits a kernel's argument, or refuses a tensor that this card's kernels cannot reach.
-    pub(super) fn expect_here(&self, tensor: &Tensor) -> Result<()> {
+    pub(crate) fn expect_here(&self, tensor: &Tensor) -> Result<()> {
         let here = Place::Card(self.card().ordinal());
         if tensor.place() == here {
             self.noted.lock().iter_mut().for_each(|noted| noted.push(tensor.clone()));

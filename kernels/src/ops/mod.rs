@@ -38,6 +38,7 @@ pub use update::Clipping;
 
 use crate::cuda::Grid;
 use crate::harness::Suite;
+pub use crate::memory::Fp8;
 use crate::{Error, Result, Stream};
 
 // The modules are declared above and not here, because rustfmt does not look inside macros.

@@ -1,7 +1,6 @@
 //! The registry through which every kernel picks its fastest candidate, with one lock per kernel.
 
-mod cache;
-mod contest;
+mod autotune;
 mod slot;
 
 use std::any::Any;
@@ -11,13 +10,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{self, Arc};
 
-pub use cache::Cache;
-pub(crate) use cache::Shelf;
-use cache::digest;
 use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use slot::Slot;
 
+pub use crate::cache::Cache;
+use crate::cache::{Shelf, digest};
 use crate::cuda::Module;
 use crate::{Device, Error, Result, Stream, Tensor};
 
@@ -201,7 +199,7 @@ impl Tuner {
         Some(winner.clone())
     }
 
-    /// Finds the winner in the cache or by a contest. Runs under the kernel's lock.
+    /// Finds the winner in the cache or by autotuning. Runs under the kernel's lock.
     fn settle<T: Tunable>(&self, kernel: &T, stream: &Stream) -> Result<T::Candidate, String> {
         let (device, key) = (stream.device(), kernel.key());
         let candidates = kernel.candidates(device).map_err(|error| error.to_string())?;
@@ -215,7 +213,7 @@ impl Tuner {
             return Ok(winner);
         }
         let _tuning = tracing::debug_span!("tuning", kernel = T::KERNEL, key).entered();
-        let times = contest::hold(kernel, &candidates, stream).map_err(|error| error.to_string())?;
+        let times = autotune::time_candidates(kernel, &candidates, stream).map_err(|error| error.to_string())?;
         let entrants = || candidates.iter().zip(&times);
         let fastest = entrants().filter_map(|(c, time)| Some((c, time.as_ref().ok()?))).min_by_key(|(_, time)| **time);
         let Some((winner, _)) = fastest else {

@@ -6,7 +6,7 @@ use tuning::{Sizes, Way};
 
 use crate::cpu::{self, Strided};
 use crate::cuda::blas::Product;
-use crate::forecast::Charge;
+use crate::device::Charge;
 use crate::harness::{Case, Lab, ROUNDED, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor};
 

@@ -1,6 +1,6 @@
 //! Rounding to FP8, with a scale for each row. The CPU imitates it: the same rounded values, kept in f32.
 
-use super::Fill;
+use super::{Fill, Fp8};
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, Lab, Suite, Work};
 use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
@@ -9,39 +9,6 @@ use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
 pub(super) const LEAST_SCALE: f32 = 1e-30;
 /// The matrix units read FP8 rows this many values at a time.
 const ALIGNMENT: usize = 16;
-
-/// The two kinds of 8-bit float.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Fp8 {
-    /// Three bits of mantissa, over 18 powers of two.
-    E4m3,
-    /// Two bits over 32, for values such as probabilities, whose many small ones matter in sum.
-    E5m2,
-}
-
-impl Fp8 {
-    /// The largest value, the exponent of the least normal one, and the bits of mantissa.
-    fn limits(self) -> (f32, i32, i32) {
-        match self {
-            Self::E4m3 => (448.0, -6, 3),
-            Self::E5m2 => (57344.0, -14, 2),
-        }
-    }
-
-    /// The nearest value of the format, with ties to even and no infinities.
-    #[inline(always)]
-    pub fn round(self, value: f32) -> f32 {
-        let (largest, least_exponent, mantissa) = self.limits();
-        let exponent = ((value.to_bits() >> 23 & 0xff) as i32 - 127).clamp(least_exponent, 16);
-        let spacing = f32::from_bits(((exponent - mantissa + 127) as u32) << 23);
-        ((value / spacing).round_ties_even() * spacing).clamp(-largest, largest)
-    }
-
-    /// The type that a device keeps such values in.
-    pub fn dtype(self, activations: Dtype) -> Dtype {
-        if activations == Dtype::F32 { Dtype::F32 } else { Dtype::Fp8(self) }
-    }
-}
 
 /// A matrix whose row `i` is `values[i] * scales[i]`.
 #[derive(Clone)]

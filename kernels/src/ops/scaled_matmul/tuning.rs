@@ -5,7 +5,7 @@ use std::fmt;
 use super::ScaledMatmul;
 use crate::cuda::Module;
 use crate::cuda::blas::Algorithm;
-use crate::forecast::Charge;
+use crate::device::Charge;
 use crate::ops::{Fill, Fp8, Quantise, Quantised};
 use crate::tuner::{Scratch, Tunable};
 use crate::{Device, Dtype, Result, Stream, Tensor};

@@ -1,11 +1,13 @@
 //! Checks every operation against its CPU twin, and times it. One body serves each case on every device.
 
+mod rates;
+
 use std::cell::Cell;
 use std::time::Duration;
 
 use crate::cuda::Module;
-use crate::ops::{Fill, SumSquares};
-use crate::stream::Forced;
+use crate::device::Forced;
+use crate::ops::Fill;
 use crate::{Arena, Device, Dtype, Op, Result, Stream, Tensor};
 
 /// The worst row's error that results rounded to bf16 may have.
@@ -79,16 +81,6 @@ fn worst_row(((found, cols), (expected, _)): (&Matrix, &Matrix)) -> f64 {
         (squares(&difference) / squares(expected).max(typical)).sqrt()
     };
     found.chunks(*cols).zip(expected.chunks(*cols)).map(error).fold(0.0, worse)
-}
-
-/// `‖found - expected‖ / ‖expected‖`, computed on the device.
-pub(crate) fn relative_distance(stream: &Stream, found: &Tensor, expected: &Tensor) -> Result<f64> {
-    let partials = stream.alloc(1, SumSquares::PARTIALS, Dtype::F32)?;
-    let norm = |minus| -> Result<f64> {
-        stream.run(SumSquares { x: expected, minus, partials: &partials })?;
-        Ok(SumSquares::root(&stream.read(&partials)?))
-    };
-    Ok(norm(Some(found))? / norm(None)?.max(f64::MIN_POSITIVE))
 }
 
 /// What bounds an operation's speed.

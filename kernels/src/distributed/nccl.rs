@@ -8,8 +8,8 @@ use cudarc::driver::sys::CUstream;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use parking_lot::Mutex;
 
-use super::libraries::NCCL;
-use super::{Card, Handle, Queue};
+use crate::cuda::libraries::NCCL;
+use crate::cuda::{Card, Handle, Queue};
 use crate::{Error, Result, Tensor};
 
 type GetUniqueId = unsafe extern "C" fn(*mut ncclUniqueId) -> c_int;

@@ -10,8 +10,8 @@ use parking_lot::{Mutex, RwLock};
 
 use super::blas::Blas;
 use super::{Handle, Module, PORTABLE_SHARED_MEMORY, compile};
-use crate::memory::{Block, Place};
-use crate::tuner::Cache;
+use crate::cache::Cache;
+use crate::memory::{Block, Place, Pool};
 use crate::{Error, Result};
 
 /// Room left for what cuBLASLt, NCCL and the loaded code take after the card is opened.
@@ -179,7 +179,7 @@ impl Card {
     }
 
     /// Pinned host memory that every card can copy to and from, and that the CPU reads at full speed.
-    pub(crate) fn alloc_pinned(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
+    fn alloc_pinned(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
         self.bind()?;
         let card = self.clone();
         // SAFETY: a plain allocation.
@@ -188,6 +188,18 @@ impl Card {
         // SAFETY: the block is gone, and queues hold a block for as long as they copy it.
         let free = OnDrop(move || drop(card.bind().map(|()| unsafe { result::free_host(address as *mut _) })));
         Ok(Block::new(address, bytes, Place::Pinned, free))
+    }
+
+    /// An empty pool of its memory.
+    pub(crate) fn pool(self: &Arc<Self>) -> Pool {
+        let card = self.clone();
+        Pool::new(move |bytes| card.alloc(bytes))
+    }
+
+    /// An empty pool of pinned host memory.
+    pub(crate) fn pinned_pool(self: &Arc<Self>) -> Pool {
+        let card = self.clone();
+        Pool::new(move |bytes| card.alloc_pinned(bytes))
     }
 
     /// Compiles and loads a module, once.

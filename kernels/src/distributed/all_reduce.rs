@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
+use super::nccl::{self, Communicator};
 use crate::cuda::Event;
-use crate::cuda::nccl::{self, Communicator};
 use crate::ops::{Add, Convert};
 use crate::{Device, Error, Result, Stream, Tensor};
 

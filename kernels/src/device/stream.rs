@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use crate::cuda::{Argument, Grid, Module, Queue};
 use crate::device::Backend;
-use crate::forecast::Charge;
+use crate::device::Charge;
 use crate::memory::Block;
 use crate::tuner::{Tunable, bucket};
 use crate::{Cost, Device, Dtype, Error, Result, Tensor};

@@ -4,7 +4,6 @@ use std::collections::hash_map::{Entry, HashMap};
 use std::sync::Arc;
 
 use crate::cuda::Event;
-use crate::memory::Source;
 use crate::ops::Convert;
 use crate::{Device, DeviceId, Pool, Result, Stream, Tensor};
 
@@ -53,7 +52,7 @@ impl Courier {
     /// A courier for parcels that come from `origins`. Between a GPU and the CPU it uses pinned memory.
     pub fn new(destination: &Device, origins: &[Device]) -> Self {
         let pinned = origins.iter().find_map(Device::card).filter(|_| !destination.is_gpu());
-        let pool = pinned.map_or_else(|| destination.pool(), |card| Pool::new(Source::Pinned(card.clone())));
+        let pool = pinned.map_or_else(|| destination.pool(), |card| card.pinned_pool());
         Self { destination: destination.clone(), pool, streams: HashMap::new() }
     }
 

@@ -17,7 +17,7 @@ pub(crate) enum Shelf {
     Winners,
 }
 
-pub(super) fn digest<T: AsRef<[u8]>>(parts: &[T]) -> String {
+pub(crate) fn digest<T: AsRef<[u8]>>(parts: &[T]) -> String {
     let mut hash = Sha256::new();
     for part in parts {
         hash.update((part.as_ref().len() as u64).to_le_bytes());

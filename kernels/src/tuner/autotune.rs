@@ -1,12 +1,11 @@
-//! Checks a kernel's candidates against the default one, and times those that pass.
+//! Autotuning: checks a kernel's candidates against the default one, and times those that pass.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::{Scratch, Tunable};
-use crate::harness::relative_distance;
-use crate::ops::{Convert, Fill};
-use crate::{Error, Result, Stream, Tensor};
+use crate::ops::{Convert, Fill, SumSquares};
+use crate::{Dtype, Error, Result, Stream, Tensor};
 
 /// Two right kernels that sum in different orders and round to bf16 stay well inside this.
 const GPU_TOLERANCE: f64 = 1e-2;
@@ -15,7 +14,7 @@ const ROUNDS: usize = 3;
 const SAMPLE: Duration = Duration::from_micros(500);
 
 /// Each candidate's best time, or why it is out.
-pub(super) fn hold<T: Tunable>(
+pub(super) fn time_candidates<T: Tunable>(
     kernel: &T,
     candidates: &[T::Candidate],
     stream: &Stream,
@@ -60,6 +59,16 @@ fn check<T: Tunable>(
         return Ok(time);
     }
     Err(Error::Unsupported(format!("its result is {distance:.1e} away from the default candidate's")))
+}
+
+/// `‖found - expected‖ / ‖expected‖`, computed on the device.
+fn relative_distance(stream: &Stream, found: &Tensor, expected: &Tensor) -> Result<f64> {
+    let partials = stream.alloc(1, SumSquares::PARTIALS, Dtype::F32)?;
+    let norm = |minus| -> Result<f64> {
+        stream.run(SumSquares { x: expected, minus, partials: &partials })?;
+        Ok(SumSquares::root(&stream.read(&partials)?))
+    };
+    Ok(norm(Some(found))? / norm(None)?.max(f64::MIN_POSITIVE))
 }
 
 struct ScratchMode<'a>(&'a Stream);

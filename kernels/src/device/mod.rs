@@ -1,19 +1,29 @@
 //! The devices of a process, each opened once.
 
+mod arena;
+mod cost;
+mod replay;
+mod staging;
+mod stream;
+
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+pub use arena::Arena;
+pub(crate) use cost::Charge;
+pub use cost::{CardModel, Cost, Rates};
 use parking_lot::{Mutex, ReentrantMutex};
+pub use replay::Replays;
+pub(crate) use stream::Forced;
+pub use stream::{Op, Stream};
 
 use crate::cuda::{self, Card};
-use crate::memory::Source;
-use crate::ops::Matmul;
-use crate::store::{Store, free_host_memory};
+use crate::memory::{Block, Store, free_host_memory};
 use crate::tuner::{Cache, Tuner};
-use crate::{CardModel, Dtype, Error, Pool, Rates, Result, Stream};
+use crate::{Dtype, Error, Pool, Result};
 
 /// What the driver takes of a card before a program can ask what is free.
 const CONTEXT_MEMORY: u64 = 600 << 20;
@@ -214,7 +224,7 @@ impl Device {
 
     /// An empty pool of this device's memory.
     pub fn pool(&self) -> Pool {
-        Pool::new(self.card().map_or(Source::Host, |card| Source::Card(card.clone())))
+        self.card().map_or_else(|| Pool::new(Block::host), Card::pool)
     }
 
     /// Enters memory in the plan that [`Devices::check_fit`] checks.
@@ -246,23 +256,6 @@ impl Device {
             }
             _ => Ok(()),
         }
-    }
-
-    /// What it keeps up: by its maker's figures for a known card, and otherwise by timing two products on it.
-    pub fn rates(&self) -> Result<Rates> {
-        if let Some(model) = CardModel::named(self.model()).filter(|_| self.is_gpu()) {
-            return Ok(model.rates());
-        }
-        let (stream, size) = (self.stream()?, if self.is_gpu() { 8192 } else { 4096 });
-        let weight = stream.alloc(size, size, self.dtype())?;
-        stream.run(crate::ops::Fill::normal(&weight, 0, 1.0))?;
-        let time = |tokens| -> Result<f64> {
-            let (x, out) = (weight.slice_rows(0..tokens), stream.alloc(tokens, size, self.dtype())?);
-            let once = || stream.run(Matmul::linear(&x, &weight, &out));
-            Ok(once().and_then(|()| stream.time(once))?.as_secs_f64())
-        };
-        let flops = (2 * size / 16 * size * size) as f64 / time(size / 16)?;
-        Ok(Rates { flops: [flops; 2], bytes: weight.bytes() as f64 / time(1)?, launch: 5e-6, throttled: 1.0 })
     }
 
     /// Whether both devices work in the same memory: two CPU devices, or one card.

@@ -4,61 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::memory::{Block, Place};
-use crate::ops::Fp8;
+use super::{Block, Dtype, Element, Place};
 use crate::{Error, Result};
-
-/// The type of a tensor's elements.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Dtype {
-    /// 32-bit float.
-    F32,
-    /// Brain float, the activations' type on a GPU.
-    Bf16,
-    /// An 8-bit float, which only a GPU's products take.
-    Fp8(Fp8),
-    /// Token ids, positions and indices.
-    U32,
-}
-
-impl Dtype {
-    /// Bytes per element.
-    pub fn size(self) -> usize {
-        match self {
-            Self::Fp8(_) => 1,
-            Self::Bf16 => 2,
-            Self::F32 | Self::U32 => 4,
-        }
-    }
-
-    /// Elements from one row to the next. The matrix units load bf16 rows 16 bytes at a time.
-    pub(crate) fn stride(self, cols: usize) -> usize {
-        if self == Self::Bf16 { cols.next_multiple_of(8) } else { cols }
-    }
-
-    /// Bytes that a matrix of this type takes.
-    pub fn bytes(self, rows: usize, cols: usize) -> usize {
-        rows * self.stride(cols) * self.size()
-    }
-}
-
-/// A Rust type that a tensor can hold.
-pub trait Element: bytemuck::Pod + Send + Sync {
-    /// The matching tensor type.
-    const DTYPE: Dtype;
-}
-
-impl Element for f32 {
-    const DTYPE: Dtype = Dtype::F32;
-}
-
-impl Element for half::bf16 {
-    const DTYPE: Dtype = Dtype::Bf16;
-}
-
-impl Element for u32 {
-    const DTYPE: Dtype = Dtype::U32;
-}
 
 /// A row-major view of device memory. Clones and slices share that memory, which lives as long as any of them.
 ///

@@ -1,0 +1,23 @@
+//! The arithmetic and the bandwidth that a device sustains.
+
+use crate::ops::{Fill, Matmul};
+use crate::{CardModel, Device, Rates, Result};
+
+impl Device {
+    /// What it keeps up: by its maker's figures for a known card, and otherwise by timing two products on it.
+    pub fn rates(&self) -> Result<Rates> {
+        if let Some(model) = CardModel::named(self.model()).filter(|_| self.is_gpu()) {
+            return Ok(model.rates());
+        }
+        let (stream, size) = (self.stream()?, if self.is_gpu() { 8192 } else { 4096 });
+        let weight = stream.alloc(size, size, self.dtype())?;
+        stream.run(Fill::normal(&weight, 0, 1.0))?;
+        let time = |tokens| -> Result<f64> {
+            let (x, out) = (weight.slice_rows(0..tokens), stream.alloc(tokens, size, self.dtype())?);
+            let once = || stream.run(Matmul::linear(&x, &weight, &out));
+            Ok(once().and_then(|()| stream.time(once))?.as_secs_f64())
+        };
+        let flops = (2 * size / 16 * size * size) as f64 / time(size / 16)?;
+        Ok(Rates { flops: [flops; 2], bytes: weight.bytes() as f64 / time(1)?, launch: 5e-6, throttled: 1.0 })
+    }
+}
