@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use dflash_engine::{DeviceName, Event, NodeResult, Outline};
-use dflash_kernels::{Devices, Options};
+use dflash_kernels::{DeviceOptions, Devices};
 use dflash_models::chat::{Chat, ChatOptions};
 use dflash_models::decode::Setup;
 use dflash_models::drafter::{DrafterConfig, Findings, Start};
@@ -109,10 +109,10 @@ impl EvalCommand {
             max_length: corpus.max_length,
             sampling: SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }.into(),
         };
-        let devices = Devices::new(Options::from_env());
+        let devices = Devices::with_options(DeviceOptions::from_env());
         let device = devices.open(dflash_nodes::device_id(self.device))?;
         setup.shrink_to(&device, 1)?;
-        let rehearsal = device.rehearsal("the drafter and the caches")?;
+        let rehearsal = device.dry_run("the drafter and the caches")?;
         let (arena_bytes, _) = setup.rehearse(&rehearsal)?;
         device.reserve("activations", arena_bytes);
         devices.check_fit()?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use dflash_engine::{Pipeline, Registry};
-use dflash_kernels::CardModel;
+use dflash_kernels::GpuModel;
 use dflash_models::Source;
 use dflash_models::target::TargetConfig;
 use serde_json::{Value, json};
@@ -43,7 +43,7 @@ pub(crate) struct InitCommand {
     data: Option<String>,
     /// Suit these cards, as in 4xH100, and not this machine's
     #[arg(long, value_name = "NxMODEL", value_parser = crate::plan::parse_gpus)]
-    gpus: Option<(usize, CardModel)>,
+    gpus: Option<(usize, GpuModel)>,
 }
 
 /// Gives a variable of the file another value.
@@ -74,7 +74,7 @@ impl InitCommand {
                 format!("{} is there already; move it, or name another folder", taken.display()).into(),
             ));
         }
-        let cards = self.gpus.map_or_else(|| dflash_kernels::cuda::card_count().unwrap_or(0), |(count, _)| count);
+        let cards = self.gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
         let mut text = FIRST_RUN.to_owned();
         if let Some(model) = &self.model {
             TargetConfig::load(&Source::new(model)?)?;

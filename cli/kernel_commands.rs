@@ -4,7 +4,7 @@ use clap::{Args, Subcommand};
 use dflash_engine::{DeviceName, Registry};
 use dflash_kernels::harness::{Case, Suite, Work};
 use dflash_kernels::ops::suites;
-use dflash_kernels::{Device, DeviceId, Devices, Options};
+use dflash_kernels::{Device, DeviceId, DeviceOptions, Devices};
 use rayon::prelude::*;
 
 use crate::terminal::Terminal;
@@ -43,9 +43,9 @@ pub(crate) struct Selection {
 
 impl Selection {
     fn open(&self, terminal: &Terminal) -> Result<Device, Failure> {
-        let options = Options::from_env();
-        let device = Devices::new(Options { portable: self.portable || options.portable, ..options })
-            .open(dflash_nodes::device_id(self.device))?;
+        let mut options = DeviceOptions::from_env();
+        options.portable |= self.portable;
+        let device = Devices::with_options(options).open(dflash_nodes::device_id(self.device))?;
         terminal.result(&format!("{}: {}", device.id(), device.model()));
         Ok(device)
     }
@@ -83,8 +83,9 @@ impl KernelCommand {
 
 fn check(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
     let (cases, device) = (selection.cases(|suite| suite.checks)?, selection.open(terminal)?);
-    let twin = Devices::new(Options { threads: usize::from(!device.is_gpu()), ..Options::default() })
-        .open(DeviceId::Cpu(0))?;
+    let mut options = DeviceOptions::default();
+    options.threads = usize::from(!device.is_gpu());
+    let twin = Devices::with_options(options).open(DeviceId::Cpu(0))?;
     // In parallel, because most of the time goes into compiling.
     let results: Vec<_> = cases.par_iter().map(|case| case.check(&device, &twin)).collect();
     let mut failed = 0;
@@ -121,7 +122,7 @@ fn bench(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
 }
 
 fn list(terminal: &Terminal) {
-    let devices = Devices::new(Options::from_env());
+    let devices = Devices::with_options(DeviceOptions::from_env());
     let records = devices.tuner().records();
     for record in &records {
         let result = |(name, time): &(String, Result<f64, String>)| match time {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use bytesize::ByteSize;
 use dflash_engine::Pipeline;
-use dflash_kernels::{CardModel, Device, DeviceId, Options, Rates};
+use dflash_kernels::{Device, DeviceId, DeviceOptions, GpuModel, Rates};
 use dflash_nodes::forecast::{Forecast, Workload};
 use serde::Serialize;
 
@@ -12,11 +12,11 @@ use crate::Failure;
 use crate::watch::rounded;
 
 /// Reads `4xH100`.
-pub(crate) fn parse_gpus(text: &str) -> Result<(usize, CardModel), String> {
+pub(crate) fn parse_gpus(text: &str) -> Result<(usize, GpuModel), String> {
     let counted = text.split_once(['x', 'X']).and_then(|(count, name)| Some((count.trim().parse().ok()?, name)));
     let (count, name) = counted.unwrap_or((1, text));
-    let known = || format!("write it as 4xH100, with one of {}", CardModel::ALL.map(|model| model.name).join(", "));
-    CardModel::named(name).filter(|_| (1..=1024).contains(&count)).map(|model| (count, model)).ok_or_else(known)
+    let known = || format!("write it as 4xH100, with one of {}", GpuModel::ALL.map(|model| model.name).join(", "));
+    GpuModel::named(name).filter(|_| (1..=1024).contains(&count)).map(|model| (count, model)).ok_or_else(known)
 }
 
 #[derive(Serialize)]
@@ -133,10 +133,12 @@ fn stage(
 }
 
 /// Plans each stage, for these cards or else for this machine.
-pub(crate) fn stages(pipeline: &Pipeline, gpus: Option<(usize, CardModel)>) -> Result<Vec<Stage>, Failure> {
-    let forecasts = pipeline.plan(Forecast::for_each_stage(Options { imagined: gpus, ..Options::from_env() }))?;
+pub(crate) fn stages(pipeline: &Pipeline, gpus: Option<(usize, GpuModel)>) -> Result<Vec<Stage>, Failure> {
+    let mut options = DeviceOptions::from_env();
+    options.simulated = gpus;
+    let forecasts = pipeline.plan(Forecast::per_stage(options))?;
     let (cards, outline) =
-        (gpus.map_or_else(|| dflash_kernels::cuda::card_count().unwrap_or(0), |(count, _)| count), pipeline.outline());
+        (gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count), pipeline.outline());
     let (names, mut rates) =
         (outline.stages().map(|nodes| nodes.iter().map(|node| node.name.clone()).collect()), HashMap::new());
     names.zip(forecasts).map(|(nodes, forecast)| stage(nodes, &forecast, cards, &mut rates)).collect()

@@ -181,7 +181,7 @@ fn a_plan_needs_neither_weights_nor_the_cards() {
     let cramped = plan(&["--gpus", "rtx4090"]);
     cramped.failed(1, &["does not fit"]);
     assert!(cramped.out.contains("DOES NOT FIT") && !project.path("runs").exists());
-    plan(&["--gpus", "A100", "--set", "precision=fp8"]).failed(1, &["A100 cards have no fp8"]);
+    plan(&["--gpus", "A100", "--set", "precision=fp8"]).failed(1, &["the A100 has no fp8"]);
     plan(&["--gpus", "2xH1000"]).failed(2, &["with one of H200"]);
 }
 

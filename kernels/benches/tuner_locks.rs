@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use dflash_kernels::tuner::{Scratch, Tunable};
-use dflash_kernels::{Device, DeviceId, Devices, Dtype, Options, Result, Stream};
+use dflash_kernels::{Device, DeviceId, DeviceOptions, Devices, Dtype, Result, Stream};
 
 /// A kernel whose candidates keep one core busy for a while.
 struct Busy<const ID: usize>;
@@ -35,7 +35,10 @@ impl<const ID: usize> Tunable for Busy<ID> {
 
 fn median_time(threads: usize, global: Option<&Mutex<()>>) -> Duration {
     let once = |_| {
-        let (devices, start) = (&Devices::new(Options { threads: 1, ..Options::default() }), Instant::now());
+        let mut options = DeviceOptions::default();
+        options.threads = 1;
+        let devices = &Devices::with_options(options);
+        let start = Instant::now();
         std::thread::scope(|scope| {
             for number in 0..threads {
                 scope.spawn(move || {

@@ -12,7 +12,7 @@ pub struct Cache {
 
 /// The kinds of entry.
 #[derive(Clone, Copy)]
-pub(crate) enum Shelf {
+pub(crate) enum Section {
     Code,
     Winners,
 }
@@ -43,26 +43,26 @@ impl Cache {
         self.folder.as_deref()
     }
 
-    fn shelf(&self, shelf: Shelf) -> Option<PathBuf> {
-        Some(self.folder.as_ref()?.join(match shelf {
-            Shelf::Code => "code",
-            Shelf::Winners => "winners",
+    fn section(&self, section: Section) -> Option<PathBuf> {
+        Some(self.folder.as_ref()?.join(match section {
+            Section::Code => "code",
+            Section::Winners => "winners",
         }))
     }
 
-    pub(crate) fn read(&self, shelf: Shelf, identity: &[&str]) -> Option<Vec<u8>> {
-        read_checked(&self.shelf(shelf)?.join(digest(identity)))
+    pub(crate) fn read(&self, section: Section, identity: &[&str]) -> Option<Vec<u8>> {
+        read_checked(&self.section(section)?.join(digest(identity)))
     }
 
-    /// Every whole entry of a shelf.
-    pub(crate) fn read_all(&self, shelf: Shelf) -> Vec<Vec<u8>> {
-        let entries = self.shelf(shelf).and_then(|folder| folder.read_dir().ok());
+    /// Every whole entry of a section.
+    pub(crate) fn read_all(&self, section: Section) -> Vec<Vec<u8>> {
+        let entries = self.section(section).and_then(|folder| folder.read_dir().ok());
         entries.into_iter().flatten().flatten().filter_map(|entry| read_checked(&entry.path())).collect()
     }
 
     /// Writes by rename, so that other processes see a whole entry or none.
-    pub(crate) fn write(&self, shelf: Shelf, identity: &[&str], body: &[u8]) {
-        let Some(folder) = self.shelf(shelf) else { return };
+    pub(crate) fn write(&self, section: Section, identity: &[&str], body: &[u8]) {
+        let Some(folder) = self.section(section) else { return };
         let write = || -> std::io::Result<()> {
             std::fs::create_dir_all(&folder)?;
             let mut file = tempfile::NamedTempFile::new_in(&folder)?;

@@ -83,8 +83,8 @@ pub enum Error {
         /// Why each candidate failed.
         reasons: String,
     },
-    /// A reduction between replicas or ranks failed or was abandoned.
-    #[error("the gradient reduction failed: {0}")]
+    /// An all-reduce between replicas or ranks failed or was abandoned.
+    #[error("the all-reduce of gradients failed: {0}")]
     Collective(String),
     /// The CPU's threads could not start.
     #[error("could not start the CPU's threads: {0}")]

@@ -3,9 +3,9 @@
 //! Model code opens a [`Stream`] on a [`Device`] and runs [`Op`]s on it:
 //!
 //! ```
-//! use dflash_kernels::{DeviceId, Devices, Dtype, Options, ops::Matmul};
+//! use dflash_kernels::{DeviceId, Devices, Dtype, DeviceOptions, ops::Matmul};
 //!
-//! let stream = Devices::new(Options::default()).open(DeviceId::Cpu(0))?.stream()?;
+//! let stream = Devices::with_options(DeviceOptions::default()).open(DeviceId::Cpu(0))?.stream()?;
 //! let x = stream.tensor(1, 2, &[1.0f32, 2.0])?;
 //! let weight = stream.tensor(2, 2, &[1.0f32, 1.0, 0.5, 0.0])?;
 //! let out = stream.alloc(1, 2, Dtype::F32)?;
@@ -16,6 +16,7 @@
 #![allow(unsafe_code)]
 
 mod cache;
+mod compat;
 mod cpu;
 pub mod cuda;
 mod device;
@@ -26,7 +27,9 @@ mod memory;
 pub mod ops;
 pub mod tuner;
 
-pub use device::{Arena, CardModel, Cost, Device, DeviceId, Devices, Op, Options, Rates, Replays, Stream};
-pub use distributed::{Courier, Group, Member, Parcel, Ranks};
+#[allow(deprecated)]
+pub use compat::{CardModel, Courier, Options, Parcel};
+pub use device::{Arena, Cost, Device, DeviceId, DeviceOptions, Devices, GpuModel, Op, Rates, Replays, Stream};
+pub use distributed::{DeviceCopier, Group, Member, Ranks, Transfer};
 pub use error::{Error, Result};
 pub use memory::{Dtype, Element, Pool, Tensor};

@@ -1,10 +1,12 @@
 //! The CPU twins against values worked out in another way.
 
 use dflash_kernels::ops::*;
-use dflash_kernels::{Arena, DeviceId, Devices, Dtype, Options, Stream, Tensor};
+use dflash_kernels::{Arena, DeviceId, DeviceOptions, Devices, Dtype, Stream, Tensor};
 
 fn stream_with(threads: usize) -> Stream {
-    Devices::new(Options { threads, ..Options::default() }).open(DeviceId::Cpu(0)).unwrap().stream().unwrap()
+    let mut options = DeviceOptions::default();
+    options.threads = threads;
+    Devices::with_options(options).open(DeviceId::Cpu(0)).unwrap().stream().unwrap()
 }
 
 fn noise(stream: &Stream, rows: usize, cols: usize, seed: u64) -> Tensor {

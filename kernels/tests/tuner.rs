@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use dflash_kernels::ops::{Add, Matmul};
 use dflash_kernels::tuner::{Scratch, Tunable, bucket, smaller_bucket};
-use dflash_kernels::{Device, DeviceId, Devices, Dtype, Error, Options, Result, Stream};
+use dflash_kernels::{Device, DeviceId, DeviceOptions, Devices, Dtype, Error, Result, Stream};
 
 type Hook = Arc<dyn Fn() + Send + Sync>;
 
@@ -58,7 +58,10 @@ impl<const ID: usize> Tunable for Toy<ID> {
 }
 
 fn devices(cache: Option<&Path>) -> Devices {
-    Devices::new(Options { cache: cache.map(Into::into), threads: 2, ..Options::default() })
+    let mut options = DeviceOptions::default();
+    options.cache = cache.map(Into::into);
+    options.threads = 2;
+    Devices::with_options(options)
 }
 
 fn stream(devices: &Devices, number: usize) -> Stream {
@@ -107,11 +110,11 @@ fn stress_cold_keys_and_cache_loads_from_many_threads() {
 
 #[test]
 fn a_tuning_holds_up_neither_hits_nor_other_kernels() {
-    let (devices, meeting) = (devices(None), Arc::new(Barrier::new(2)));
+    let (devices, rendezvous) = (devices(None), Arc::new(Barrier::new(2)));
     stream(&devices, 0).choose(toy(1, &["slow", "fast"])).unwrap();
     let chosen = on_threads(&devices, 2, |number, stream| {
         let (held, other) =
-            (meeting.clone(), Toy::<1> { size: 2, candidates: &["slow", "fast"], inside: Arc::new(|| {}) });
+            (rendezvous.clone(), Toy::<1> { size: 2, candidates: &["slow", "fast"], inside: Arc::new(|| {}) });
         if number == 0 {
             return vec![
                 stream
@@ -119,9 +122,9 @@ fn a_tuning_holds_up_neither_hits_nor_other_kernels() {
                     .unwrap(),
             ];
         }
-        meeting.wait();
+        rendezvous.wait();
         let chosen = vec![stream.choose(toy(1, &[])).unwrap(), stream.choose(other).unwrap()];
-        meeting.wait();
+        rendezvous.wait();
         chosen
     });
     assert_eq!(chosen.concat(), [Some("fast"); 3]);
@@ -177,9 +180,9 @@ fn a_thousand_lengths_tune_only_their_buckets_and_a_second_run_none() {
 #[test]
 fn a_warm_up_tunes_every_size_up_to_the_rehearsed_one() {
     let devices = devices(None);
-    let rehearsal = devices.open(DeviceId::Cpu(0)).unwrap().rehearsal("test").unwrap();
-    assert_eq!(rehearsal.choose(toy(bucket(3000), &["slow", "fast"])).unwrap(), None);
-    rehearsal.warm_up(&|_, _| {}).unwrap();
+    let dry_run = devices.open(DeviceId::Cpu(0)).unwrap().dry_run("test").unwrap();
+    assert_eq!(dry run.choose(toy(bucket(3000), &["slow", "fast"])).unwrap(), None);
+    dry_run.warm_up(&|_, _| {}).unwrap();
     assert_eq!(devices.tuner().tuned(), 5);
     for tokens in [1, 300, 1025, 3000] {
         assert_eq!(stream(&devices, 1).choose(toy(bucket(tokens), &[])).unwrap(), Some("fast"));

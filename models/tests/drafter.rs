@@ -1,6 +1,6 @@
 //! What a block may see, which slots count, and that cutting a step changes nothing.
 
-use dflash_kernels::{Arena, DeviceId, Devices, Options, Stream, Tensor};
+use dflash_kernels::{Arena, DeviceId, DeviceOptions, Devices, Stream, Tensor};
 use dflash_models::drafter::*;
 use dflash_models::target::{Tapped, Target, TargetModel};
 use dflash_models::{Precision, Source};
@@ -23,7 +23,7 @@ impl Bench {
         });
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        let stream = Devices::new(Options::default()).open(DeviceId::Cpu(0)).unwrap().stream().unwrap();
+        let stream = Devices::with_options(DeviceOptions::default()).open(DeviceId::Cpu(0)).unwrap().stream().unwrap();
         let model = TargetModel::open(Source::new(folder.path().to_str().unwrap()).unwrap(), Some(1)).unwrap();
         Self { arena: Arena::new(&stream, 64 << 20).unwrap(), stream, model }
     }

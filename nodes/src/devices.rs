@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dflash_engine::{Context, DeviceName, Event, NodeResult, Outlet};
-use dflash_kernels::{Device, DeviceId, Devices, Options, Stream};
+use dflash_kernels::{Device, DeviceId, DeviceOptions, Devices, Stream};
 use dflash_models::target::TargetModel;
 use dflash_models::{Progress, Source};
 use schemars::JsonSchema;
@@ -17,7 +17,7 @@ pub const KERNELS: &str = "kernels";
 
 /// The devices, and with them the tuner registry, that all nodes of a stage share.
 pub fn stage_devices(context: &Context) -> Arc<Devices> {
-    let own = || context.shared(|| Devices::new(Options::from_env()));
+    let own = || context.shared(|| Devices::with_options(DeviceOptions::from_env()));
     context.find::<crate::forecast::Forecast>().map_or_else(own, |forecast| forecast.devices.clone())
 }
 
@@ -140,7 +140,7 @@ impl Rehearsed {
         rehearse: impl Fn(&Stream) -> dflash_models::Result<usize>,
     ) -> NodeResult<Vec<Self>> {
         let one = |device: &Device| {
-            let stream = device.rehearsal(&format!("{}'s state", context.name))?;
+            let stream = device.dry_run(&format!("{}'s state", context.name))?;
             let arena_bytes = rehearse(&stream)?;
             device.reserve(&format!("{}'s activations", context.name), arena_bytes);
             Ok(Self { stream, arena_bytes })

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dflash_engine::{Context, Description, NodeResult, Steps};
-use dflash_kernels::{Cost, Device, Devices, Options};
+use dflash_kernels::{Cost, Device, DeviceOptions, Devices};
 use parking_lot::Mutex;
 
 use crate::items::RowsInfo;
@@ -59,10 +59,10 @@ pub struct Forecast {
 
 impl Forecast {
     /// A maker of one for each stage of a pipeline.
-    pub fn for_each_stage(options: Options) -> impl Fn() -> Self {
+    pub fn per_stage(options: DeviceOptions) -> impl Fn() -> Self {
         let written = Arc::default();
         move || Self {
-            devices: Arc::new(Devices::new(options.clone())),
+            devices: Arc::new(Devices::with_options(options.clone())),
             workloads: Mutex::default(),
             written: Arc::clone(&written),
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dflash_engine::Item;
-use dflash_kernels::{Device, Parcel};
+use dflash_kernels::{Device, Transfer};
 use dflash_models::chat::{Chat, Tokens};
 use dflash_models::drafter::Pass;
 use dflash_models::target::{Tapped, TargetModel};
@@ -82,7 +82,7 @@ pub struct Features {
     /// The micro-batch.
     pub rows: Rows,
     /// A row per token: the taps side by side, and then the final hidden state if a node needs it.
-    pub values: Parcel,
+    pub values: Transfer,
 }
 
 impl Item for Features {
@@ -109,7 +109,7 @@ pub struct FeaturesInfo {
 /// Features with the blocks that the drafter learns from.
 pub struct Blocks {
     /// As in [`Features`].
-    pub features: Parcel,
+    pub features: Transfer,
     /// The blocks, in groups of bounded size.
     pub passes: Vec<Pass>,
 }

@@ -1,6 +1,7 @@
 //! The built-in kinds of node, the items between them, and the reading of data.
 
 mod card;
+mod compat;
 pub mod data;
 mod decoding;
 mod devices;

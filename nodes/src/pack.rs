@@ -3,7 +3,7 @@
 use dflash_engine::{
     Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Outputs, Placement, Port, Work, Worker,
 };
-use dflash_kernels::{Courier, Device};
+use dflash_kernels::{Device, DeviceCopier};
 use dflash_models::drafter::{AnchoredRow, Pass, draw_anchors};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -112,17 +112,17 @@ impl Node for Pack {
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
-        let courier = self.destinations.get(replica).map(|destination| {
-            let courier = Courier::new(destination, &self.origins);
-            courier.pool().stock(self.buffers(destination), self.most_bytes).map(|()| courier)
+        let copier = self.destinations.get(replica).map(|destination| {
+            let copier = DeviceCopier::new(destination, &self.origins);
+            copier.pool().stock(self.buffers(destination), self.most_bytes).map(|()| copier)
         });
-        Ok(Box::new(Replica { pack: self, courier: courier.transpose()? }))
+        Ok(Box::new(Replica { pack: self, copier: copier.transpose()? }))
     }
 }
 
 struct Replica<'a> {
     pack: &'a Pack,
-    courier: Option<Courier>,
+    copier: Option<DeviceCopier>,
 }
 
 impl Replica<'_> {
@@ -137,7 +137,7 @@ impl Worker for Replica<'_> {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
         let (BlocksInfo { block_size, most_blocks, .. }, mut outputs) = (self.pack.blocks, Outputs::default());
         for Features { rows, values } in work.items(0) {
-            let features = self.courier.as_mut().map_or(Ok(values.clone()), |courier| courier.bring(values))?;
+            let features = self.copier.as_mut().map_or(Ok(values.clone()), |copier| copier.copy(values))?;
             let rows: Vec<_> = rows.0.iter().map(|row| self.anchored(row)).collect();
             outputs.push(0, Blocks { features, passes: Pass::lay_out(&rows, block_size, most_blocks) });
         }

@@ -6,7 +6,7 @@ use dflash_engine::{
     Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Outlet, Outputs, Placement, Port, Work,
     Worker,
 };
-use dflash_kernels::{Arena, Device, Parcel, Pool, Stream};
+use dflash_kernels::{Arena, Device, Pool, Stream, Transfer};
 use dflash_models::target::{Tapped, Target, TargetModel};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -196,7 +196,7 @@ impl Worker for Replica {
             let ids: Vec<_> = rows.0.iter().map(|row| &row.tokens.ids[..]).collect();
             let features = self.pool.take(rows.tokens(), self.target.feature_width(), stream.dtype())?;
             self.target.forward(&ids, &features, stream, &self.arena)?;
-            outputs.push(0, Features { rows: rows.clone(), values: Parcel::new(stream, features)? });
+            outputs.push(0, Features { rows: rows.clone(), values: Transfer::new(stream, features)? });
             stream.pace()?;
         }
         Ok(outputs)

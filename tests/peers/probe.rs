@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::path::Path;
 
-use dflash_flow::kernels::{Arena, Devices, Options};
+use dflash_flow::kernels::{Arena, DeviceOptions, Devices};
 use dflash_flow::models::drafter::{
     AnchoredRow, Drafter, DrafterConfig, Loss, Objective, Optimizer, Pass, Recipe, Start, Trainer, Weighting,
 };
@@ -53,7 +53,9 @@ struct Training {
 type Named = Vec<(String, Vec<f32>)>;
 
 fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
-    let stream = &Devices::new(Options::from_env()).open(dflash_flow::nodes::device_id(request.device))?.stream()?;
+    let stream = &Devices::with_options(DeviceOptions::from_env())
+        .open(dflash_flow::nodes::device_id(request.device))?
+        .stream()?;
     let (model, arena) = (TargetModel::open(Source::new(&request.model)?, None)?, &Arena::new(stream, 4 << 30)?);
     let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
     let precision = if request.fp8 { Precision::Fp8 } else { Precision::Native };

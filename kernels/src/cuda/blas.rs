@@ -108,7 +108,7 @@ impl Drop for Described {
     }
 }
 
-/// A card's cuBLASLt handle, which streams may share because each brings its own workspace.
+/// A GPU's cuBLASLt handle, which streams may share because each brings its own workspace.
 pub(crate) struct Blas(Handle<sys::cublasLtHandle_t>);
 
 impl Blas {
@@ -204,7 +204,7 @@ impl Blas {
 
 impl Drop for Blas {
     fn drop(&mut self) {
-        // SAFETY: destroyed once, after every queue of the card.
+        // SAFETY: destroyed once, after every queue of the GPU.
         let _ = unsafe { result::destroy_handle(self.0.0) };
     }
 }

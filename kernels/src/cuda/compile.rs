@@ -7,11 +7,11 @@ use std::hash::{Hash, Hasher};
 use cudarc::nvrtc::{result, sys};
 
 use super::libraries::NVRTC;
-use crate::cache::{Cache, Shelf};
+use crate::cache::{Cache, Section};
 use crate::{Error, Result};
 
 /// Types and helpers that stand before every module's source.
-pub(crate) const PRELUDE: &str = include_str!("prelude.cuh");
+pub(crate) const PRELUDE: &str = concat!(include_str!("prelude.cuh"), include_str!("compat.cuh"));
 
 /// CUDA source with the constants that it is specialised for.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,7 +41,7 @@ impl Module {
         self
     }
 
-    /// Whether it uses instructions that only Hopper cards have, which it says by defining `WGMMA` as 1.
+    /// Whether it uses instructions that only Hopper GPUs have, which it says by defining `WGMMA` as 1.
     pub fn needs_hopper(&self) -> bool {
         self.defines.contains(&("WGMMA", 1))
     }
@@ -79,11 +79,11 @@ impl Module {
     pub(super) fn cubin(&self, arch: &str, software: &str, cache: &Cache) -> Result<Vec<u8>> {
         let options = self.options(arch).join(" ");
         let identity = [PRELUDE, self.source, &options, software];
-        if let Some(cubin) = cache.read(Shelf::Code, &identity) {
+        if let Some(cubin) = cache.read(Section::Code, &identity) {
             return Ok(cubin);
         }
         let cubin = self.compile(arch)?.cubin;
-        cache.write(Shelf::Code, &identity, &cubin);
+        cache.write(Section::Code, &identity, &cubin);
         Ok(cubin)
     }
 }

@@ -14,11 +14,11 @@ use crate::cache::Cache;
 use crate::memory::{Block, Place, Pool};
 use crate::{Error, Result};
 
-/// Room left for what cuBLASLt, NCCL and the loaded code take after the card is opened.
+/// Room left for what cuBLASLt, NCCL and the loaded code take after the GPU is opened.
 pub(crate) const LIBRARY_MEMORY: usize = 1 << 30;
 
-/// How many cards the driver sees, or why there is no driver to ask.
-pub fn card_count() -> Result<usize, String> {
+/// How many GPUs the driver sees, or why there is no driver to ask.
+pub fn gpu_count() -> Result<usize, String> {
     static COUNT: OnceLock<Result<usize, String>> = OnceLock::new();
     let count = || {
         // SAFETY: this only tries to load the driver's library, without which any other call would panic.
@@ -34,9 +34,9 @@ pub fn card_count() -> Result<usize, String> {
     COUNT.get_or_init(count).clone()
 }
 
-/// A card's place on the PCI bus, by which other libraries know it.
+/// A GPU's place on the PCI bus, by which other libraries know it.
 pub fn bus_id(ordinal: usize) -> Option<String> {
-    card_count().ok()?;
+    gpu_count().ok()?;
     let (device, mut text) = (result::device::get(ordinal as i32).ok()?, [0u8; 32]);
     // SAFETY: the buffer is as long as stated.
     unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, device) }.result().ok()?;
@@ -50,7 +50,7 @@ pub(crate) struct Loaded {
     functions: RwLock<HashMap<&'static str, Handle<sys::CUfunction>>>,
 }
 
-pub(crate) struct Card {
+pub(crate) struct Gpu {
     ordinal: usize,
     context: Handle<sys::CUcontext>,
     name: String,
@@ -73,10 +73,10 @@ impl<F: FnMut()> Drop for OnDrop<F> {
     }
 }
 
-impl Card {
+impl Gpu {
     pub(crate) fn open(ordinal: usize, portable: bool) -> Result<Arc<Self>> {
         let missing = |reason: String| Error::NoDevice { device: format!("cuda:{ordinal}"), reason };
-        let count = card_count().map_err(|reason| missing(format!("{reason}; use the device cpu or auto")))?;
+        let count = gpu_count().map_err(|reason| missing(format!("{reason}; use the device cpu or auto")))?;
         if ordinal >= count {
             return Err(missing(format!(
                 "the driver sees {count} GPU(s), numbered from 0; name one of those, or auto"
@@ -152,7 +152,7 @@ impl Card {
         )))
     }
 
-    /// Makes this card the calling thread's, as every driver call on it requires.
+    /// Makes this GPU the calling thread's, as every driver call on it requires.
     pub(crate) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
         Ok(unsafe { result::ctx::set_current(self.context.0) }?)
@@ -170,36 +170,36 @@ impl Card {
 
     pub(crate) fn alloc(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
         self.bind()?;
-        let (place, card) = (Place::Card(self.ordinal), self.clone());
+        let (place, gpu) = (Place::Gpu(self.ordinal), self.clone());
         // SAFETY: a plain allocation.
         let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(out_of_memory(place, bytes))?;
         // SAFETY: the block is gone, and the driver waits for work that still uses the memory.
-        let free = OnDrop(move || drop(card.bind().map(|()| unsafe { result::free_sync(address) })));
+        let free = OnDrop(move || drop(gpu.bind().map(|()| unsafe { result::free_sync(address) })));
         Ok(Block::new(address as usize, bytes, place, free))
     }
 
-    /// Pinned host memory that every card can copy to and from, and that the CPU reads at full speed.
+    /// Pinned host memory that every GPU can copy to and from, and that the CPU reads at full speed.
     fn alloc_pinned(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
         self.bind()?;
-        let card = self.clone();
+        let gpu = self.clone();
         // SAFETY: a plain allocation.
         let pointer = unsafe { result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_PORTABLE) };
         let address = pointer.map_err(out_of_memory(Place::Pinned, bytes))? as usize;
         // SAFETY: the block is gone, and queues hold a block for as long as they copy it.
-        let free = OnDrop(move || drop(card.bind().map(|()| unsafe { result::free_host(address as *mut _) })));
+        let free = OnDrop(move || drop(gpu.bind().map(|()| unsafe { result::free_host(address as *mut _) })));
         Ok(Block::new(address, bytes, Place::Pinned, free))
     }
 
     /// An empty pool of its memory.
     pub(crate) fn pool(self: &Arc<Self>) -> Pool {
-        let card = self.clone();
-        Pool::new(move |bytes| card.alloc(bytes))
+        let gpu = self.clone();
+        Pool::new(move |bytes| gpu.alloc(bytes))
     }
 
     /// An empty pool of pinned host memory.
     pub(crate) fn pinned_pool(self: &Arc<Self>) -> Pool {
-        let card = self.clone();
-        Pool::new(move |bytes| card.alloc_pinned(bytes))
+        let gpu = self.clone();
+        Pool::new(move |bytes| gpu.alloc_pinned(bytes))
     }
 
     /// Compiles and loads a module, once.
@@ -211,10 +211,10 @@ impl Card {
         }
         let cubin = module.cubin(&self.arch, &self.software, cache)?;
         self.bind()?;
-        // SAFETY: the image is NVRTC's output for this card, and `functions` has room for `count` handles.
+        // SAFETY: the image is NVRTC's output for this GPU, and `functions` has room for `count` handles.
         unsafe {
             let handle = result::module::load_data(cubin.as_ptr().cast())?;
-            // The driver would otherwise load each kernel at its first launch, which can wait for the whole card.
+            // The driver would otherwise load each kernel at its first launch, which can wait for the whole GPU.
             let mut count = 0;
             sys::cuModuleGetFunctionCount(&mut count, handle).result()?;
             let mut functions = vec![std::ptr::null_mut(); count as usize];

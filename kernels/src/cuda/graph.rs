@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::{Card, Handle, Queue};
+use super::{Gpu, Handle, Queue};
 use crate::Result;
 
 pub(crate) struct Graph {
     executable: Handle<sys::CUgraphExec>,
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
 }
 
 impl Graph {
@@ -29,7 +29,7 @@ impl Graph {
             let made = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
             checked(sys::cuGraphDestroy(graph)).and(checked(made))?;
         }
-        Ok(Self { executable: Handle(executable), card: queue.card().clone() })
+        Ok(Self { executable: Handle(executable), gpu: queue.gpu().clone() })
     }
 
     /// # Safety
@@ -43,6 +43,6 @@ impl Graph {
 impl Drop for Graph {
     fn drop(&mut self) {
         // SAFETY: destroyed once; the driver defers it while a replay is pending.
-        let _ = self.card.bind().map(|()| unsafe { sys::cuGraphExecDestroy(self.executable.0) });
+        let _ = self.gpu.bind().map(|()| unsafe { sys::cuGraphExecDestroy(self.executable.0) });
     }
 }

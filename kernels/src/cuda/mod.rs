@@ -10,14 +10,17 @@ mod tile_map;
 
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};
-pub(crate) use gpu::{Card, LIBRARY_MEMORY};
-pub use gpu::{bus_id, card_count};
+pub(crate) use gpu::{Gpu, LIBRARY_MEMORY};
+pub use gpu::{bus_id, gpu_count};
 pub(crate) use graph::Graph;
 pub use queue::{Argument, Grid};
 pub(crate) use queue::{Event, Queue};
 pub(crate) use tile_map::TileMap;
 
-/// The shared memory that one block can have on every supported card; sm_86, sm_89 and sm_120 have no more.
+#[allow(deprecated)]
+pub use crate::compat::card_count;
+
+/// The shared memory that one block can have on every supported GPU; sm_86, sm_89 and sm_120 have no more.
 pub const PORTABLE_SHARED_MEMORY: usize = 99 * 1024;
 
 /// A driver object that may be used from any thread once its context is current there.

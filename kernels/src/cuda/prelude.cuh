@@ -26,8 +26,8 @@ INLINE u32 pack(float low, float high) {
 }
 INLINE float low_half(u32 pair) { return __uint_as_float(pair << 16); }
 INLINE float high_half(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
-INLINE float widen(bf16 value) { return low_half(value.bits); }
-INLINE bf16 narrow(float value) { return {(unsigned short)pack(value, 0.f)}; }
+INLINE float to_f32(bf16 value) { return low_half(value.bits); }
+INLINE bf16 to_bf16(float value) { return {(unsigned short)pack(value, 0.f)}; }
 
 // A tensor argument of either float type, for kernels off the hot path.
 struct Floats {
@@ -35,11 +35,11 @@ struct Floats {
     i64 stride;
     INLINE float get(i64 row, i64 col, bool is_bf16) const {
         i64 at = row * stride + col;
-        return is_bf16 ? widen(((const bf16*)first)[at]) : ((const float*)first)[at];
+        return is_bf16 ? to_f32(((const bf16*)first)[at]) : ((const float*)first)[at];
     }
     INLINE void set(i64 row, i64 col, bool is_bf16, float value) const {
         i64 at = row * stride + col;
-        if (is_bf16) ((bf16*)first)[at] = narrow(value);
+        if (is_bf16) ((bf16*)first)[at] = to_bf16(value);
         else ((float*)first)[at] = value;
     }
 };

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{self, CUevent_flags as EventFlags};
 use parking_lot::Mutex;
 
 use super::gpu::{OnDrop, out_of_memory};
-use super::{Card, Handle};
+use super::{Gpu, Handle};
 use crate::memory::{Block, Place};
 use crate::{Error, Pool, Result, Tensor};
 
@@ -85,12 +85,12 @@ impl Argument for f32 {
 /// A point in a queue's work.
 pub(crate) struct Event {
     raw: Handle<sys::CUevent>,
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
 }
 
 impl Event {
     pub(crate) fn synchronize(&self) -> Result<()> {
-        self.card.bind()?;
+        self.gpu.bind()?;
         // SAFETY: the event lives as long as `self`.
         Ok(unsafe { result::event::synchronize(self.raw.0) }?)
     }
@@ -112,19 +112,19 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         // SAFETY: destroyed once; the driver defers it while the event is pending.
-        let _ = self.card.bind().map(|()| unsafe { result::event::destroy(self.raw.0) });
+        let _ = self.gpu.bind().map(|()| unsafe { result::event::destroy(self.raw.0) });
     }
 }
 
 /// Shared with the blocks that are freed in this stream's order.
 struct RawStream {
     handle: Handle<sys::CUstream>,
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
 }
 
 impl RawStream {
     fn bound(&self) -> Result<sys::CUstream> {
-        self.card.bind()?;
+        self.gpu.bind()?;
         Ok(self.handle.0)
     }
 }
@@ -152,23 +152,23 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn new(card: &Arc<Card>) -> Result<Self> {
-        card.bind()?;
+    pub(crate) fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        gpu.bind()?;
         let handle = Handle(result::stream::create(StreamKind::NonBlocking)?);
         Ok(Self {
-            stream: Arc::new(RawStream { handle, card: card.clone() }),
+            stream: Arc::new(RawStream { handle, gpu: gpu.clone() }),
             held: Mutex::default(),
             noted: Mutex::default(),
-            staging: card.pinned_pool(),
-            workspace: card.alloc(super::blas::WORKSPACE_BYTES)?,
+            staging: gpu.pinned_pool(),
+            workspace: gpu.alloc(super::blas::WORKSPACE_BYTES)?,
         })
     }
 
-    pub(crate) fn card(&self) -> &Arc<Card> {
-        &self.stream.card
+    pub(crate) fn gpu(&self) -> &Arc<Gpu> {
+        &self.stream.gpu
     }
 
-    /// The stream's handle, with its card made the calling thread's.
+    /// The stream's handle, with its GPU made the calling thread's.
     pub(crate) fn bound(&self) -> Result<sys::CUstream> {
         self.stream.bound()
     }
@@ -183,7 +183,7 @@ impl Queue {
 
     /// Zeroed device memory. With `ordered`, it is taken and freed in stream order and no other stream may use it.
     pub(crate) fn zeros(&self, bytes: usize, ordered: bool) -> Result<Arc<Block>> {
-        let (stream, place) = (self.bound()?, Place::Card(self.card().ordinal()));
+        let (stream, place) = (self.bound()?, Place::Gpu(self.gpu().ordinal()));
         let block = if ordered {
             // SAFETY: the stream is alive.
             let address = unsafe { result::malloc_async(stream, bytes.max(1)) }.map_err(out_of_memory(place, bytes))?;
@@ -192,7 +192,7 @@ impl Queue {
             let free = OnDrop(move || drop(owner.bound().map(|stream| unsafe { result::free_async(address, stream) })));
             Block::new(address as usize, bytes, place, free)
         } else {
-            self.card().alloc(bytes)?
+            self.gpu().alloc(bytes)?
         };
         // SAFETY: the block has `bytes` bytes.
         unsafe { result::memset_d8_async(block.address as u64, 0, bytes, stream) }?;
@@ -205,9 +205,9 @@ impl Queue {
         (work(), self.noted.lock().take().unwrap_or_default())
     }
 
-    /// Admits a kernel's argument, or refuses a tensor that this card's kernels cannot reach.
+    /// Admits a kernel's argument, or refuses a tensor that this GPU's kernels cannot reach.
     pub(crate) fn expect_here(&self, tensor: &Tensor) -> Result<()> {
-        let here = Place::Card(self.card().ordinal());
+        let here = Place::Gpu(self.gpu().ordinal());
         if tensor.place() == here {
             self.noted.lock().iter_mut().for_each(|noted| noted.push(tensor.clone()));
             return Ok(());
@@ -269,7 +269,7 @@ impl Queue {
 
     fn record(&self, flags: EventFlags) -> Result<Event> {
         let stream = self.bound()?;
-        let event = Event { raw: Handle(result::event::create(flags)?), card: self.card().clone() };
+        let event = Event { raw: Handle(result::event::create(flags)?), gpu: self.gpu().clone() };
         // SAFETY: the event and the stream are alive and of one context.
         unsafe { result::event::record(event.raw.0, stream) }?;
         Ok(event)

@@ -11,7 +11,7 @@ const ALIGNMENT: usize = 256;
 
 /// Hands out tensors from one block, with no call to the device's allocator.
 ///
-/// Its size comes from a rehearsal of the largest micro-batch: [`Arena::measuring`] has room for anything, and
+/// Its size comes from a dry run of the largest micro-batch: [`Arena::measuring`] has room for anything, and
 /// [`Arena::peak`] then tells how much was used.
 pub struct Arena {
     block: Arc<Block>,
@@ -26,7 +26,7 @@ impl Arena {
         Ok(Self::over(stream.block(bytes)?, stream))
     }
 
-    /// An arena with no memory and no limit, for a rehearsal.
+    /// An arena with no memory and no limit, for a dry run.
     pub fn measuring(stream: &Stream) -> Self {
         Self::over(Block::phantom(usize::MAX), stream)
     }

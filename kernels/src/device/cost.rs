@@ -1,16 +1,16 @@
-//! What cards can do, and from that how long rehearsed work will take.
+//! What GPUs can do, and from that how long the work of a dry run will take.
 
-/// Of a card's peak rates, the shares that long products and plain passes over memory reach.
+/// Of a GPU's peak rates, the shares that long products and plain passes over memory reach.
 const SUSTAINED: f64 = 0.7;
 const STREAMED: f64 = 0.8;
-/// The tuner times short bursts. Over a run a card reaches its power limit, and products take this much longer.
+/// The tuner times short bursts. Over a run a GPU reaches its power limit, and products take this much longer.
 const THROTTLED: f64 = 1.15;
 /// What each kernel costs besides its work.
 const LAUNCH_SECONDS: f64 = 2.5e-6;
 
-/// A model of card, by its maker's figures.
+/// A model of GPU, by its maker's figures.
 #[derive(Clone, Copy, Debug)]
-pub struct CardModel {
+pub struct GpuModel {
     /// The words that its name holds.
     pub name: &'static str,
     /// Its memory, in GiB as the driver reports it.
@@ -23,26 +23,26 @@ pub struct CardModel {
     pub bandwidth: f64,
 }
 
-const fn card(name: &'static str, memory: f64, tflops: f64, fp8_tflops: Option<f64>, bandwidth: f64) -> CardModel {
-    CardModel { name, memory, tflops, fp8_tflops, bandwidth }
+const fn gpu(name: &'static str, memory: f64, tflops: f64, fp8_tflops: Option<f64>, bandwidth: f64) -> GpuModel {
+    GpuModel { name, memory, tflops, fp8_tflops, bandwidth }
 }
 
-impl CardModel {
-    /// The cards that can be planned for. A longer name stands before one that it holds.
+impl GpuModel {
+    /// The GPUs that can be planned for. A longer name stands before one that it holds.
     pub const ALL: [Self; 13] = [
-        card("H200", 139.8, 989.0, Some(1979.0), 4.8),
-        card("H100-PCIe", 79.2, 756.0, Some(1513.0), 2.0),
-        card("H100", 79.2, 989.0, Some(1979.0), 3.35),
-        card("B200", 178.0, 2250.0, Some(4500.0), 7.7),
-        card("A100-40GB", 39.5, 312.0, None, 1.555),
-        card("A100", 79.2, 312.0, None, 2.039),
-        card("L40S", 44.4, 362.0, Some(733.0), 0.864),
-        card("L4", 22.0, 121.0, Some(242.0), 0.3),
-        card("RTX-PRO-6000", 95.0, 500.0, Some(1000.0), 1.79),
-        card("RTX-5090", 31.3, 209.0, Some(419.0), 1.79),
-        card("RTX-4090", 23.5, 165.0, Some(330.0), 1.008),
-        card("RTX-3090", 23.5, 71.0, None, 0.936),
-        card("RTX-A6000", 47.4, 155.0, None, 0.768),
+        gpu("H200", 139.8, 989.0, Some(1979.0), 4.8),
+        gpu("H100-PCIe", 79.2, 756.0, Some(1513.0), 2.0),
+        gpu("H100", 79.2, 989.0, Some(1979.0), 3.35),
+        gpu("B200", 178.0, 2250.0, Some(4500.0), 7.7),
+        gpu("A100-40GB", 39.5, 312.0, None, 1.555),
+        gpu("A100", 79.2, 312.0, None, 2.039),
+        gpu("L40S", 44.4, 362.0, Some(733.0), 0.864),
+        gpu("L4", 22.0, 121.0, Some(242.0), 0.3),
+        gpu("RTX-PRO-6000", 95.0, 500.0, Some(1000.0), 1.79),
+        gpu("RTX-5090", 31.3, 209.0, Some(419.0), 1.79),
+        gpu("RTX-4090", 23.5, 165.0, Some(330.0), 1.008),
+        gpu("RTX-3090", 23.5, 71.0, None, 0.936),
+        gpu("RTX-A6000", 47.4, 155.0, None, 0.768),
     ];
 
     /// The model that a name such as `NVIDIA H100 80GB HBM3` or `rtx4090` stands for.
@@ -82,7 +82,7 @@ pub struct Rates {
     pub throttled: f64,
 }
 
-/// One kernel of a rehearsal.
+/// One kernel of a dry run.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Charge {
     pub(crate) flops: f64,
@@ -92,7 +92,7 @@ pub(crate) struct Charge {
     pub(crate) measured: Option<f64>,
 }
 
-/// The kernels of some rehearsed work.
+/// The kernels of a dry run.
 #[derive(Clone, Debug, Default)]
 pub struct Cost(pub(crate) Vec<Charge>);
 

@@ -14,18 +14,18 @@ use std::sync::{Arc, OnceLock};
 
 pub use arena::Arena;
 pub(crate) use cost::Charge;
-pub use cost::{CardModel, Cost, Rates};
+pub use cost::{Cost, GpuModel, Rates};
 use parking_lot::{Mutex, ReentrantMutex};
 pub use replay::Replays;
 pub(crate) use stream::Forced;
 pub use stream::{Op, Stream};
 
-use crate::cuda::{self, Card};
+use crate::cuda::{self, Gpu};
 use crate::memory::{Block, Store, free_host_memory};
 use crate::tuner::{Cache, Tuner};
 use crate::{Dtype, Error, Pool, Result};
 
-/// What the driver takes of a card before a program can ask what is free.
+/// What the driver takes of a GPU before a program can ask what is free.
 const CONTEXT_MEMORY: u64 = 600 << 20;
 
 /// Names a device. CPU devices with different numbers have their own threads and share their memory.
@@ -38,9 +38,9 @@ pub enum DeviceId {
 }
 
 impl DeviceId {
-    /// The first GPU if the machine has a driver and a card, else the CPU.
+    /// The first GPU if the machine has a driver and a GPU, else the CPU.
     pub fn auto() -> Self {
-        if cuda::card_count().is_ok_and(|count| count > 0) { Self::Cuda(0) } else { Self::Cpu(0) }
+        if cuda::gpu_count().is_ok_and(|count| count > 0) { Self::Cuda(0) } else { Self::Cpu(0) }
     }
 }
 
@@ -55,20 +55,21 @@ impl fmt::Display for DeviceId {
 
 /// How devices are opened.
 #[derive(Clone, Debug, Default)]
-pub struct Options {
+#[non_exhaustive]
+pub struct DeviceOptions {
     /// The folder for compiled code and tuning results. Without one, nothing persists.
     pub cache: Option<PathBuf>,
-    /// Use only kernels that run on every supported card, within 99 KB of shared memory.
+    /// Use only kernels that run on every supported GPU, within 99 KB of shared memory.
     pub portable: bool,
     /// Threads of each CPU device; 0 leaves it to `RAYON_NUM_THREADS` or the number of cores.
     pub threads: usize,
     /// Run one operation at a time on each device, and give each one's time to the trace.
     pub profile: bool,
-    /// For planning: so many cards of this model stand in for the machine's own. They can only rehearse.
-    pub imagined: Option<(usize, CardModel)>,
+    /// For planning: so many GPUs of this model stand in for the machine's own. They only take dry runs.
+    pub simulated: Option<(usize, GpuModel)>,
 }
 
-impl Options {
+impl DeviceOptions {
     /// The options that `DFLASH_FLOW_CACHE`, `DFLASH_FLOW_PORTABLE` and `DFLASH_FLOW_PROFILE` ask for.
     pub fn from_env() -> Self {
         let set = |name| std::env::var_os(name).filter(|value| !value.is_empty());
@@ -78,14 +79,14 @@ impl Options {
             portable: set("DFLASH_FLOW_PORTABLE").is_some_and(|value| value != "0"),
             profile: set("DFLASH_FLOW_PROFILE").is_some_and(|value| value != "0"),
             threads: 0,
-            imagined: None,
+            simulated: None,
         }
     }
 }
 
 /// Opens devices, and gives them one tuner.
 pub struct Devices {
-    options: Options,
+    options: DeviceOptions,
     tuner: Arc<Tuner>,
     host: OnceLock<Arc<Store>>,
     open: Mutex<BTreeMap<DeviceId, Device>>,
@@ -93,7 +94,7 @@ pub struct Devices {
 
 impl Devices {
     /// A set with no device open yet.
-    pub fn new(options: Options) -> Self {
+    pub fn with_options(options: DeviceOptions) -> Self {
         let tuner = Arc::new(Tuner::new(Cache::new(options.cache.clone())));
         Self { options, tuner, host: OnceLock::new(), open: Mutex::default() }
     }
@@ -110,7 +111,7 @@ impl Devices {
                 let threads = threads.thread_name(move |i| format!("{id}/{i}")).build()?;
                 (Backend::Cpu(threads), self.host.get_or_init(|| Store::new(free_host_memory())).clone())
             }
-            DeviceId::Cuda(ordinal) if let Some((count, model)) = self.options.imagined => {
+            DeviceId::Cuda(ordinal) if let Some((count, model)) = self.options.simulated => {
                 if ordinal >= count {
                     return Err(Error::NoDevice {
                         device: id.to_string(),
@@ -119,19 +120,19 @@ impl Devices {
                 }
                 let store = Store::new((model.memory * f64::from(1 << 30)) as u64 - CONTEXT_MEMORY);
                 store.reserve("libraries", cuda::LIBRARY_MEMORY);
-                (Backend::Imagined(model), store)
+                (Backend::Simulated(model), store)
             }
             DeviceId::Cuda(ordinal) => {
-                let card = Card::open(ordinal, self.options.portable)?;
-                let store = Store::new(card.free_memory()?);
+                let gpu = Gpu::open(ordinal, self.options.portable)?;
+                let store = Store::new(gpu.free_memory()?);
                 store.reserve("libraries", cuda::LIBRARY_MEMORY);
-                (Backend::Cuda(card), store)
+                (Backend::Cuda(gpu), store)
             }
         };
         let (model, software) = match &backend {
             Backend::Cpu(threads) => (format!("CPU, {} threads", threads.current_num_threads()), crate::cpu::name()),
-            Backend::Cuda(card) => (card.model(), card.software()),
-            Backend::Imagined(model) => (model.name.into(), String::new()),
+            Backend::Cuda(gpu) => (gpu.model(), gpu.software()),
+            Backend::Simulated(model) => (model.name.into(), String::new()),
         };
         let (tuner, timing) = (self.tuner.clone(), Mutex::new(()));
         let profile = self.options.profile.then(ReentrantMutex::default);
@@ -142,7 +143,7 @@ impl Devices {
 
     /// The device that is meant where none is named: the first GPU, or else the CPU.
     pub fn auto(&self) -> DeviceId {
-        if self.options.imagined.is_some() { DeviceId::Cuda(0) } else { DeviceId::auto() }
+        if self.options.simulated.is_some() { DeviceId::Cuda(0) } else { DeviceId::auto() }
     }
 
     /// The devices that have been opened.
@@ -163,8 +164,8 @@ impl Devices {
 
 pub(crate) enum Backend {
     Cpu(rayon::ThreadPool),
-    Cuda(Arc<Card>),
-    Imagined(CardModel),
+    Cuda(Arc<Gpu>),
+    Simulated(GpuModel),
 }
 
 pub(crate) struct Inner {
@@ -213,18 +214,18 @@ impl Device {
 
     /// A stream that does nothing but note what real work would need. Its allocations enter the device's memory plan
     /// under `purpose`, and [`Stream::warm_up`] compiles and tunes every kernel that was run on it.
-    pub fn rehearsal(&self, purpose: &str) -> Result<Stream> {
+    pub fn dry_run(&self, purpose: &str) -> Result<Stream> {
         Stream::new(self.clone(), Some(purpose.to_owned()))
     }
 
-    /// A rehearsal that stays out of the memory plan, for [`Stream::take_cost`] alone.
+    /// A dry run that stays out of the memory plan, for [`Stream::take_cost`] alone.
     pub fn costing(&self) -> Result<Stream> {
         Stream::new(self.clone(), Some(String::new()))
     }
 
     /// An empty pool of this device's memory.
     pub fn pool(&self) -> Pool {
-        self.card().map_or_else(|| Pool::new(Block::host), Card::pool)
+        self.gpu().map_or_else(|| Pool::new(Block::host), Gpu::pool)
     }
 
     /// Enters memory in the plan that [`Devices::check_fit`] checks.
@@ -242,31 +243,31 @@ impl Device {
         self.0.store.free
     }
 
-    /// Whether it only stands in for a card, in a plan.
-    pub fn is_imagined(&self) -> bool {
-        matches!(self.0.backend, Backend::Imagined(_))
+    /// Whether it only stands in for a GPU, in a plan.
+    pub fn is_simulated(&self) -> bool {
+        matches!(self.0.backend, Backend::Simulated(_))
     }
 
-    /// Refuses FP8 on a card that does not have it.
+    /// Refuses FP8 on a GPU that does not have it.
     pub(crate) fn require_fp8(&self) -> Result<()> {
         match &self.0.backend {
-            Backend::Cuda(card) => card.require_fp8(),
-            Backend::Imagined(CardModel { name, fp8_tflops: None, .. }) => {
-                Err(Error::Unsupported(format!("{name} cards have no fp8; set precision to auto")))
+            Backend::Cuda(gpu) => gpu.require_fp8(),
+            Backend::Simulated(GpuModel { name, fp8_tflops: None, .. }) => {
+                Err(Error::Unsupported(format!("the {name} has no fp8; set precision to auto")))
             }
             _ => Ok(()),
         }
     }
 
-    /// Whether both devices work in the same memory: two CPU devices, or one card.
+    /// Whether both devices work in the same memory: two CPU devices, or one GPU.
     pub fn shares_memory_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0.store, &other.0.store)
     }
 
-    pub(crate) fn card(&self) -> Option<&Arc<Card>> {
+    pub(crate) fn gpu(&self) -> Option<&Arc<Gpu>> {
         match &self.0.backend {
-            Backend::Cpu(_) | Backend::Imagined(_) => None,
-            Backend::Cuda(card) => Some(card),
+            Backend::Cpu(_) | Backend::Simulated(_) => None,
+            Backend::Cuda(gpu) => Some(gpu),
         }
     }
 }

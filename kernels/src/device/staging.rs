@@ -43,7 +43,7 @@ impl Stream {
             let (expected, found) = (format!("{} bytes", tensor.bytes()), format!("{} bytes", bytes.len()));
             return Err(Error::Shape { name: "the data written", expected, found });
         }
-        if self.is_rehearsal() || bytes.is_empty() {
+        if self.is_dry_run() || bytes.is_empty() {
             return Ok(());
         }
         let Some(queue) = &self.queue else {
@@ -84,7 +84,7 @@ impl Stream {
         Ok(values)
     }
 
-    /// Like [`Stream::read_as`], widening either float type to f32.
+    /// Like [`Stream::read_as`], converting either float type to f32.
     pub fn read(&self, tensor: &Tensor) -> Result<Vec<f32>> {
         if tensor.dtype() == Dtype::Bf16 {
             Ok(self.read_as::<bf16>(tensor)?.to_f32_vec())

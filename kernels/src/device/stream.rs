@@ -32,7 +32,7 @@ pub trait Op {
 
 type Tuning = Box<dyn Fn(&Stream) -> Result<()> + Send>;
 
-/// What a rehearsal has met so far.
+/// What a dry run has met so far.
 #[derive(Default)]
 struct Agenda {
     modules: HashSet<Module>,
@@ -52,24 +52,24 @@ pub(crate) struct Forced {
 pub struct Stream {
     device: Device,
     pub(crate) queue: Option<Queue>,
-    rehearsal: Option<(String, Mutex<Agenda>)>,
+    dry_run: Option<(String, Mutex<Agenda>)>,
     pub(crate) forced: Mutex<Option<Forced>>,
-    /// Set during a tuning, whose memory is freed in stream order, since a plain free waits for the whole card.
+    /// Set during a tuning, whose memory is freed in stream order, since a plain free waits for the whole GPU.
     pub(crate) scratch: AtomicBool,
     is_decoding: AtomicBool,
 }
 
 impl Stream {
-    pub(crate) fn new(device: Device, rehearsal: Option<String>) -> Result<Self> {
-        if device.is_imagined() && rehearsal.is_none() {
+    pub(crate) fn new(device: Device, dry_run: Option<String>) -> Result<Self> {
+        if device.is_simulated() && dry_run.is_none() {
             return Err(Error::Unsupported(format!("{} is only being planned for", device.id())));
         }
-        let queue = device.card().filter(|_| rehearsal.is_none()).map(Queue::new).transpose()?;
-        let rehearsal = rehearsal.map(|purpose| (purpose, Mutex::default()));
+        let queue = device.gpu().filter(|_| dry_run.is_none()).map(Queue::new).transpose()?;
+        let dry_run = dry_run.map(|purpose| (purpose, Mutex::default()));
         Ok(Self {
             device,
             queue,
-            rehearsal,
+            dry_run,
             forced: Mutex::default(),
             scratch: AtomicBool::new(false),
             is_decoding: AtomicBool::new(false),
@@ -86,27 +86,27 @@ impl Stream {
         self.device.dtype()
     }
 
-    /// Whether this stream came from [`Device::rehearsal`].
-    pub fn is_rehearsal(&self) -> bool {
-        self.rehearsal.is_some()
+    /// Whether this stream came from [`Device::dry_run`].
+    pub fn is_dry_run(&self) -> bool {
+        self.dry_run.is_some()
     }
 
     /// Runs an operation.
     pub fn run(&self, op: impl Op) -> Result<()> {
         op.validate(self.dtype())?;
         let run = || if self.device.is_gpu() { op.cuda(self) } else { op.cpu(self) };
-        let Some(turn) =
-            self.device.0.profile.as_ref().filter(|_| !self.is_rehearsal() && !self.scratch.load(Ordering::Relaxed))
+        let Some(timing) =
+            self.device.0.profile.as_ref().filter(|_| !self.is_dry_run() && !self.scratch.load(Ordering::Relaxed))
         else {
             return run();
         };
         // An operation within another is part of that one's time.
-        let turn = turn.lock();
-        if turn.replace(true) {
+        let timing = timing.lock();
+        if timing.replace(true) {
             return run();
         }
         let timed = self.synchronize().and_then(|()| self.time(run));
-        turn.set(false);
+        timing.set(false);
         let name = std::any::type_name_of_val(&op).rsplit("::").next().unwrap_or_default().trim_end_matches("<'_>");
         timed.map(|time| tracing::trace!(op = name, seconds = time.as_secs_f64(), "profile"))
     }
@@ -117,7 +117,7 @@ impl Stream {
     }
 
     pub(crate) fn block(&self, bytes: usize) -> Result<Arc<Block>> {
-        if let Some((purpose, _)) = &self.rehearsal {
+        if let Some((purpose, _)) = &self.dry_run {
             self.device.reserve(purpose, bytes);
             return Ok(Block::phantom(bytes));
         }
@@ -136,7 +136,7 @@ impl Stream {
         fill: impl FnOnce(&Tensor) -> Result<(), E>,
     ) -> Result<Tensor, E> {
         let (store, key, bytes) = (&self.device.0.store, format!("{key} {dtype:?}"), dtype.bytes(rows, cols));
-        if self.is_rehearsal() {
+        if self.is_dry_run() {
             store.reserve_frozen(key, bytes);
             let tensor = Tensor::phantom(rows, cols, dtype);
             fill(&tensor)?;
@@ -150,12 +150,12 @@ impl Stream {
         })
     }
 
-    /// Runs `work` where rayon means this CPU device's threads. A rehearsal skips it.
+    /// Runs `work` where rayon means this CPU device's threads. A dry run skips it.
     pub fn threads(&self, work: impl FnOnce() + Send) -> Result<()> {
         match &self.device.0.backend {
-            _ if self.is_rehearsal() => {}
+            _ if self.is_dry_run() => {}
             Backend::Cpu(threads) => threads.install(work),
-            Backend::Cuda(_) | Backend::Imagined(_) => {
+            Backend::Cuda(_) | Backend::Simulated(_) => {
                 return Err(Error::Unsupported("a CPU kernel cannot run on a GPU's stream".into()));
             }
         }
@@ -173,7 +173,7 @@ impl Stream {
         grid: Grid,
         args: &[&dyn Argument],
     ) -> Result<()> {
-        if let Some((_, agenda)) = &self.rehearsal {
+        if let Some((_, agenda)) = &self.dry_run {
             let agenda = &mut *agenda.lock();
             agenda.modules.insert(module.clone());
             // A kernel that picks rows from a table moves about as much as its other tensors hold.
@@ -186,7 +186,7 @@ impl Stream {
             return Ok(());
         }
         let queue = self.gpu()?;
-        let function = queue.card().function(module, function, self.device.0.tuner.cache())?;
+        let function = queue.gpu().function(module, function, self.device.0.tuner.cache())?;
         // SAFETY: passed on to the caller.
         unsafe { queue.launch(function, grid, args) }
     }
@@ -195,10 +195,10 @@ impl Stream {
         self.queue.as_ref().ok_or_else(|| Error::Unsupported("a CUDA kernel needs a GPU's stream".into()))
     }
 
-    /// The fastest candidate of a kernel for these sizes, tuned on first use. A rehearsal notes the kernel for
+    /// The fastest candidate of a kernel for these sizes, tuned on first use. A dry run notes the kernel for
     /// [`Stream::warm_up`], with every smaller size, and gets `None`.
     pub fn choose<T: Tunable>(&self, kernel: T) -> Result<Option<T::Candidate>> {
-        if let Some((_, agenda)) = &self.rehearsal {
+        if let Some((_, agenda)) = &self.dry_run {
             let mut agenda = agenda.lock();
             for kernel in std::iter::successors(Some(kernel), T::smaller) {
                 if agenda.keys.insert((T::KERNEL, kernel.key())) {
@@ -229,9 +229,9 @@ impl Stream {
         (tokens.next_power_of_two().clamp(least, bucket(tokens)), least)
     }
 
-    /// Notes in a rehearsal the work of a tuned kernel, which has this `share` of its key's.
+    /// Notes in a dry run the work of a tuned kernel, which has this `share` of its key's.
     pub(crate) fn charge<T: Tunable>(&self, kernel: &T, share: f64, charge: Charge) {
-        if let Some((_, agenda)) = &self.rehearsal {
+        if let Some((_, agenda)) = &self.dry_run {
             // Far below a bucket's size, time is not in proportion.
             let measured = self.device.0.tuner.seconds(kernel, &self.device).map(|seconds| seconds * share.max(0.5));
             agenda.lock().cost.0.push(Charge { measured, ..charge });
@@ -240,20 +240,20 @@ impl Stream {
 
     /// The same for a kernel whose time depends on more than its key.
     pub(crate) fn charge_work(&self, flops: f64) {
-        self.rehearsal.iter().for_each(|(_, agenda)| agenda.lock().cost.0.push(Charge { flops, ..Charge::default() }));
+        self.dry_run.iter().for_each(|(_, agenda)| agenda.lock().cost.0.push(Charge { flops, ..Charge::default() }));
     }
 
-    /// The kernels that this rehearsal has met since the last call.
+    /// The kernels that this dry run has met since the last call.
     pub fn take_cost(&self) -> Cost {
-        self.rehearsal.as_ref().map(|(_, agenda)| std::mem::take(&mut agenda.lock().cost)).unwrap_or_default()
+        self.dry_run.as_ref().map(|(_, agenda)| std::mem::take(&mut agenda.lock().cost)).unwrap_or_default()
     }
 
-    /// Loads every module and tunes every kernel that this rehearsal met, reporting (done, total) as it goes.
+    /// Loads every module and tunes every kernel that this dry run met, reporting (done, total) as it goes.
     pub fn warm_up(&self, progress: &dyn Fn(usize, usize)) -> Result<()> {
-        let Some((_, agenda)) = &self.rehearsal else { return Ok(()) };
+        let Some((_, agenda)) = &self.dry_run else { return Ok(()) };
         let Agenda { modules, tunings, .. } = std::mem::take(&mut *agenda.lock());
-        if let Some(card) = self.device.card() {
-            modules.par_iter().try_for_each(|module| card.load(module, self.device.0.tuner.cache()).map(drop))?;
+        if let Some(gpu) = self.device.gpu() {
+            modules.par_iter().try_for_each(|module| gpu.load(module, self.device.0.tuner.cache()).map(drop))?;
         }
         let stream = self.device.stream()?;
         for (done, tuning) in tunings.iter().enumerate() {

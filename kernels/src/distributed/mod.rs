@@ -5,4 +5,4 @@ mod nccl;
 mod transfer;
 
 pub use all_reduce::{Group, Member, Ranks};
-pub use transfer::{Courier, Parcel};
+pub use transfer::{DeviceCopier, Transfer};

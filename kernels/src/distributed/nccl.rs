@@ -1,4 +1,4 @@
-//! The few calls of NCCL that a reduction needs. They are looked up here because cudarc never tries `libnccl.so.2`,
+//! The few calls of NCCL that an all-reduce needs. They are looked up here because cudarc never tries `libnccl.so.2`,
 //! the only name that pip installs.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
@@ -9,7 +9,7 @@ use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclUniqueId};
 use parking_lot::Mutex;
 
 use crate::cuda::libraries::NCCL;
-use crate::cuda::{Card, Handle, Queue};
+use crate::cuda::{Gpu, Handle, Queue};
 use crate::{Error, Result, Tensor};
 
 type GetUniqueId = unsafe extern "C" fn(*mut ncclUniqueId) -> c_int;
@@ -49,29 +49,29 @@ pub(crate) fn unique_id() -> Result<Vec<u8>> {
     Ok(bytemuck::cast_slice(&id.internal).to_vec())
 }
 
-/// One card's end of a communicator.
+/// One GPU's end of a communicator.
 pub(crate) struct Communicator {
     /// `None` once aborted.
     raw: Mutex<Option<Handle<ncclComm_t>>>,
-    card: Arc<Card>,
+    gpu: Arc<Gpu>,
 }
 
 impl Communicator {
     /// Waits until all `size` members have called this with the same id.
-    pub(crate) fn join(card: &Arc<Card>, id: &[u8], size: usize, rank: usize) -> Result<Self> {
+    pub(crate) fn join(gpu: &Arc<Gpu>, id: &[u8], size: usize, rank: usize) -> Result<Self> {
         let internal =
             bytemuck::cast_slice(id).try_into().map_err(|_| Error::Collective("a damaged NCCL id".into()))?;
         let mut raw = std::ptr::null_mut();
-        card.bind()?;
+        gpu.bind()?;
         // SAFETY: the type is nccl.h's.
         let init = unsafe { function::<InitRank>("ncclCommInitRank") }?;
-        // SAFETY: the pointer is valid and the card is current.
+        // SAFETY: the pointer is valid and the GPU is current.
         check(unsafe { init(&mut raw, size as c_int, ncclUniqueId { internal }, rank as c_int) })?;
-        Ok(Self { raw: Mutex::new(Some(Handle(raw))), card: card.clone() })
+        Ok(Self { raw: Mutex::new(Some(Handle(raw))), gpu: gpu.clone() })
     }
 
     /// Replaces a contiguous f32 tensor by its sum over all members, in the order of `queue`.
-    pub(crate) fn sum(&self, queue: &Queue, tensor: &Tensor) -> Result<()> {
+    pub(crate) fn all_reduce(&self, queue: &Queue, tensor: &Tensor) -> Result<()> {
         queue.expect_here(tensor)?;
         let raw = self.raw.lock();
         let communicator = raw.ok_or_else(|| Error::Collective("the run is stopping".into()))?.0;
@@ -87,7 +87,7 @@ impl Communicator {
     pub(crate) fn abort(&self) {
         let Some(raw) = self.raw.lock().take() else { return };
         // SAFETY: the type is nccl.h's, and nobody else has the communicator now.
-        let _ = self.card.bind().and_then(|()| unsafe { check(function::<Abort>("ncclCommAbort")?(raw.0)) });
+        let _ = self.gpu.bind().and_then(|()| unsafe { check(function::<Abort>("ncclCommAbort")?(raw.0)) });
     }
 }
 

@@ -9,13 +9,13 @@ use crate::{Device, DeviceId, Pool, Result, Stream, Tensor};
 
 /// A tensor with the event that completes it.
 #[derive(Clone)]
-pub struct Parcel {
+pub struct Transfer {
     tensor: Tensor,
     device: Device,
     ready: Option<Arc<Event>>,
 }
 
-impl Parcel {
+impl Transfer {
     /// Wraps a tensor that the work given to `stream` so far completes.
     pub fn new(stream: &Stream, tensor: Tensor) -> Result<Self> {
         stream.hold(&tensor);
@@ -40,57 +40,57 @@ impl Parcel {
     }
 }
 
-/// Brings parcels to one device. Copies run on streams of their own, beside the computing on both ends.
-pub struct Courier {
+/// Copies transfers to one device. Copies run on streams of their own, beside the computing on both ends.
+pub struct DeviceCopier {
     destination: Device,
     pool: Pool,
     /// A copy stream for each GPU that drives a copy.
     streams: HashMap<DeviceId, Stream>,
 }
 
-impl Courier {
-    /// A courier for parcels that come from `origins`. Between a GPU and the CPU it uses pinned memory.
+impl DeviceCopier {
+    /// A copier for transfers that come from `origins`. Between a GPU and the CPU it uses pinned memory.
     pub fn new(destination: &Device, origins: &[Device]) -> Self {
-        let pinned = origins.iter().find_map(Device::card).filter(|_| !destination.is_gpu());
-        let pool = pinned.map_or_else(|| destination.pool(), |card| card.pinned_pool());
+        let pinned = origins.iter().find_map(Device::gpu).filter(|_| !destination.is_gpu());
+        let pool = pinned.map_or_else(|| destination.pool(), |gpu| gpu.pinned_pool());
         Self { destination: destination.clone(), pool, streams: HashMap::new() }
     }
 
-    /// The buffers that arriving parcels are copied into.
+    /// The buffers that arriving transfers are copied into.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }
 
-    /// The same values on the destination. A parcel that is already there is not copied.
-    pub fn bring(&mut self, parcel: &Parcel) -> Result<Parcel> {
-        if parcel.device.shares_memory_with(&self.destination) {
-            return Ok(parcel.clone());
+    /// The same values on the destination. A transfer that is already there is not copied.
+    pub fn copy(&mut self, transfer: &Transfer) -> Result<Transfer> {
+        if transfer.device.shares_memory_with(&self.destination) {
+            return Ok(transfer.clone());
         }
-        let driver = if self.destination.is_gpu() { &self.destination } else { &parcel.device };
+        let driver = if self.destination.is_gpu() { &self.destination } else { &transfer.device };
         let stream = match self.streams.entry(driver.id()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(driver.stream()?),
         };
-        let _span = tracing::trace_span!("copy", to = %self.destination.id(), bytes = parcel.bytes()).entered();
-        let source = parcel.open(stream)?;
+        let _span = tracing::trace_span!("copy", to = %self.destination.id(), bytes = transfer.bytes()).entered();
+        let source = transfer.open(stream)?;
         let target = self.pool.take(source.rows(), source.cols(), source.dtype())?;
         stream.gpu()?.copy(&source, &target)?;
-        let arrived = Parcel { device: self.destination.clone(), ..Parcel::new(stream, target)? };
+        let arrived = Transfer { device: self.destination.clone(), ..Transfer::new(stream, target)? };
         stream.pace()?;
         Ok(arrived)
     }
 
-    /// A parcel's values as they are, complete, for a courier whose destination is a CPU.
-    pub fn fetch(&mut self, parcel: &Parcel) -> Result<Tensor> {
-        let Parcel { tensor, ready, .. } = self.bring(parcel)?;
+    /// A transfer's values as they are, complete, for a copier whose destination is a CPU.
+    pub fn copy_to_host(&mut self, transfer: &Transfer) -> Result<Tensor> {
+        let Transfer { tensor, ready, .. } = self.copy(transfer)?;
         ready.iter().try_for_each(|ready| ready.synchronize())?;
         Ok(tensor)
     }
 
-    /// A parcel's values in the activation type of `stream`, which must be on the destination. The tensor is for work
+    /// A transfer's values in the activation type of `stream`, which must be on the destination. The tensor is for work
     /// given to the stream from now until its next [`Stream::pace`].
-    pub fn deliver(&mut self, parcel: &Parcel, stream: &Stream) -> Result<Tensor> {
-        let tensor = self.bring(parcel)?.open(stream)?;
+    pub fn receive(&mut self, transfer: &Transfer, stream: &Stream) -> Result<Tensor> {
+        let tensor = self.copy(transfer)?.open(stream)?;
         if tensor.dtype() == stream.dtype() {
             return Ok(tensor);
         }

@@ -15,7 +15,7 @@ pub(crate) const ROUNDED: f64 = 2e-2;
 /// The same for results that are f32 on both back ends.
 pub(crate) const PRECISE: f64 = 1e-4;
 
-type Body = Box<dyn Fn(&Lab) -> Result<Vec<Tensor>> + Sync>;
+type Body = Box<dyn Fn(&Harness) -> Result<Vec<Tensor>> + Sync>;
 
 /// One use of an operation, on values that are the same on every device.
 pub struct Case {
@@ -30,7 +30,7 @@ impl Case {
     pub(crate) fn new(
         name: impl Into<String>,
         tolerance: f64,
-        body: impl Fn(&Lab) -> Result<Vec<Tensor>> + Sync + 'static,
+        body: impl Fn(&Harness) -> Result<Vec<Tensor>> + Sync + 'static,
     ) -> Self {
         Self { name: name.into(), tolerance, body: Box::new(body) }
     }
@@ -49,19 +49,19 @@ impl Case {
     }
 
     fn outputs(&self, device: &Device, index: usize) -> Result<(Vec<Matrix>, usize)> {
-        let lab = Lab::new(device, false)?;
-        *lab.stream.forced.lock() = Some(Forced { index, available: 1 });
-        let read = |tensor: &Tensor| Ok((lab.stream.read(tensor)?, tensor.cols()));
-        let outputs = (self.body)(&lab)?.iter().map(read).collect::<Result<_>>()?;
-        let candidates = lab.stream.forced.lock().as_ref().map_or(1, |forced| forced.available);
+        let harness = Harness::new(device, false)?;
+        *harness.stream.forced.lock() = Some(Forced { index, available: 1 });
+        let read = |tensor: &Tensor| Ok((harness.stream.read(tensor)?, tensor.cols()));
+        let outputs = (self.body)(&harness)?.iter().map(read).collect::<Result<_>>()?;
+        let candidates = harness.stream.forced.lock().as_ref().map_or(1, |forced| forced.available);
         Ok((outputs, candidates))
     }
 
     /// The median time of the operation on `device`, tuned, and the work that it does.
     pub fn bench(&self, device: &Device) -> Result<(Duration, Work)> {
-        let lab = Lab::new(device, true)?;
-        (self.body)(&lab)?;
-        Ok(lab.measured.get())
+        let harness = Harness::new(device, true)?;
+        (self.body)(&harness)?;
+        Ok(harness.measured.get())
     }
 }
 
@@ -110,7 +110,7 @@ pub struct Suite {
 }
 
 /// Where a case makes its tensors and runs.
-pub(crate) struct Lab {
+pub(crate) struct Harness {
     pub(crate) stream: Stream,
     /// For small tables.
     pub(crate) arena: Arena,
@@ -119,7 +119,7 @@ pub(crate) struct Lab {
     measured: Cell<(Duration, Work)>,
 }
 
-impl Lab {
+impl Harness {
     fn new(device: &Device, timing: bool) -> Result<Self> {
         let stream = device.stream()?;
         let arena = Arena::new(&stream, 4 << 20)?;

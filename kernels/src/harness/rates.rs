@@ -1,12 +1,12 @@
 //! The arithmetic and the bandwidth that a device sustains.
 
 use crate::ops::{Fill, Matmul};
-use crate::{CardModel, Device, Rates, Result};
+use crate::{Device, GpuModel, Rates, Result};
 
 impl Device {
-    /// What it keeps up: by its maker's figures for a known card, and otherwise by timing two products on it.
+    /// What it keeps up: by its maker's figures for a known GPU, and otherwise by timing two products on it.
     pub fn rates(&self) -> Result<Rates> {
-        if let Some(model) = CardModel::named(self.model()).filter(|_| self.is_gpu()) {
+        if let Some(model) = GpuModel::named(self.model()).filter(|_| self.is_gpu()) {
             return Ok(model.rates());
         }
         let (stream, size) = (self.stream()?, if self.is_gpu() { 8192 } else { 4096 });

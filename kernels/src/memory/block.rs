@@ -12,8 +12,8 @@ pub(crate) enum Place {
     Host,
     /// Host memory that a GPU's copy engines reach directly.
     Pinned,
-    Card(usize),
-    /// A rehearsal's stand-in, with a size and no memory.
+    Gpu(usize),
+    /// A dry run's stand-in, with a size and no memory.
     Nowhere,
 }
 
@@ -28,8 +28,8 @@ impl fmt::Display for Place {
         match self {
             Self::Host => f.write_str("host memory"),
             Self::Pinned => f.write_str("pinned host memory"),
-            Self::Card(ordinal) => write!(f, "cuda:{ordinal}"),
-            Self::Nowhere => f.write_str("a rehearsal"),
+            Self::Gpu(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Nowhere => f.write_str("a dry run"),
         }
     }
 }

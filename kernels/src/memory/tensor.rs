@@ -10,7 +10,7 @@ use crate::{Error, Result};
 /// A row-major view of device memory. Clones and slices share that memory, which lives as long as any of them.
 ///
 /// As on a GPU, order comes from the stream: a tensor is written by one stream at a time, and another stream reads it
-/// only after it was handed over in a [`Parcel`](crate::Parcel) or the writer was synchronised.
+/// only after it was handed over in a [`Transfer`](crate::Transfer) or the writer was synchronised.
 #[derive(Clone)]
 pub struct Tensor {
     block: Arc<Block>,

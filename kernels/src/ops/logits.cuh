@@ -5,9 +5,9 @@ INLINE Eight logits_at(const bf16* row, int col, int vocabulary) {
     return x;
 }
 
-struct Visited { float log_sum, best; };
+struct Visited { float logsumexp, best; };
 
-// A block's one visit to a row, which finds the log of its sum of exponentials and its best token, and calls
+// A block's one visit to a row, which finds its logsumexp and its best token, and calls
 // `also(col, logits)` on the way. Among equals the lowest token wins. Token ids are exact in a float up to 2^24.
 template <class Also> INLINE Visited visit(const bf16* row, int vocabulary, Also also) {
     float top = -1e30f, sum = 0.f;
@@ -25,18 +25,18 @@ template <class Also> INLINE Visited visit(const bf16* row, int vocabulary, Also
         also(col, x);
     }
     const float row_top = block_max(top);
-    const float log_sum = row_top + logf(block_sum(sum * fast_exp2((top - row_top) * LOG2_E)));
-    return {log_sum, -block_max(top == row_top ? -(float)best : MINUS_INFINITY)};
+    const float logsumexp = row_top + logf(block_sum(sum * fast_exp2((top - row_top) * LOG2_E)));
+    return {logsumexp, -block_max(top == row_top ? -(float)best : MINUS_INFINITY)};
 }
 
-INLINE Eight chances(Eight x, float log_sum) {
-    EACH(i) x[i] = fast_exp2((x[i] - log_sum) * LOG2_E);
+INLINE Eight probabilities(Eight x, float logsumexp) {
+    EACH(i) x[i] = fast_exp2((x[i] - logsumexp) * LOG2_E);
     return x;
 }
 
-// The sum of chance times logit. The padding has no chance, and a logit of minus infinity.
-INLINE float expected(const Eight& chance, const Eight& x) {
+// The sum of probability times logit. The padding has no probability, and a logit of minus infinity.
+INLINE float expected(const Eight& probability, const Eight& x) {
     float sum = 0.f;
-    EACH(i) sum += chance[i] == 0.f ? 0.f : chance[i] * x[i];
+    EACH(i) sum += probability[i] == 0.f ? 0.f : probability[i] * x[i];
     return sum;
 }

@@ -20,7 +20,7 @@ mod muon;
 mod quantise;
 mod quantise_made;
 mod rms_norm;
-mod rotary;
+mod rope;
 mod runs;
 mod sample;
 mod scaled_matmul;
@@ -29,13 +29,15 @@ mod selector;
 mod sum_squares;
 mod swiglu;
 mod tally;
-mod teach;
+mod teacher_logits;
 mod top_k;
 mod update;
 
 pub use runs::{Run, Runs};
 pub use update::Clipping;
 
+#[allow(deprecated)]
+pub use crate::compat::ops::*;
 use crate::cuda::Grid;
 use crate::harness::Suite;
 pub use crate::memory::Fp8;
@@ -74,7 +76,7 @@ operations!(
     quantise,
     quantise_made,
     rms_norm,
-    rotary,
+    rope,
     sample,
     scaled_matmul,
     scatter,
@@ -82,7 +84,7 @@ operations!(
     sum_squares,
     swiglu,
     tally,
-    teach,
+    teacher_logits,
     top_k,
 );
 
@@ -94,9 +96,9 @@ fn spread(count: usize) -> Grid {
     Grid::line(count.div_ceil(256).min(1 << 20), 256)
 }
 
-/// A grid of as many blocks as stay on the card at once, for a kernel that keeps sums while it walks `count` rows.
+/// A grid of as many blocks as stay on the GPU at once, for a kernel that keeps sums while it walks `count` rows.
 fn resident(stream: &Stream, count: usize, per_processor: usize, threads: usize) -> Grid {
-    let processors = stream.device().card().map_or(1, |card| card.processors());
+    let processors = stream.device().gpu().map_or(1, |gpu| gpu.processors());
     Grid::line(count.min(processors * per_processor), threads)
 }
 

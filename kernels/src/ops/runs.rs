@@ -11,7 +11,7 @@ pub struct Run {
     pub count: usize,
     /// The first one's position in its row, and so how many came before it.
     pub position: usize,
-    /// Where the row's position 0 lies in a cache of keys and values.
+    /// Where the row's position 0 lies in the KV cache.
     pub base: usize,
     /// Its place in a cache of recurrent states.
     pub slot: usize,

@@ -15,13 +15,13 @@ use serde::{Deserialize, Serialize};
 use slot::Slot;
 
 pub use crate::cache::Cache;
-use crate::cache::{Shelf, digest};
+use crate::cache::{Section, digest};
 use crate::cuda::Module;
 use crate::{Device, Error, Result, Stream, Tensor};
 
 /// Token counts up to this share one key.
 const SMALLEST_BUCKET: usize = 256;
-/// Token counts from this on share one key: any such size fills a card many times over.
+/// Token counts from this on share one key: any such size fills a GPU many times over.
 const LARGEST_BUCKET: usize = 16384;
 
 /// The size that stands for `tokens` in a key.
@@ -140,7 +140,7 @@ impl Tuner {
 
     /// Every result in the cache, in order.
     pub fn records(&self) -> Vec<Record> {
-        let entries = self.cache.read_all(Shelf::Winners);
+        let entries = self.cache.read_all(Section::Winners);
         let mut records: Vec<Record> = entries.iter().filter_map(|body| serde_json::from_slice(body).ok()).collect();
         records.sort_by(|a, b| (&a.device, &a.kernel, &a.key).cmp(&(&b.device, &b.kernel, &b.key)));
         records
@@ -150,9 +150,9 @@ impl Tuner {
         let (device, slot) = (stream.device(), self.slot(T::KERNEL));
         let key = format!("{} on {}", kernel.key(), device.model());
         let outcome = slot.get(&key).unwrap_or_else(|| {
-            if let Some(card) = device.card() {
+            if let Some(gpu) = device.gpu() {
                 // A module that does not compile fails again, and is reported, when its candidate runs.
-                self.modules(kernel, device).iter().for_each(|module| drop(card.load(module, &self.cache)));
+                self.modules(kernel, device).iter().for_each(|module| drop(gpu.load(module, &self.cache)));
             }
             let waiting = tracing::debug_span!("tuning lock", kernel = T::KERNEL).entered();
             slot.resolve(&key, || {
@@ -182,7 +182,7 @@ impl Tuner {
 
     fn record(&self, identity: &[&str]) -> Option<Record> {
         let known = self.choices.read().get(&digest(identity)).cloned();
-        known.or_else(|| serde_json::from_slice(&self.cache.read(Shelf::Winners, identity)?).ok())
+        known.or_else(|| serde_json::from_slice(&self.cache.read(Section::Winners, identity)?).ok())
     }
 
     fn slot(&self, kernel: &'static str) -> Arc<Slot<Outcome>> {
@@ -230,7 +230,7 @@ impl Tuner {
             results: entrants().map(|(c, time)| (c.to_string(), time.clone().map(|t| t.as_secs_f64() * 1e6))).collect(),
         };
         let body = serde_json::to_vec(&record).map_err(|error| error.to_string())?;
-        self.cache.write(Shelf::Winners, &identity::<T>(&key, device), &body);
+        self.cache.write(Section::Winners, &identity::<T>(&key, device), &body);
         self.choices.write().insert(digest(&identity::<T>(&key, device)), record);
         Ok(winner.clone())
     }

@@ -50,7 +50,7 @@ fn upload_seeds(seeds: &[u64], stream: &Stream, arena: &Arena) -> Result<[Tensor
 }
 
 fn read_tokens(picked: &Tensor, whose: &str, stream: &Stream) -> Result<Vec<u32>> {
-    let tokens = if stream.is_rehearsal() { vec![0; picked.rows()] } else { stream.read_as(picked)? };
+    let tokens = if stream.is_dry_run() { vec![0; picked.rows()] } else { stream.read_as(picked)? };
     if tokens.contains(&NO_ROW) {
         return Err(Error::Settings(format!("the {whose}'s logits are not finite; check its weights")));
     }

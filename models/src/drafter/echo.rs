@@ -22,7 +22,7 @@ pub(super) fn arrange(config: &DrafterConfig, target: &TargetModel, flat: &Tenso
     // A plugin does not say where its target's final norm is.
     let final_norm = target.origin().1.is_none().then(|| target.final_norm(stream)).transpose()?;
     stream.run(Fill::constant(&fc, 0.0))?;
-    if stream.is_rehearsal() {
+    if stream.is_dry_run() {
         return Ok(());
     }
     let final_norm = final_norm.map_or(Ok(vec![1.0; hidden]), |weight| stream.read(&weight))?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use dflash_kernels::ops::{
-    CrossEntropy, Dpace, Fp8, Gather, Outcome, Select, SelectBackward, Selector, Tally, Teach, TopK,
+    CrossEntropy, Dpace, Fp8, Gather, Outcome, Select, SelectBackward, Selector, Tally, TeacherLogits, TopK,
 };
 use dflash_kernels::{Dtype, Tensor};
 use schemars::JsonSchema;
@@ -113,7 +113,7 @@ impl Scoring<'_> {
         let budget = if stream.device().is_gpu() { GPU_LOGITS } else { CPU_LOGITS };
         let most = (budget / stream.dtype().bytes(1, vocabulary)).min(slots);
         // Equal chunks suit the card best, but a rehearsal must meet the largest that can occur.
-        let size = if stream.is_rehearsal() { most } else { slots.div_ceil(slots.div_ceil(most)) };
+        let size = if stream.is_dry_run() { most } else { slots.div_ceil(slots.div_ceil(most)) };
         for part in (0..slots).step_by(size).map(|start| start..slots.min(start + size)) {
             let [x, labels, weights, outcomes] =
                 &[normed, labels, weights, outcomes].map(|all| all.slice_rows(part.clone()));
@@ -161,15 +161,15 @@ impl Scoring<'_> {
             return Ok(stream.run(against_rows)?);
         }
         let (mut positions, of_slots) = self.pass.lessons(part);
-        if stream.is_rehearsal() {
+        if stream.is_dry_run() {
             positions.resize(of_slots.len().min(features.rows()), 0);
         }
         let first = drafter.config.feature_width();
         let (table, states) = (&features.slice_cols(first..first + hidden), &arena.take(positions.len(), hidden)?);
         stream.run(Gather { table, indices: &column(stream, arena, &positions)?, out: states })?;
-        let teacher = Teach {
+        let teacher = TeacherLogits {
             logits: &arena.take(positions.len(), drafter.head.outputs())?,
-            summaries: &arena.take_as(positions.len(), Teach::SUMMARY, Dtype::F32)?,
+            summaries: &arena.take_as(positions.len(), TeacherLogits::SUMMARY, Dtype::F32)?,
             of_slots: &column(stream, arena, &of_slots)?,
             labels: against_rows.labels,
         };

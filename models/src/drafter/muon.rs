@@ -81,7 +81,7 @@ impl Muon<'_> {
             }
         }
         if let Some(member) = member {
-            member.sum(stream, self.gradients)?;
+            member.all_reduce(stream, self.gradients)?;
         }
         let (rounded, keep) =
             (drafter.rounded.as_ref().map(matrices).unwrap_or_default(), 1.0 - lr * self.weight_decay);

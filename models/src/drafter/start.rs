@@ -45,7 +45,7 @@ fn draw(name: &str, tensor: &Tensor, seed: u64, stream: &Stream) -> Result<()> {
 
 /// Reads all the tensors of `config` that are `stored`, and refuses a file with others.
 fn load(source: &Source, stored: &[(String, Vec<usize>, Tensor)], stream: &Stream) -> Result<()> {
-    if stream.is_rehearsal() {
+    if stream.is_dry_run() {
         return Ok(());
     }
     let checkpoint = Checkpoint::open(source)?;

@@ -177,7 +177,7 @@ impl Trainer {
     pub fn scores(&mut self, stream: &Stream) -> Result<StepMetrics> {
         let totals = self.totals();
         if let Some(member) = &mut self.member {
-            member.sum(stream, &totals)?;
+            member.all_reduce(stream, &totals)?;
         }
         Ok(self.take_totals(stream)?.1)
     }

@@ -74,7 +74,7 @@ impl<'a> Loader<'a> {
         let scales = frozen("scales", &room.scales, &|_| Ok(()))?;
         let values = frozen("values", &room.values, &|values| {
             let bytes = stream.dtype().bytes(rows, cols);
-            let working = if stream.is_rehearsal() { Arena::measuring(stream) } else { Arena::new(stream, bytes)? };
+            let working = if stream.is_dry_run() { Arena::measuring(stream) } else { Arena::new(stream, bytes)? };
             let x = &working.take(rows, cols)?;
             self.fill_matrix(parts, x)?;
             let out = &Quantised { values: values.clone(), scales: scales.clone(), format };
@@ -145,7 +145,7 @@ impl<'a> Loader<'a> {
         match self.model.random {
             Some(_) if name.ends_with("norm.weight") => Ok(self.stream.run(Fill::constant(tensor, 1.0))?),
             Some(seed) => Ok(self.stream.run(Fill::normal(tensor, seed_for(name, seed), deviation))?),
-            None if self.stream.is_rehearsal() => Ok(()),
+            None if self.stream.is_dry_run() => Ok(()),
             None => read(&*self.model.checkpoint()?),
         }
     }
@@ -153,7 +153,7 @@ impl<'a> Loader<'a> {
     fn advance(&self, values: usize) -> Result<()> {
         self.bytes.set(self.bytes.get() + 2 * values as u64);
         let label = || format!("loading weights to {}", self.stream.device().id());
-        match self.model.planned_bytes.get().filter(|_| self.reports && !self.stream.is_rehearsal()) {
+        match self.model.planned_bytes.get().filter(|_| self.reports && !self.stream.is_dry_run()) {
             Some(&total) if !(self.model.source.progress)(&label(), self.bytes.get(), total) => Err(Error::Cancelled),
             _ => Ok(()),
         }

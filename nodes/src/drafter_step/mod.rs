@@ -10,7 +10,7 @@ use dflash_engine::{
     Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Steps, Worker,
 };
 
-use dflash_kernels::{Arena, Courier, Device, Group, Member, Ranks, Stream};
+use dflash_kernels::{Arena, Device, DeviceCopier, Group, Member, Ranks, Stream};
 use dflash_models::drafter::{
     Drafter, DrafterConfig, Objective, Recipe, Start, Trainer, choose_mask_token, default_gamma,
 };
@@ -205,7 +205,7 @@ impl Node for DrafterStep {
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
         self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
-            Member::rehearse(stream)?;
+            Member::dry_run(stream)?;
             let mut trainer = self.trainer(None, stream)?;
             Ok(trainer.rehearse_update(stream)?.max(trainer.rehearse(most_tokens, most_blocks, stream)?))
         })?;
@@ -240,9 +240,9 @@ impl Node for DrafterStep {
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let (device, setup) = (&self.devices[replica], self.setup());
-        let (stream, courier) = (device.stream()?, Courier::new(device, &setup.features.devices));
+        let (stream, copier) = (device.stream()?, DeviceCopier::new(device, &setup.features.devices));
         let trainer = self.trainer(Some(self.join(replica)?), &stream)?;
-        courier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
+        copier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
         let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
         stream.synchronize()?;
         let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), setup.card.clone()));
@@ -254,7 +254,7 @@ impl Node for DrafterStep {
             setup,
             trainer,
             arena,
-            courier,
+            copier,
             keeper,
             progress: Default::default(),
         }))

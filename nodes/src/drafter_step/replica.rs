@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Instant;
 
 use dflash_engine::{Event, Mark, MarkKind, NodeResult, Outputs, Resume, Save, Work, Worker};
-use dflash_kernels::{Arena, Courier, Stream};
+use dflash_kernels::{Arena, DeviceCopier, Stream};
 use dflash_models::drafter::{StepMetrics, Trainer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -42,7 +42,7 @@ pub(super) struct Replica<'a> {
     pub(super) setup: &'a Setup,
     pub(super) trainer: Trainer,
     pub(super) arena: Arena,
-    pub(super) courier: Courier,
+    pub(super) copier: DeviceCopier,
     pub(super) keeper: Option<Keeper>,
     pub(super) progress: Progress,
 }
@@ -185,7 +185,7 @@ impl Worker for Replica<'_> {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
         let mut left: usize = work.items::<Blocks>(0).map(|blocks| blocks.passes.len()).sum();
         for blocks in work.items::<Blocks>(0) {
-            let (features, stream) = (self.courier.deliver(&blocks.features, &self.stream)?, &self.stream);
+            let (features, stream) = (self.copier.receive(&blocks.features, &self.stream)?, &self.stream);
             for pass in &blocks.passes {
                 left -= 1;
                 match work.kind {

@@ -8,7 +8,7 @@ use dflash_engine::{
     Context, Counts, Declaration, Description, Mark, MarkKind, Needs, Node, NodeResult, Outlet, Outputs, Placement,
     Port, Resume, Step, Steps, Worker,
 };
-use dflash_kernels::{Dtype, Parcel, Pool, Stream};
+use dflash_kernels::{Dtype, Pool, Stream, Transfer};
 use dflash_models::Checkpoint;
 use dflash_models::chat::{Chat, ChatOptions, Tokens};
 use dflash_models::target::TargetModel;
@@ -244,7 +244,7 @@ impl Reader<'_> {
                     Ok(())
                 })
             })??;
-            Ok(Outputs::of(Features { rows: kept, values: Parcel::new(&room.1, values)? }))
+            Ok(Outputs::of(Features { rows: kept, values: Transfer::new(&room.1, values)? }))
         });
         Ok((rows, outputs))
     }

@@ -7,7 +7,7 @@ use dflash_engine::{
     Context, Declaration, Description, Event, Mark, MarkKind, Needs, Node, NodeResult, Outputs, Placement, Port,
     Resume, Work, Worker,
 };
-use dflash_kernels::Courier;
+use dflash_kernels::DeviceCopier;
 use dflash_models::drafter::choose_mask_token;
 use dflash_models::{View, write_tensors};
 
@@ -76,15 +76,15 @@ impl Node for FeatureWrite {
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
-        let courier = Courier::new(&devices::host(&self.context)?, &self.upstream.get::<FeaturesInfo>()?.devices);
+        let copier = DeviceCopier::new(&devices::host(&self.context)?, &self.upstream.get::<FeaturesInfo>()?.devices);
         fs::create_dir_all(&self.folder).map_err(|error| format!("cannot write {}: {error}", self.folder.display()))?;
-        Ok(Box::new(Writer { node: self, courier, leads: replica == 0, step: 0, part: 0 }))
+        Ok(Box::new(Writer { node: self, copier, leads: replica == 0, step: 0, part: 0 }))
     }
 }
 
 struct Writer<'a> {
     node: &'a FeatureWrite,
-    courier: Courier,
+    copier: DeviceCopier,
     leads: bool,
     step: u64,
     part: usize,
@@ -92,7 +92,7 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn write(&mut self, Features { rows, values }: &Features, shard: Shard) -> NodeResult {
-        let (tensor, path) = (self.courier.fetch(values)?, self.node.folder.join(shard.name()));
+        let (tensor, path) = (self.copier.copy_to_host(values)?, self.node.folder.join(shard.name()));
         let per_row = |of: fn(&Row) -> u32| rows.0.iter().map(of).collect::<Vec<_>>();
         let (lengths, numbers) = (per_row(|row| row.tokens.ids.len() as u32), per_row(|row| row.number as u32));
         let epochs = per_row(|row| row.epoch as u32);

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use dflash_engine::{Item, NodeResult, Outputs, Work};
-use dflash_kernels::{Courier, Device, Dtype, Parcel, Pool, Stream};
+use dflash_kernels::{Device, DeviceCopier, Dtype, Pool, Stream, Transfer};
 use dflash_models::chat::Tokens;
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
@@ -97,7 +97,7 @@ pub(super) struct Limits<'a> {
 pub(super) struct Wire<'a> {
     memory: Memory,
     limits: Limits<'a>,
-    courier: Courier,
+    copier: DeviceCopier,
     pool: Pool,
     stream: Stream,
     /// The rows of the last call.
@@ -109,7 +109,7 @@ impl<'a> Wire<'a> {
         Ok(Self {
             memory,
             limits,
-            courier: Courier::new(host, origins),
+            copier: DeviceCopier::new(host, origins),
             pool: host.pool(),
             stream: host.stream()?,
             sent: vec![],
@@ -122,7 +122,7 @@ impl<'a> Wire<'a> {
         work: &Work,
         types: impl Iterator<Item = &'t str>,
     ) -> NodeResult<Vec<Vec<WireItem>>> {
-        let (Self { memory: Memory { to_plugin, .. }, courier, sent, .. }, mut end, mut inputs) =
+        let (Self { memory: Memory { to_plugin, .. }, copier, sent, .. }, mut end, mut inputs) =
             (self, 0u64, Vec::new());
         sent.clear();
         let mut place = |bytes: usize| {
@@ -146,7 +146,7 @@ impl<'a> Wire<'a> {
                 Rows::TYPE => items.extend(work.items(port).map(&mut with_rows)),
                 Features::TYPE => {
                     for Features { rows, values } in work.items(port) {
-                        let tensor = courier.fetch(values)?;
+                        let tensor = copier.copy_to_host(values)?;
                         let (offset, shape) = (place(tensor.bytes()), vec![tensor.rows() as u64, tensor.cols() as u64]);
                         tensor.visit_bytes(|at, part| to_plugin.write_all_at(part, offset + at as u64))?;
                         let dtype = if tensor.dtype() == Dtype::Bf16 { "bf16" } else { "f32" }.into();
@@ -242,7 +242,7 @@ impl<'a> Wire<'a> {
     }
 
     /// Read with system calls and not mapped, so that nothing the plugin does to the file can crash this process.
-    fn features(&self, shared: &Shared, rows: &Rows) -> NodeResult<Parcel> {
+    fn features(&self, shared: &Shared, rows: &Rows) -> NodeResult<Transfer> {
         let FeaturesInfo { model, tapped, .. } = self.limits.features.ok_or("it has not described its features")?;
         let size = (rows.tokens(), tapped.width(&model.config));
         let dtype = [("f32", Dtype::F32), ("bf16", Dtype::Bf16)].into_iter().find(|(name, _)| *name == shared.dtype);
@@ -257,7 +257,7 @@ impl<'a> Wire<'a> {
         let read = |at: usize, part: &mut [u8]| -> NodeResult {
             Ok(self.memory.from_plugin.read_exact_at(part, shared.offset + at as u64)?)
         };
-        Ok(Parcel::new(&self.stream, self.pool.take_filled(size, dtype, read)?)?)
+        Ok(Transfer::new(&self.stream, self.pool.take_filled(size, dtype, read)?)?)
     }
 
     fn opaque(&self, kind: &str, rows: Rows, shared: BTreeMap<String, Shared>, data: Value) -> NodeResult<Opaque> {

@@ -98,15 +98,15 @@ impl Op for AdamW<'_> {
 }
 
 fn case(count: usize, clip: f32, divisor: f32) -> Case {
-    Case::new(format!("adamw {count}, clip {clip}, divisor {divisor}"), PRECISE, move |lab| {
-        let row = |deviation| lab.random_as(1, count, Dtype::F32, deviation);
+    Case::new(format!("adamw {count}, clip {clip}, divisor {divisor}"), PRECISE, move |harness| {
+        let row = |deviation| harness.random_as(1, count, Dtype::F32, deviation);
         let (weights, gradients, mean, square) = (&row(0.02)?, &row(1.0)?, &row(0.01)?, &row(0.0)?);
-        lab.stream.run(super::Fill::constant(square, 1e-4))?;
+        harness.stream.run(super::Fill::constant(square, 1e-4))?;
         let (rounded, partials) =
-            (&lab.stream.alloc(1, count, Dtype::Bf16)?, &lab.output_as(1, SumSquares::PARTIALS, Dtype::F32)?);
-        lab.stream.run(super::Convert { x: weights, out: rounded })?;
-        lab.stream.run(SumSquares { x: gradients, minus: None, partials })?;
-        let (divisor, lr, weight_decay) = (&lab.stream.tensor(1, 1, &[divisor])?, 0.01, 0.1);
+            (&harness.stream.alloc(1, count, Dtype::Bf16)?, &harness.output_as(1, SumSquares::PARTIALS, Dtype::F32)?);
+        harness.stream.run(super::Convert { x: weights, out: rounded })?;
+        harness.stream.run(SumSquares { x: gradients, minus: None, partials })?;
+        let (divisor, lr, weight_decay) = (&harness.stream.tensor(1, 1, &[divisor])?, 0.01, 0.1);
         let op = AdamW {
             weights,
             gradients,
@@ -118,7 +118,7 @@ fn case(count: usize, clip: f32, divisor: f32) -> Case {
             weight_decay,
             update: 3,
         };
-        lab.measure(op, Work::Bytes(34 * count))?;
+        harness.measure(op, Work::Bytes(34 * count))?;
         Ok([weights, gradients, mean, square, rounded].map(Tensor::clone).into())
     })
 }

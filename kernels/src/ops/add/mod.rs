@@ -37,9 +37,9 @@ impl Op for Add<'_> {
 }
 
 pub(super) fn suite() -> Suite {
-    let bias = Case::new("add", ROUNDED, |lab| {
-        let (x, out) = (lab.random_as(1, 72, Dtype::F32, 1.0)?, lab.random(9, 72)?);
-        lab.stream.run(Add { x: &x, out: &out })?;
+    let bias = Case::new("add", ROUNDED, |harness| {
+        let (x, out) = (harness.random_as(1, 72, Dtype::F32, 1.0)?, harness.random(9, 72)?);
+        harness.stream.run(Add { x: &x, out: &out })?;
         Ok(vec![out])
     });
     Suite { checks: vec![bias], benches: vec![], modules: vec![module()] }

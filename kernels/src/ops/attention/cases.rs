@@ -41,29 +41,31 @@ fn case(
     pass: Pass,
 ) -> Case {
     let name = format!("attention {name}, {heads}/{kv_heads} heads of {head_dim}");
-    Case::new(name, ROUNDED, move |lab| {
-        let (queries, wide, narrow) = (spans.len(), heads * head_dim, kv_heads * head_dim);
-        let visibility = &Visibility::new(&lab.stream, &lab.arena, &spans, keys)?;
-        let (q, k, v) = (&lab.random(queries, wide)?, &lab.random(keys, narrow)?, &lab.random(keys, narrow)?);
-        let (other, out) = (&lab.random(queries, wide)?, &lab.output(queries, wide)?);
-        let numbers = || lab.output_as(kv_heads, queries * heads / kv_heads, Dtype::F32);
+    Case::new(name, ROUNDED, move |harness| {
+        let (queries, q_width, kv_width) = (spans.len(), heads * head_dim, kv_heads * head_dim);
+        let visibility = &Visibility::new(&harness.stream, &harness.arena, &spans, keys)?;
+        let (q, k, v) =
+            (&harness.random(queries, q_width)?, &harness.random(keys, kv_width)?, &harness.random(keys, kv_width)?);
+        let (other, out) = (&harness.random(queries, q_width)?, &harness.output(queries, q_width)?);
+        let numbers = || harness.output_as(kv_heads, queries * heads / kv_heads, Dtype::F32);
         let (log_sums, gate) = (&numbers()?, (pass == Pass::Gated).then_some(other));
         let forward = Attention { q, k, v, head_dim, visibility, gate, out, log_sums: Some(log_sums) };
-        let product = 2 * wide * spans.iter().map(|span| span.context.len() + span.block.len()).sum::<usize>();
+        let product = 2 * q_width * spans.iter().map(|span| span.context.len() + span.block.len()).sum::<usize>();
         if pass != Pass::Backward {
-            lab.measure(forward, Work::Flops(2 * product))?;
+            harness.measure(forward, Work::Flops(2 * product))?;
             return Ok(vec![out.clone(), log_sums.clone()]);
         }
-        lab.stream.run(forward)?;
-        let (d_q, d_k, d_v) = (&lab.output(queries, wide)?, &lab.output(keys, narrow)?, &lab.output(keys, narrow)?);
+        harness.stream.run(forward)?;
+        let (d_q, d_k, d_v) =
+            (&harness.output(queries, q_width)?, &harness.output(keys, kv_width)?, &harness.output(keys, kv_width)?);
         let backward = AttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
-        lab.measure(backward, Work::Flops(5 * product))?;
+        harness.measure(backward, Work::Flops(5 * product))?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
     })
 }
 
 fn modules<const PASS: usize>((heads, kv_heads, head_dim): (usize, usize, usize)) -> Vec<Module> {
-    /// What a Hopper card gives a block.
+    /// What a Hopper GPU gives a block.
     const MOST_SHARED_MEMORY: usize = 227 * 1024;
     let kernel = Kernel::<PASS> { heads, kv_heads, head_dim, anchored: true, queries: 0 };
     let tilings = kernel.tilings().filter(|tiling| kernel.shared_memory(tiling) <= MOST_SHARED_MEMORY);
@@ -72,12 +74,12 @@ fn modules<const PASS: usize>((heads, kv_heads, head_dim): (usize, usize, usize)
 
 pub(crate) fn suite() -> Suite {
     let causal = |lengths: &[usize], window| (Span::causal(lengths, window), lengths.iter().sum());
-    let (small, usual, wide) = ((9, 3, 64), (8, 2, 128), (6, 1, 256));
+    let (small, usual, large) = ((9, 3, 64), (8, 2, 128), (6, 1, 256));
     let checks = vec![
         case("causal, packed rows", causal(&[1, 63, 64, 65, 300], None), small, Pass::Forward),
         case("causal, packed rows", causal(&[517, 2, 130], None), usual, Pass::Forward),
         case("causal, window 100", causal(&[400, 90], Some(100)), usual, Pass::Forward),
-        case("causal, gated", causal(&[200, 71], None), wide, Pass::Gated),
+        case("causal, gated", causal(&[200, 71], None), large, Pass::Gated),
         case("anchored, blocks of 16", anchored(&[(600, 40), (33, 1), (150, 8)], 16, None), usual, Pass::Backward),
         case("anchored, window 200, blocks of 5", anchored(&[(500, 61), (90, 3)], 5, Some(200)), usual, Pass::Backward),
         case("anchored, blocks of 2", anchored(&[(200, 150), (2, 1)], 2, None), small, Pass::Backward),
@@ -89,7 +91,7 @@ pub(crate) fn suite() -> Suite {
         case("anchored 4096 with 512 blocks of 16", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Forward),
         case("anchored backward", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Backward),
     ];
-    let forward = [small, usual, wide].map(modules::<FORWARD>).concat();
+    let forward = [small, usual, large].map(modules::<FORWARD>).concat();
     let backward = [[small, usual].map(modules::<QUERY_GRADIENT>), [small, usual].map(modules::<KEY_GRADIENT>)];
     Suite { checks, benches, modules: [forward, backward.concat().concat()].concat() }
 }

@@ -152,8 +152,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Tiling>> {
-        let fits =
-            |tiling: &Tiling| device.card().is_some_and(|card| card.fits(tiling.wgmma, self.shared_memory(tiling)));
+        let fits = |tiling: &Tiling| device.gpu().is_some_and(|gpu| gpu.fits(tiling.wgmma, self.shared_memory(tiling)));
         Ok(self.tilings().filter(fits).collect())
     }
 
@@ -168,9 +167,9 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
             false => (Span::causal(&[queries], None), queries),
         };
         let visibility = Visibility::new(stream, &Arena::new(stream, 32 * keys + 1024)?, &spans, keys)?;
-        let (wide, narrow) = ((queries, heads * head_dim), (keys, kv_heads * head_dim));
+        let (q_shape, kv_shape) = ((queries, heads * head_dim), (keys, kv_heads * head_dim));
         let mut inputs = Vec::new();
-        for (seed, (rows, cols)) in (1..).zip([wide, narrow, narrow, wide, wide]) {
+        for (seed, (rows, cols)) in (1..).zip([q_shape, kv_shape, kv_shape, q_shape, q_shape]) {
             let input = stream.alloc(rows, cols, Dtype::Bf16)?;
             stream.run(Fill::normal(&input, seed, 1.0))?;
             inputs.push(input);
@@ -178,7 +177,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         let numbers = stream.alloc(2 * kv_heads, queries * heads / kv_heads, Dtype::F32)?;
         stream.run(Fill::constant(&numbers, 8.0))?;
         inputs.extend([numbers, visibility.spans].into_iter().chain(visibility.reach));
-        let (rows, cols) = if PASS == KEY_GRADIENT { (keys, 2 * narrow.1) } else { wide };
+        let (rows, cols) = if PASS == KEY_GRADIENT { (keys, 2 * kv_shape.1) } else { q_shape };
         Ok(Scratch { inputs, output: stream.alloc(rows, cols, Dtype::Bf16)? })
     }
 

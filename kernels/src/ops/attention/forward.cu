@@ -2,7 +2,7 @@
 // while it takes the exponentials of its own scores.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       MAP k_map, MAP v_map, Rows<const bf16> gate, Rows<bf16> out, Rows<float> log_sums) {
+       MAP k_map, MAP v_map, Rows<const bf16> gate, Rows<bf16> out, Rows<float> logsumexps) {
     const int rows = queries * GROUP, first = first_packed_row();
     const Owned q_tile{0};
     auto k_tile = [](int round) { return Walked{Owned::BYTES + round % 2 * Walked::BYTES}; };
@@ -62,7 +62,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     UNROLL for (int h = 0; h < 2; h++) {
         sum[h] = lanes_sum<4>(sum[h]);
         const int row = first + warp_id() * 16 + lane_id() / 4 + 8 * h;
-        if (log_sums && row < rows && lane_id() % 4 == 0) log_sums[blockIdx.x][row] = top[h] + log2f(sum[h]);
+        if (logsumexps && row < rows && lane_id() % 4 == 0) logsumexps[blockIdx.x][row] = top[h] + log2f(sum[h]);
         sum[h] = 1.f / sum[h];
     }
     UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= sum[half_of(i)];

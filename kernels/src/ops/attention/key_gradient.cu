@@ -4,7 +4,7 @@
 // `reach` has for each 64 keys the range of queries that see some of them, then a range that sees all.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       Rows<const int4> reach, i64 keys, Rows<const float> log_sums, Rows<const bf16> d_out, Rows<const float> offsets,
+       Rows<const int4> reach, i64 keys, Rows<const float> logsumexps, Rows<const bf16> d_out, Rows<const float> offsets,
        Rows<bf16> d_k, Rows<bf16> d_v) {
     const int first_key = blockIdx.y * OWNED, last_group = (keys - 1) / 64;
     int first = 0x7fffffff, end = 0;
@@ -28,7 +28,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         fetch_packed(d_tile(round), d_out, row, end);
         if (threadIdx.x < 2 * STEP) {
             const int wanted = row + threadIdx.x % STEP;
-            const float* from = threadIdx.x < STEP ? log_sums[blockIdx.x] : offsets[blockIdx.x];
+            const float* from = threadIdx.x < STEP ? logsumexps[blockIdx.x] : offsets[blockIdx.x];
             copy_async<4>(shared_address(numbers(round) + threadIdx.x * 4), from + min(wanted, end - 1), wanted < end);
         }
         commit_copies();
@@ -60,8 +60,8 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
             }
         }
         UNROLL for (int i = 0; i < STEP / 2; i++) {
-            const float2 log_sum = pairs[i / 4 * 4];
-            scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - (i % 2 ? log_sum.y : log_sum.x));
+            const float2 logsumexp = pairs[i / 4 * 4];
+            scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - (i % 2 ? logsumexp.y : logsumexp.x));
         }
         await_products<0>(d_scores);
         UNROLL for (int i = 0; i < STEP / 2; i++) {

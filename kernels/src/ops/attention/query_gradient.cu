@@ -2,7 +2,7 @@
 // the kernel that does the keys and values.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       MAP k_map, MAP v_map, Rows<const bf16> out, Rows<const float> log_sums, Rows<const bf16> d_out,
+       MAP k_map, MAP v_map, Rows<const bf16> out, Rows<const float> logsumexps, Rows<const bf16> d_out,
        Rows<float> offsets, Rows<bf16> d_q) {
     const int rows = queries * GROUP, first = first_packed_row();
     const Owned q_tile{0}, d_tile{Owned::BYTES};
@@ -20,7 +20,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     };
     prefetch(0);
 
-    float log_sum[2], offset[2];
+    float logsumexp[2], offset[2];
     UNROLL for (int h = 0; h < 2; h++) {
         const int wanted = first + warp_id() * 16 + lane_id() / 4 + 8 * h, row = min(wanted, rows - 1);
         float along = 0.f;
@@ -29,7 +29,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
             along += dot(load(packed_row(out, row) + at), load(packed_row(d_out, row) + at));
         }
         offset[h] = lanes_sum<4>(along);
-        log_sum[h] = log_sums[blockIdx.x][row];
+        logsumexp[h] = logsumexps[blockIdx.x][row];
         if (wanted < rows && lane_id() % 4 == 0) offsets[blockIdx.x][row] = offset[h];
     }
 
@@ -43,7 +43,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         if (WGMMA) prefetch(round + 1);
         await_products<1>(scores);
         walk.mask(scores, round);
-        UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - log_sum[half_of(i)]);
+        UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - logsumexp[half_of(i)]);
         await_products<0>(d_scores);
         UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] *= d_scores[i] - offset[half_of(i)];
         pack_all(packed, scores);

@@ -10,7 +10,7 @@ struct Taps {
         : dynamic(dynamic), base{load(kernel[0] + col), load(kernel[1] + col)}, group(col / GROUP), groups(cols / GROUP) {}
     // sum += tap * x
     INLINE void add(Eight& sum, int tap, i64 row, const Eight& x) const {
-        const float own = widen(dynamic[row][tap * groups + group]);
+        const float own = to_f32(dynamic[row][tap * groups + group]);
         EACH(i) sum[i] += (base[tap][i] + own) * x[i];
     }
 };
@@ -52,8 +52,8 @@ backward(Rows<const bf16> x, Rows<const u32> slots, Rows<const float> base, Rows
         const float of_here = lanes_sum<LANES>(dot(d, here)), of_before = lanes_sum<LANES>(dot(d, before));
         if (wanted < cols) store(d_x[row] + col, sum);
         if (wanted < cols && threadIdx.x % LANES == 0) {
-            d_dynamic[row][taps.group] = narrow(of_here);
-            d_dynamic[row][taps.groups + taps.group] = narrow(of_before);
+            d_dynamic[row][taps.group] = to_bf16(of_here);
+            d_dynamic[row][taps.groups + taps.group] = to_bf16(of_before);
         }
         before = here, d = d_next;
     }

@@ -167,18 +167,18 @@ impl Op for BlockConvBackward<'_> {
 
 fn case(rows: usize, cols: usize, group: usize, block_size: usize, is_backward: bool) -> Case {
     let name = format!("block_conv{} {rows} x {cols}, groups of {group}", if is_backward { " backward" } else { "" });
-    Case::new(name, ROUNDED, move |lab| {
-        let (width, kernel) = (Convolution::TAPS * cols / group, || lab.random_as(2, cols, Dtype::F32, 1.0));
-        let (x, slots) = (&lab.random(rows, cols)?, &lab.column((0..rows).map(|row| row % block_size))?);
-        let of = Convolution { x, slots, base: &kernel()?, dynamic: &lab.random(rows, width)? };
+    Case::new(name, ROUNDED, move |harness| {
+        let (width, kernel) = (Convolution::TAPS * cols / group, || harness.random_as(2, cols, Dtype::F32, 1.0));
+        let (x, slots) = (&harness.random(rows, cols)?, &harness.column((0..rows).map(|row| row % block_size))?);
+        let of = Convolution { x, slots, base: &kernel()?, dynamic: &harness.random(rows, width)? };
         let (other, out, d_base, d_dynamic) =
-            (&lab.random(rows, cols)?, &lab.output(rows, cols)?, &kernel()?, &lab.output(rows, width)?);
+            (&harness.random(rows, cols)?, &harness.output(rows, cols)?, &kernel()?, &harness.output(rows, width)?);
         let work = Work::moving(&[x, other, out]);
         if !is_backward {
-            lab.measure(BlockConv { of, add: (group == 16).then_some(other), out }, work)?;
+            harness.measure(BlockConv { of, add: (group == 16).then_some(other), out }, work)?;
             return Ok(vec![out.clone()]);
         }
-        lab.measure(BlockConvBackward { of, d_out: other, d_x: out, d_base, d_dynamic }, work)?;
+        harness.measure(BlockConvBackward { of, d_out: other, d_x: out, d_base, d_dynamic }, work)?;
         Ok([out, d_base, d_dynamic].map(Tensor::clone).into())
     })
 }

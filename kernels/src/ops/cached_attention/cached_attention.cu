@@ -14,11 +14,11 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     auto end_of = [&](int row) { return run.position + (causal ? row / GROUP + 1 : run.count); };
     const int end = end_of(min(first + 15, rows - 1)), lowest = start_of(first) / STEP;
     const Tile<16, HEAD> q_tile{0};
-    auto tile = [&](int turn, int part) { return Walked{q_tile.BYTES + (turn % 2 * 2 + part) * Walked::BYTES}; };
-    auto prefetch = [&](int turn, int key) {
+    auto tile = [&](int round, int part) { return Walked{q_tile.BYTES + (round % 2 * 2 + part) * Walked::BYTES}; };
+    auto prefetch = [&](int round, int key) {
         if (key < end) {
-            tile(turn, 0).fetch<32>(end - key, k[run.base + key] + head * HEAD, k.stride);
-            tile(turn, 1).fetch<32>(end - key, v[run.base + key] + head * HEAD, v.stride);
+            tile(round, 0).fetch<32>(end - key, k[run.base + key] + head * HEAD, k.stride);
+            tile(round, 1).fetch<32>(end - key, v[run.base + key] + head * HEAD, v.stride);
         }
         commit_copies();
     };
@@ -34,11 +34,11 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         const int row = min(first + lane_id() / 4 + 8 * h, rows - 1);
         from[h] = start_of(row), until[h] = end_of(row);
     }
-    for (int turn = 0; key < end; turn++, key += splits * STEP) {
+    for (int round = 0; key < end; round++, key += splits * STEP) {
         __syncwarp();
-        prefetch(turn + 1, key + splits * STEP);
+        prefetch(round + 1, key + splits * STEP);
         await_copies<1>();
-        times_transposed(scores, q_tile, tile(turn, 0));
+        times_transposed(scores, q_tile, tile(round, 0));
         float here[2] = {MINUS_INFINITY, MINUS_INFINITY}, shrink[2];
         UNROLL for (int i = 0; i < STEP / 2; i++) {
             const int seen = key + column_of(i);
@@ -55,7 +55,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= shrink[half_of(i)];
         u32 probabilities[STEP / 4];
         pack_all(probabilities, scores);
-        add_times(result, probabilities, tile(turn, 1));
+        add_times(result, probabilities, tile(round, 1));
     }
     await_copies<0>();
 
@@ -82,5 +82,5 @@ join(Rows<const float> partials, i64 splits, Rows<const bf16> gate, Rows<bf16> o
     UNROLL for (int split = 0; split < 32; split++) value += __shfl_sync(ALL_LANES, weight, split) * values[split];
     value /= lanes_sum<32>(weight * own.y);
     const int col = blockIdx.y * HEAD + threadIdx.x;
-    out[blockIdx.x][col] = narrow(gate ? value * sigmoid(widen(gate[blockIdx.x][col])) : value);
+    out[blockIdx.x][col] = to_bf16(gate ? value * sigmoid(to_f32(gate[blockIdx.x][col])) : value);
 }

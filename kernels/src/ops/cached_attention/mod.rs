@@ -7,7 +7,7 @@ use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 
-/// With few rows, their keys are shared out over this many warps in all, so that the whole card reads.
+/// With few rows, their keys are shared out over this many warps in all, so that the whole GPU reads.
 const WARPS_WANTED: usize = 1024;
 const MOST_SPLITS: usize = 32;
 
@@ -142,21 +142,27 @@ fn case(
         rows.len(),
         rows[0]
     );
-    Case::new(name, ROUNDED, move |lab| {
+    Case::new(name, ROUNDED, move |harness| {
         let (mut runs, mut tokens, mut keys) = (Vec::new(), 0, 3);
         for &(position, count) in &rows {
             runs.push(Run { first: tokens, count, position, base: keys, slot: 0 });
             (tokens, keys) = (tokens + count, keys + position + count);
         }
-        let (runs, wide, cache) =
-            (&Runs::new(&lab.stream, &lab.arena, &runs)?, heads * head_dim, lab.random(keys, 2 * kv_heads * head_dim)?);
-        let ([k, v], q, out) =
-            (&cache.split([kv_heads * head_dim; 2]), &lab.random(tokens, wide)?, &lab.output(tokens, wide)?);
+        let (runs, q_width, cache) = (
+            &Runs::new(&harness.stream, &harness.arena, &runs)?,
+            heads * head_dim,
+            harness.random(keys, 2 * kv_heads * head_dim)?,
+        );
+        let ([k, v], q, out) = (
+            &cache.split([kv_heads * head_dim; 2]),
+            &harness.random(tokens, q_width)?,
+            &harness.output(tokens, q_width)?,
+        );
         let partials =
-            &lab.output_as(tokens, CachedAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
-        let gate = (head_dim == 256).then(|| lab.random(tokens, wide)).transpose()?;
+            &harness.output_as(tokens, CachedAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
+        let gate = (head_dim == 256).then(|| harness.random(tokens, q_width)).transpose()?;
         let op = CachedAttention { q, k, v, head_dim, runs, window, causal, gate: gate.as_ref(), partials, out };
-        lab.measure(op, Work::moving(&[&cache]))?;
+        harness.measure(op, Work::moving(&[&cache]))?;
         Ok(vec![out.clone()])
     })
 }

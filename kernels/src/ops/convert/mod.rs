@@ -45,13 +45,13 @@ impl Op for Convert<'_> {
 }
 
 pub(super) fn suite() -> Suite {
-    let both_ways = Case::new("convert", 0.0, |lab| {
+    let both_ways = Case::new("convert", 0.0, |harness| {
         let values: Vec<_> = (0..5 * 33).map(|i| (i as f32).sin()).collect();
-        let (x, rounded) = (lab.stream.tensor(5, 33, &values)?, lab.stream.alloc(5, 33, Dtype::Bf16)?);
-        let widened = lab.output_as(5, 33, Dtype::F32)?;
-        lab.stream.run(Convert { x: &x, out: &rounded })?;
-        lab.stream.run(Convert { x: &rounded, out: &widened })?;
-        Ok(vec![rounded, widened])
+        let (x, rounded) = (harness.stream.tensor(5, 33, &values)?, harness.stream.alloc(5, 33, Dtype::Bf16)?);
+        let back = harness.output_as(5, 33, Dtype::F32)?;
+        harness.stream.run(Convert { x: &x, out: &rounded })?;
+        harness.stream.run(Convert { x: &rounded, out: &back })?;
+        Ok(vec![rounded, back])
     });
     Suite { checks: vec![both_ways], benches: vec![], modules: vec![module()] }
 }

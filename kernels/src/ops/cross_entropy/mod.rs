@@ -1,8 +1,8 @@
 //! The loss of a chunk of logits, and its gradient in their place.
 
-use super::Teach;
+use super::TeacherLogits;
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, Lab, ROUNDED, Suite, Work};
+use crate::harness::{Case, Harness, ROUNDED, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 1024;
@@ -17,7 +17,7 @@ pub struct Outcome {
     pub correct: f32,
     /// The label's logit.
     pub of_label: f32,
-    /// The log of the sum of the logits' exponentials.
+    /// The logsumexp of the logits.
     pub log_sum: f32,
 }
 
@@ -41,8 +41,8 @@ pub struct CrossEntropy<'a> {
     pub logits: &'a Tensor,
     /// One column of token ids inside the vocabulary.
     pub labels: &'a Tensor,
-    /// A [`Teach`] that has run. Its distribution takes the place of `one_hot`, and the loss is the KL divergence.
-    pub teacher: Option<Teach<'a>>,
+    /// A [`TeacherLogits`] that has run. Its distribution takes the place of `one_hot`, and the loss is the KL divergence.
+    pub teacher: Option<TeacherLogits<'a>>,
     /// One f32 column.
     pub weights: &'a Tensor,
     /// An [`Outcome`] per slot, in a tensor of their own.
@@ -75,15 +75,20 @@ impl Op for CrossEntropy<'_> {
                 let (label, weight) = (self.labels.row::<u32>(i)[0] as usize, self.weights.row::<f32>(i)[0]);
                 let (top, of_label) = (cpu::max(logits), logits[label]);
                 let correct = f32::from(of_label == top && !logits[..label].contains(&top));
-                let lesson = self.teacher.map(|teacher| teacher.lesson(i));
-                let aim = lesson.as_ref().map_or(of_label, |lesson| lesson.expected(logits) + lesson.entropy);
+                let distribution = self.teacher.map(|teacher| teacher.distribution(i));
+                let aim = distribution
+                    .as_ref()
+                    .map_or(of_label, |distribution| distribution.expected(logits) + distribution.entropy);
                 let sum = cpu::exp_shifted(logits, top);
                 let scale = weight / sum;
                 logits.iter_mut().for_each(|logit| *logit *= scale);
-                match &lesson {
+                match &distribution {
                     None => logits[label] -= weight,
-                    Some(lesson) => {
-                        logits.iter_mut().zip(lesson.logits).for_each(|(d, &t)| *d -= weight * lesson.chance(t));
+                    Some(distribution) => {
+                        logits
+                            .iter_mut()
+                            .zip(distribution.logits)
+                            .for_each(|(d, &t)| *d -= weight * distribution.probability(t));
                     }
                 }
                 let outcome = Outcome { loss: top - aim + sum.ln(), correct, of_label, log_sum: top + sum.ln() };
@@ -105,36 +110,38 @@ impl Op for CrossEntropy<'_> {
 }
 
 /// Scores random `logits`: against a teacher, or with every other label set to the best token.
-fn score(lab: &Lab, logits: Tensor, is_soft: bool) -> Result<Vec<Tensor>> {
-    let (logits, slots) = (lab.refill(logits.clone(), 3.0)?, logits.rows());
-    let first = lab.stream.read(&logits.slice_rows(0..slots.min(8)))?;
+fn score(harness: &Harness, logits: Tensor, is_soft: bool) -> Result<Vec<Tensor>> {
+    let (logits, slots) = (harness.refill(logits.clone(), 3.0)?, logits.rows());
+    let first = harness.stream.read(&logits.slice_rows(0..slots.min(8)))?;
     let best = |row: &[f32]| row.iter().position(|&logit| logit == cpu::max(row));
     let best_of = |i| first.chunks(logits.cols()).nth(i).filter(|_| i % 2 == 0).and_then(best);
-    let labels = &lab.column((0..slots).map(|i| best_of(i).unwrap_or(logits.cols() - 1 - i % 7)))?;
+    let labels = &harness.column((0..slots).map(|i| best_of(i).unwrap_or(logits.cols() - 1 - i % 7)))?;
     let (weights, outcomes) =
-        (&lab.random_as(slots, 1, Dtype::F32, 1.0)?, &lab.output_as(slots, Outcome::WIDTH, Dtype::F32)?);
-    let lessons = slots.div_ceil(2);
-    let teacher = Teach {
-        logits: &lab.random_as(lessons, logits.cols(), logits.dtype(), 4.0)?,
-        summaries: &lab.output_as(lessons, Teach::SUMMARY, Dtype::F32)?,
-        of_slots: &lab.column((0..slots).map(|slot| slot % lessons))?,
+        (&harness.random_as(slots, 1, Dtype::F32, 1.0)?, &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?);
+    let positions = slots.div_ceil(2);
+    let teacher = TeacherLogits {
+        logits: &harness.random_as(positions, logits.cols(), logits.dtype(), 4.0)?,
+        summaries: &harness.output_as(positions, TeacherLogits::SUMMARY, Dtype::F32)?,
+        of_slots: &harness.column((0..slots).map(|slot| slot % positions))?,
         labels,
     };
     let teacher = is_soft.then_some(teacher);
-    teacher.into_iter().try_for_each(|teacher| lab.stream.run(teacher))?;
+    teacher.into_iter().try_for_each(|teacher| harness.stream.run(teacher))?;
     let op = CrossEntropy { logits: &logits, labels, teacher, weights, outcomes };
-    lab.measure(op, Work::moving(&[&logits, &logits]))?;
+    harness.measure(op, Work::moving(&[&logits, &logits]))?;
     Ok((0..Outcome::WIDTH).map(|col| outcomes.slice_cols(col..col + 1)).chain([logits]).collect())
 }
 
 pub(super) fn suite() -> Suite {
     let case = |slots, vocabulary, is_soft| {
         let name = format!("cross_entropy {slots} x {vocabulary}{}", if is_soft { " with a teacher" } else { "" });
-        Case::new(name, ROUNDED, move |lab| score(lab, lab.output_as(slots, vocabulary, lab.stream.dtype())?, is_soft))
+        Case::new(name, ROUNDED, move |harness| {
+            score(harness, harness.output_as(slots, vocabulary, harness.stream.dtype())?, is_soft)
+        })
     };
     // With a vocabulary of 248,320 the last row starts past element 2^31. Its first columns are enough to show that.
-    let far = Case::new("cross_entropy past 2^31 elements", ROUNDED, |lab| {
-        score(lab, lab.stream.alloc(8650, 248_320, lab.stream.dtype())?.slice_cols(0..200), false)
+    let far = Case::new("cross_entropy past 2^31 elements", ROUNDED, |harness| {
+        score(harness, harness.stream.alloc(8650, 248_320, harness.stream.dtype())?.slice_cols(0..200), false)
     });
     Suite {
         checks: vec![case(9, 1001, false), case(5, 50_000, false), far, case(9, 1001, true), case(5, 50_000, true)],

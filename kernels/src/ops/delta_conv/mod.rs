@@ -75,11 +75,11 @@ impl Op for DeltaConv<'_> {
 }
 
 fn case(lengths: &'static [usize], key_heads: usize, key_dim: usize, channels: usize) -> Case {
-    Case::new(format!("delta_conv {lengths:?} x {channels}"), ROUNDED, move |lab| {
-        let positions = &lab.column(lengths.iter().flat_map(|&length| 0..length))?;
-        let (x, out) = (&lab.random(positions.rows(), channels)?, &lab.output(positions.rows(), channels)?);
-        let taps = &lab.random_as(channels, 4, Dtype::F32, 0.5)?;
-        lab.measure(DeltaConv { x, taps, positions, key_heads, key_dim, out }, Work::moving(&[x, out]))?;
+    Case::new(format!("delta_conv {lengths:?} x {channels}"), ROUNDED, move |harness| {
+        let positions = &harness.column(lengths.iter().flat_map(|&length| 0..length))?;
+        let (x, out) = (&harness.random(positions.rows(), channels)?, &harness.output(positions.rows(), channels)?);
+        let taps = &harness.random_as(channels, 4, Dtype::F32, 0.5)?;
+        harness.measure(DeltaConv { x, taps, positions, key_heads, key_dim, out }, Work::moving(&[x, out]))?;
         Ok(out.split([key_heads * key_dim, key_heads * key_dim, channels - 2 * key_heads * key_dim]).into())
     })
 }

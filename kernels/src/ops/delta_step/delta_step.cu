@@ -23,8 +23,8 @@ step(Rows<const bf16> x, Rows<const float> taps, Rows<const bf16> a, Rows<const 
         UNROLL for (int age = 0; age < 3; age++) past[part][age] = run.position ? history(part, age) : 0.f;
     }
     auto fetch = [&](int token) {
-        UNROLL for (int part = 0; part < 3; part++) next[part] = widen(x[run.first + token][channels[part]]);
-        next[3] = widen(a[run.first + token][head]), next[4] = widen(b[run.first + token][head]);
+        UNROLL for (int part = 0; part < 3; part++) next[part] = to_f32(x[run.first + token][channels[part]]);
+        next[3] = to_f32(a[run.first + token][head]), next[4] = to_f32(b[run.first + token][head]);
     };
     const float rate = __expf(a_log.first[head]), bias = dt_bias.first[head];
     if (run.count > 0) fetch(0);
@@ -49,7 +49,7 @@ step(Rows<const bf16> x, Rows<const float> taps, Rows<const bf16> a, Rows<const 
         // Otherwise the key stays in registers from the loop above, beside the state, and both spill.
         asm volatile("" ::: "memory");
         UNROLL for (int i = 0; i < KEY_DIM; i++) result[i % 4] += (s[i] += shared[1][i] * update) * shared[0][i];
-        if (out && t < VALUE_DIM) out[run.first + token][head * VALUE_DIM + t] = narrow(result[0] + result[1] + result[2] + result[3]);
+        if (out && t < VALUE_DIM) out[run.first + token][head * VALUE_DIM + t] = to_bf16(result[0] + result[1] + result[2] + result[3]);
     }
     if (!commit) return;
     if (t < VALUE_DIM) UNROLL for (int i = 0; i < KEY_DIM; i++) state[i * VALUE_DIM + t] = s[i];

@@ -1,4 +1,4 @@
-//! A gated delta layer for decoding: the convolution and the rule, token by token from each row's kept state.
+//! A gated delta layer for decoding: the convolution and the rule, token by token from each row's recurrent state.
 
 use rayon::prelude::*;
 
@@ -61,8 +61,8 @@ impl DeltaStep<'_> {
         let channels: Vec<_> =
             (key..key + key_dim).chain(of_keys..of_keys + key_dim).chain(value..value + value_dim).collect();
         // SAFETY: this head of this slot belongs to this task alone.
-        let kept = unsafe { self.states.row_mut::<f32>(run.slot * heads + head) };
-        let mut state = if run.position == 0 { vec![0.0; kept.len()] } else { kept.to_vec() };
+        let stored = unsafe { self.states.row_mut::<f32>(run.slot * heads + head) };
+        let mut state = if run.position == 0 { vec![0.0; stored.len()] } else { stored.to_vec() };
         let (matrix, history) = state.split_at_mut(key_dim * value_dim);
         let (mut mixed, mut result, width) = (vec![0.0; channels.len()], vec![0.0; value_dim], channels.len());
         for token in run.first..run.first + run.count {
@@ -85,7 +85,7 @@ impl DeltaStep<'_> {
             }
         }
         if self.commit {
-            kept.copy_from_slice(&state);
+            stored.copy_from_slice(&state);
         }
     }
 }
@@ -137,23 +137,30 @@ fn case(
 ) -> Case {
     let name =
         format!("delta_step {} x {:?}, {heads} heads of {key_dim} x {value_dim}, commit {commit}", rows.len(), rows[0]);
-    Case::new(name, ROUNDED, move |lab| {
+    Case::new(name, ROUNDED, move |harness| {
         let (mut runs, mut tokens) = (Vec::new(), 0);
         for (slot, &(position, count)) in (1..=rows.len()).rev().zip(&rows) {
             runs.push(Run { first: tokens, count, position, base: 0, slot });
             tokens += count;
         }
         let (runs, channels) =
-            (&Runs::new(&lab.stream, &lab.arena, &runs)?, 2 * key_heads * key_dim + heads * value_dim);
-        let (x, taps) = (&lab.random(tokens, channels)?, &lab.random_as(channels, 4, Dtype::F32, 0.5)?);
-        let (a, b, out) =
-            (&lab.random(tokens, heads)?, &lab.random(tokens, heads)?, &lab.output(tokens, heads * value_dim)?);
+            (&Runs::new(&harness.stream, &harness.arena, &runs)?, 2 * key_heads * key_dim + heads * value_dim);
+        let (x, taps) = (&harness.random(tokens, channels)?, &harness.random_as(channels, 4, Dtype::F32, 0.5)?);
+        let (a, b, out) = (
+            &harness.random(tokens, heads)?,
+            &harness.random(tokens, heads)?,
+            &harness.output(tokens, heads * value_dim)?,
+        );
         let (a_log, dt_bias) =
-            (&lab.stream.tensor(1, heads, &vec![-3f32; heads])?, &lab.random_as(1, heads, Dtype::F32, 1.0)?);
-        let states =
-            &lab.random_as((rows.len() + 1) * heads, DeltaStep::state_width(key_dim, value_dim), Dtype::F32, 0.5)?;
+            (&harness.stream.tensor(1, heads, &vec![-3f32; heads])?, &harness.random_as(1, heads, Dtype::F32, 1.0)?);
+        let states = &harness.random_as(
+            (rows.len() + 1) * heads,
+            DeltaStep::state_width(key_dim, value_dim),
+            Dtype::F32,
+            0.5,
+        )?;
         let op = DeltaStep { x, taps, key_heads, key_dim, a, b, a_log, dt_bias, runs, states, commit, out: Some(out) };
-        lab.measure(op, Work::moving(&[states, states]))?;
+        harness.measure(op, Work::moving(&[states, states]))?;
         Ok(vec![out.clone(), states.clone()])
     })
 }

@@ -72,15 +72,15 @@ impl Op for Dpace<'_> {
 }
 
 fn case(block_size: usize) -> Case {
-    Case::new(format!("dpace, blocks of {block_size}"), ROUNDED, move |lab| {
+    Case::new(format!("dpace, blocks of {block_size}"), ROUNDED, move |harness| {
         let counts = |slot: &usize| !slot.is_multiple_of(block_size) && !slot.is_multiple_of(11);
         let rank = |slot| if counts(&slot) { (0..slot).filter(counts).count() } else { NO_ROW as usize };
         let (ranks, counted) =
-            (&lab.column((0..9 * block_size).map(rank))?, (0..9 * block_size).filter(counts).count());
+            (&harness.column((0..9 * block_size).map(rank))?, (0..9 * block_size).filter(counts).count());
         let outcomes: Vec<_> = (0..counted).flat_map(|i| [0.0, 0.0, 2.0, 2.0 + (i % 7) as f32 / 4.0]).collect();
-        let outcomes = &lab.stream.tensor(counted, Outcome::WIDTH, &outcomes)?;
-        let (weights, gradient) = (lab.output_as(counted, 1, Dtype::F32)?, lab.random(counted, 2104)?);
-        lab.stream.run(Dpace { outcomes, ranks, block_size, weights: &weights, gradient: Some(&gradient) })?;
+        let outcomes = &harness.stream.tensor(counted, Outcome::WIDTH, &outcomes)?;
+        let (weights, gradient) = (harness.output_as(counted, 1, Dtype::F32)?, harness.random(counted, 2104)?);
+        harness.stream.run(Dpace { outcomes, ranks, block_size, weights: &weights, gradient: Some(&gradient) })?;
         Ok(vec![weights, gradient])
     })
 }

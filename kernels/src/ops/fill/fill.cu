@@ -8,6 +8,6 @@ extern "C" __global__ void fill(Floats out, i64 is_bf16, i64 rows, i64 cols, u64
         bits ^= bits >> 31;
         int sum = (bits & 0xffff) + (bits >> 16 & 0xffff) + (bits >> 32 & 0xffff) + (bits >> 48);
         float noise = (sum - 2 * 0xffff) * scale;
-        out.set(i / cols, i % cols, is_bf16, mean + (is_rounded ? widen(narrow(noise)) : noise));
+        out.set(i / cols, i % cols, is_bf16, mean + (is_rounded ? to_f32(to_bf16(noise)) : noise));
     }
 }

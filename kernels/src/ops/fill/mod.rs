@@ -73,10 +73,10 @@ impl Op for Fill<'_> {
 }
 
 pub(super) fn suite() -> Suite {
-    let noise = Case::new("fill", 0.0, |lab| {
-        let unrounded = lab.output_as(3, 1001, Dtype::F32)?;
-        lab.stream.run(Fill::normal(&unrounded, 7, 0.02).unrounded())?;
-        Ok(vec![lab.random(37, 101)?, lab.random_as(3, 1001, Dtype::F32, 0.02)?, unrounded])
+    let noise = Case::new("fill", 0.0, |harness| {
+        let unrounded = harness.output_as(3, 1001, Dtype::F32)?;
+        harness.stream.run(Fill::normal(&unrounded, 7, 0.02).unrounded())?;
+        Ok(vec![harness.random(37, 101)?, harness.random_as(3, 1001, Dtype::F32, 0.02)?, unrounded])
     });
     Suite { checks: vec![noise], benches: vec![], modules: vec![module()] }
 }

@@ -51,9 +51,9 @@ impl Op for Fold<'_> {
 }
 
 pub(super) fn suite() -> Suite {
-    let blocks = Case::new("fold", ROUNDED, |lab| {
-        let out = lab.output(6, 1096)?;
-        lab.stream.run(Fold { x: &lab.random(33, 1096)?, out: &out })?;
+    let blocks = Case::new("fold", ROUNDED, |harness| {
+        let out = harness.output(6, 1096)?;
+        harness.stream.run(Fold { x: &harness.random(33, 1096)?, out: &out })?;
         Ok(vec![out])
     });
     Suite { checks: vec![blocks], benches: vec![], modules: vec![module()] }

@@ -107,7 +107,7 @@ impl Tunable for Kernel {
 
     fn candidates(&self, device: &Device) -> Result<Vec<Slicing>> {
         let fits =
-            |slicing: &Slicing| device.card().is_some_and(|card| card.fits(slicing.wgmma, self.scan_memory(slicing)));
+            |slicing: &Slicing| device.gpu().is_some_and(|gpu| gpu.fits(slicing.wgmma, self.scan_memory(slicing)));
         Ok(self.slicings().filter(fits).collect())
     }
 

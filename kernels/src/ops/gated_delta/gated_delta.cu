@@ -28,9 +28,9 @@ prepare(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> a, Rows<const b
         float g[2];
         UNROLL for (int e = 0; e < 2; e++) {
             const int i = 2 * threadIdx.x + e, token = first + min(i, count - 1);
-            const float x = widen(a[token][head]) + dt_bias.first[head];
+            const float x = to_f32(a[token][head]) + dt_bias.first[head];
             g[e] = i < count ? -LOG2_E * expf(a_log.first[head]) * (x > 20.f ? x : log1pf(expf(x))) : 0.f;
-            beta[i] = i < count ? sigmoid(widen(b[token][head])) : 0.f;
+            beta[i] = i < count ? sigmoid(to_f32(b[token][head])) : 0.f;
         }
         float running = g[0] + g[1];
         UNROLL for (int step = 1; step < 32; step *= 2) {
@@ -75,7 +75,7 @@ prepare(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> a, Rows<const b
             if (j + 3 < i) parts[3] -= row.w * column[j + 3];
         }
         column[i] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
-        if (i < count) mixers[first + i][2 * head * CHUNK + threadIdx.x] = narrow(column[i] * own_beta);
+        if (i < count) mixers[first + i][2 * head * CHUNK + threadIdx.x] = to_bf16(column[i] * own_beta);
     }
 }
 

@@ -150,17 +150,21 @@ impl Op for GatedDelta<'_> {
 
 /// With a `rate` of -5 the state lasts for hundreds of tokens, so a fault at a chunk's or a row's edge shows.
 fn case(lengths: &'static [usize], (key_heads, heads, dim): (usize, usize, usize), rate: f32) -> Case {
-    Case::new(format!("gated_delta {lengths:?} x {key_heads}/{heads} heads of {dim}"), ROUNDED, move |lab| {
+    Case::new(format!("gated_delta {lengths:?} x {key_heads}/{heads} heads of {dim}"), ROUNDED, move |harness| {
         let tokens = lengths.iter().sum();
-        let unit = || lab.refill(lab.output(tokens, key_heads * dim)?, (dim as f32).sqrt().recip());
-        let (q, k, v, out) = (&unit()?, &unit()?, &lab.random(tokens, heads * dim)?, &lab.output(tokens, heads * dim)?);
-        let (a, b, dt_bias) =
-            (&lab.random(tokens, heads)?, &lab.random(tokens, heads)?, &lab.random_as(1, heads, Dtype::F32, 1.0)?);
-        let a_log = &lab.stream.tensor(1, heads, &vec![rate; heads])?;
-        let arena = Arena::new(&lab.stream, tokens * (heads * (8 * CHUNK + 8) + 16) + 4096)?;
-        let segments = &Segments::new(&lab.stream, &arena, lengths, heads)?;
+        let unit = || harness.refill(harness.output(tokens, key_heads * dim)?, (dim as f32).sqrt().recip());
+        let (q, k, v, out) =
+            (&unit()?, &unit()?, &harness.random(tokens, heads * dim)?, &harness.output(tokens, heads * dim)?);
+        let (a, b, dt_bias) = (
+            &harness.random(tokens, heads)?,
+            &harness.random(tokens, heads)?,
+            &harness.random_as(1, heads, Dtype::F32, 1.0)?,
+        );
+        let a_log = &harness.stream.tensor(1, heads, &vec![rate; heads])?;
+        let arena = Arena::new(&harness.stream, tokens * (heads * (8 * CHUNK + 8) + 16) + 4096)?;
+        let segments = &Segments::new(&harness.stream, &arena, lengths, heads)?;
         let op = GatedDelta { q, k, v, key_dim: dim, a, b, a_log, dt_bias, segments, out };
-        lab.measure(op, Work::Flops(6 * tokens * heads * dim * dim))?;
+        harness.measure(op, Work::Flops(6 * tokens * heads * dim * dim))?;
         Ok(vec![out.clone()])
     })
 }

@@ -52,10 +52,10 @@ impl Op for GatedNorm<'_> {
 }
 
 fn case(rows: usize, heads: usize) -> Case {
-    Case::new(format!("gated_norm {rows} x {heads} heads of 128"), ROUNDED, move |lab| {
-        let (x, gate) = (&lab.random(rows, heads * 128)?, &lab.random(rows, heads * 128)?);
-        let weight = &lab.random_as(1, 128, Dtype::F32, 2.0)?;
-        lab.measure(GatedNorm { x, gate, weight, eps: 0.1 }, Work::moving(&[x, x, gate]))?;
+    Case::new(format!("gated_norm {rows} x {heads} heads of 128"), ROUNDED, move |harness| {
+        let (x, gate) = (&harness.random(rows, heads * 128)?, &harness.random(rows, heads * 128)?);
+        let weight = &harness.random_as(1, 128, Dtype::F32, 2.0)?;
+        harness.measure(GatedNorm { x, gate, weight, eps: 0.1 }, Work::moving(&[x, x, gate]))?;
         Ok(vec![x.clone()])
     })
 }

@@ -46,9 +46,13 @@ impl Op for Gather<'_> {
 }
 
 pub(super) fn suite() -> Suite {
-    let rows = Case::new("gather", 0.0, |lab| {
-        let (table, out) = (lab.random(50, 1096)?, lab.output(5, 1096)?);
-        lab.stream.run(Gather { table: &table, indices: &lab.column([49, 0, NO_ROW as usize, 7, 7])?, out: &out })?;
+    let rows = Case::new("gather", 0.0, |harness| {
+        let (table, out) = (harness.random(50, 1096)?, harness.output(5, 1096)?);
+        harness.stream.run(Gather {
+            table: &table,
+            indices: &harness.column([49, 0, NO_ROW as usize, 7, 7])?,
+            out: &out,
+        })?;
         Ok(vec![out])
     });
     Suite { checks: vec![rows], benches: vec![], modules: vec![module()] }

@@ -2,12 +2,12 @@
 
 mod tuning;
 
-use tuning::{Sizes, Way};
+use tuning::{Sizes, Variant};
 
 use crate::cpu::{self, Strided};
 use crate::cuda::blas::Product;
 use crate::device::Charge;
-use crate::harness::{Case, Lab, ROUNDED, Suite, Work};
+use crate::harness::{Case, Harness, ROUNDED, Suite, Work};
 use crate::{Dtype, Op, Result, Stream, Tensor};
 
 /// The three products of a linear layer, whose weight is (out, in).
@@ -23,7 +23,7 @@ enum Form {
     Gram,
 }
 
-/// One product of a linear layer, with an optional term added on the way out.
+/// One product of a linear layer, with an optional term added on the variant out.
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     form: Form,
@@ -91,18 +91,18 @@ impl<'a> Matmul<'a> {
         let (flops, bytes) =
             ((2 * tokens * inputs * outputs) as f64, self.a.bytes() + self.b.bytes() + self.out.bytes());
         stream.charge(&sizes, tokens as f64 / sizes.tokens as f64, Charge { flops, bytes, ..Charge::default() });
-        stream.choose(sizes)?.map_or(Ok(()), |way| self.run_as(way, stream))
+        stream.choose(sizes)?.map_or(Ok(()), |variant| self.run_as(variant, stream))
     }
 
-    fn run_as(&self, way: Way, stream: &Stream) -> Result<()> {
+    fn run_as(&self, variant: Variant, stream: &Stream) -> Result<()> {
         let product = self.product();
-        let threads = match way {
-            Way::Blas(algorithm) => {
+        let threads = match variant {
+            Variant::Blas(algorithm) => {
                 let queue = stream.gpu()?;
-                return queue.card().blas()?.multiply(queue, &product, algorithm);
+                return queue.gpu().blas()?.multiply(queue, &product, algorithm);
             }
-            Way::OneThread => gemm::Parallelism::None,
-            Way::AllThreads => gemm::Parallelism::Rayon(0),
+            Variant::OneThread => gemm::Parallelism::None,
+            Variant::AllThreads => gemm::Parallelism::Rayon(0),
         };
         let read =
             |(tensor, transposed)| if transposed { Strided::of(tensor).transposed() } else { Strided::of(tensor) };
@@ -162,13 +162,13 @@ impl Op for Matmul<'_> {
 fn case(form: Form, sizes: (usize, usize, usize), residual: bool) -> Case {
     let (tokens, inputs, outputs) = sizes;
     let name = format!("matmul {form:?} {tokens} x {inputs} -> {outputs}{}", if residual { " + residual" } else { "" });
-    Case::new(name, ROUNDED, move |lab: &Lab| {
+    Case::new(name, ROUNDED, move |harness: &Harness| {
         let [a, b, out] = form.shapes(sizes);
-        let (a, b, term) = (lab.random(a.0, a.1)?, lab.random(b.0, b.1)?, lab.random(out.0, out.1)?);
-        let out = lab.random_as(out.0, out.1, form.output_type(lab.stream.dtype()), 4.0)?;
+        let (a, b, term) = (harness.random(a.0, a.1)?, harness.random(b.0, b.1)?, harness.random(out.0, out.1)?);
+        let out = harness.random_as(out.0, out.1, form.output_type(harness.stream.dtype()), 4.0)?;
         let add = if form == Form::WeightGradient { Some(&out) } else { residual.then_some(&term) };
         let factors = if form == Form::Gram { [0.5, -9.0] } else { [1.0; 2] };
-        lab.measure(
+        harness.measure(
             Matmul { form, a: &a, b: &b, add, factors, out: &out },
             Work::Flops(2 * tokens * inputs * outputs),
         )?;

@@ -1,4 +1,4 @@
-//! The ways to run a product, for the tuner.
+//! The variants of a product, for the tuner.
 
 use std::fmt;
 
@@ -15,13 +15,13 @@ const ALGORITHMS: usize = 8;
 const ALWAYS_THREADED: usize = 1 << 28;
 
 #[derive(Clone, Copy)]
-pub(super) enum Way {
+pub(super) enum Variant {
     AllThreads,
     OneThread,
     Blas(Algorithm),
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::AllThreads => f.write_str("all threads"),
@@ -64,7 +64,7 @@ impl Sizes {
 impl Tunable for Sizes {
     const KERNEL: &'static str = "matmul";
     const SOURCE: &'static str = "gemm 0.19, cuBLASLt";
-    type Candidate = Way;
+    type Candidate = Variant;
 
     fn key(&self) -> String {
         let Self { form, tokens, inputs, outputs, adds, dtype, .. } = *self;
@@ -75,13 +75,13 @@ impl Tunable for Sizes {
         (self.tokens > self.least_tokens).then_some(Self { tokens: self.tokens / 2, ..*self })
     }
 
-    fn candidates(&self, device: &Device) -> Result<Vec<Way>> {
-        let Some(card) = device.card() else {
+    fn candidates(&self, device: &Device) -> Result<Vec<Variant>> {
+        let Some(gpu) = device.gpu() else {
             let small = self.tokens * self.inputs * self.outputs < ALWAYS_THREADED;
-            return Ok([Way::AllThreads].into_iter().chain(small.then_some(Way::OneThread)).collect());
+            return Ok([Variant::AllThreads].into_iter().chain(small.then_some(Variant::OneThread)).collect());
         };
         let shapes = self.operands(|rows, cols, dtype| Ok(Tensor::phantom(rows, cols, dtype)))?;
-        Ok(card.blas()?.algorithms(&self.on(&shapes).product(), ALGORITHMS)?.into_iter().map(Way::Blas).collect())
+        Ok(gpu.blas()?.algorithms(&self.on(&shapes).product(), ALGORITHMS)?.into_iter().map(Variant::Blas).collect())
     }
 
     fn scratch(&self, stream: &Stream) -> Result<Scratch> {
@@ -90,7 +90,7 @@ impl Tunable for Sizes {
         Ok(scratch)
     }
 
-    fn run(&self, way: &Way, scratch: &Scratch, stream: &Stream) -> Result<()> {
-        self.on(scratch).run_as(*way, stream)
+    fn run(&self, variant: &Variant, scratch: &Scratch, stream: &Stream) -> Result<()> {
+        self.on(scratch).run_as(*variant, stream)
     }
 }

@@ -1,6 +1,6 @@
 // All tensors are contiguous matrices of `count` elements, a multiple of four.
 
-INLINE float coarse(float value) { return widen(narrow(value)); }
+INLINE float coarse(float value) { return to_f32(to_bf16(value)); }
 
 extern "C" __global__ void __launch_bounds__(256)
 momentum(Rows<float> gradients, Rows<float> mean, i64 count, float decay, Rows<const float> partials,

@@ -2,7 +2,7 @@
 
 use super::{Fill, Fp8};
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, Lab, Suite, Work};
+use crate::harness::{Case, Harness, Suite, Work};
 use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
 
 /// The scale of a row of zeros.
@@ -71,7 +71,7 @@ pub(super) fn require_fp8_width(width: usize) -> Result<()> {
 
 fn module(source: Dtype, format: Fp8) -> Module {
     let module = Module::new("quantise", concat!(include_str!("round.cuh"), include_str!("quantise.cu")));
-    module.define("SOURCE_F32", (source == Dtype::F32).into()).define("WIDE", (format == Fp8::E5m2).into())
+    module.define("SOURCE_F32", (source == Dtype::F32).into()).define("E5M2", (format == Fp8::E5m2).into())
 }
 
 impl Op for Quantise<'_> {
@@ -124,7 +124,7 @@ impl Op for Quantise<'_> {
     }
 }
 
-impl Lab {
+impl Harness {
     /// Quantises `x`, as the operation under test if `measured`.
     pub(super) fn quantised(&self, x: &Tensor, transpose: bool, format: Fp8, measured: bool) -> Result<Quantised> {
         let out = Quantised::room(x, transpose, format, &self.stream, |rows, cols, dtype| {
@@ -137,9 +137,11 @@ impl Lab {
 
 /// The rounded values themselves are checked through the products that take them.
 fn case(rows: usize, cols: usize, transpose: bool) -> Case {
-    Case::new(format!("fp8 quantise {rows} x {cols}{}", if transpose { ", transposed" } else { "" }), 0.0, move |lab| {
-        Ok(vec![lab.quantised(&lab.random(rows, cols)?, transpose, Fp8::E4m3, true)?.scales])
-    })
+    Case::new(
+        format!("fp8 quantise {rows} x {cols}{}", if transpose { ", transposed" } else { "" }),
+        0.0,
+        move |harness| Ok(vec![harness.quantised(&harness.random(rows, cols)?, transpose, Fp8::E4m3, true)?.scales]),
+    )
 }
 
 pub(super) fn suite() -> Suite {

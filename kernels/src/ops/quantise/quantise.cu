@@ -38,10 +38,10 @@ extern "C" __global__ void __launch_bounds__(256) column_scales(Rows<const Sourc
     if (first_col + threadIdx.x < cols) atomicMax(scales.first + first_col + threadIdx.x, __float_as_int(highest / LARGEST));
 }
 
-// A block turns 128 rows of 64 columns into 64 rows of 128 bytes. Past the last row it writes zeros.
+// A block transposes 128 rows of 64 columns into 64 rows of 128 bytes. Past the last row it writes zeros.
 extern "C" __global__ void __launch_bounds__(256)
 by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, Rows<unsigned char> out) {
-    __shared__ u32 turned[64][33];
+    __shared__ u32 transposed[64][33];
     const int first_col = blockIdx.x * 64, at = threadIdx.x % 8 * 8, quad = threadIdx.x / 8;
     // From the last rows, which the pass for the scales has left in the cache.
     const i64 first_row = (i64)(gridDim.y - 1 - blockIdx.y) * 128;
@@ -54,12 +54,12 @@ by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, R
         const Eight scale = load(scales.first + first_col + at);
         EACH(i) {
             const float inverse = __frcp_rn(scale[i]);
-            turned[at + i][quad] = round_four(v[0][i] * inverse, v[1][i] * inverse, v[2][i] * inverse, v[3][i] * inverse);
+            transposed[at + i][quad] = round_four(v[0][i] * inverse, v[1][i] * inverse, v[2][i] * inverse, v[3][i] * inverse);
         }
     }
     __syncthreads();
     UNROLL for (int col = quad; col < 64; col += 32) {
-        const u32* from = turned[col] + at / 2;
+        const u32* from = transposed[col] + at / 2;
         if (first_col + col < cols && first_row + 2 * at < rows)
             *(uint4*)(out[first_col + col] + first_row + 2 * at) = make_uint4(from[0], from[1], from[2], from[3]);
     }

@@ -1,11 +1,11 @@
-// Rounding to E4M3, or with WIDE to E5M2.
-constexpr float LARGEST = WIDE ? 57344.f : 448.f;
+// Rounding to E4M3, or with E5M2 to E5M2.
+constexpr float LARGEST = E5M2 ? 57344.f : 448.f;
 
 INLINE u32 round_four(float a, float b, float c, float d) {
     unsigned short low = 0, high = 0;
 #if __CUDA_ARCH__ < 890
     __trap();
-#elif WIDE
+#elif E5M2
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %3, %2; cvt.rn.satfinite.e5m2x2.f32 %1, %5, %4;"
         : "=&h"(low), "=h"(high) : "f"(a), "f"(b), "f"(c), "f"(d));
 #else

@@ -66,7 +66,7 @@ fn threads(width: usize) -> usize {
 fn module(is_norm: bool, width: usize) -> Module {
     let module =
         Module::new("quantise_made", concat!(include_str!("../quantise/round.cuh"), include_str!("quantise_made.cu")));
-    module.define("WIDE", 0).define("NORM", is_norm.into()).define("WIDTH", width).define("THREADS", threads(width))
+    module.define("E5M2", 0).define("NORM", is_norm.into()).define("WIDTH", width).define("THREADS", threads(width))
 }
 
 impl<'a> QuantiseMade<'a> {
@@ -105,23 +105,29 @@ impl Op for QuantiseMade<'_> {
 
 /// The rounded values are checked through a product that takes them.
 fn case(is_norm: bool, rows: usize, width: usize) -> Case {
-    Case::new(format!("fp8 {} {rows} x {width}", if is_norm { "norm" } else { "swiglu" }), ROUNDED_APART, move |lab| {
-        let (x, weight) =
-            (&lab.random(rows, if is_norm { width } else { 2 * width })?, &lab.random_as(1, width, Dtype::F32, 1.0)?);
-        let (out, product) = (&lab.output(rows, width)?, lab.output(rows, 256)?);
-        let maker = if is_norm {
-            Maker::Norm(RmsNorm { x, weight, eps: 1e-6, out })
-        } else {
-            Maker::SwiGlu(SwiGlu { gate_up: x, out })
-        };
-        let a = &Quantised::room(out, false, Fp8::E4m3, &lab.stream, |rows, cols, dtype| {
-            lab.stream.alloc(rows, cols, dtype)
-        })?;
-        lab.measure(QuantiseMade { maker, keeps: true, out: a }, Work::moving(&[x, out, &a.values]))?;
-        let b = &lab.quantised(&lab.random(256, width)?, false, Fp8::E4m3, false)?;
-        lab.stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;
-        Ok(vec![out.clone(), product])
-    })
+    Case::new(
+        format!("fp8 {} {rows} x {width}", if is_norm { "norm" } else { "swiglu" }),
+        ROUNDED_APART,
+        move |harness| {
+            let (x, weight) = (
+                &harness.random(rows, if is_norm { width } else { 2 * width })?,
+                &harness.random_as(1, width, Dtype::F32, 1.0)?,
+            );
+            let (out, product) = (&harness.output(rows, width)?, harness.output(rows, 256)?);
+            let maker = if is_norm {
+                Maker::Norm(RmsNorm { x, weight, eps: 1e-6, out })
+            } else {
+                Maker::SwiGlu(SwiGlu { gate_up: x, out })
+            };
+            let a = &Quantised::room(out, false, Fp8::E4m3, &harness.stream, |rows, cols, dtype| {
+                harness.stream.alloc(rows, cols, dtype)
+            })?;
+            harness.measure(QuantiseMade { maker, keeps: true, out: a }, Work::moving(&[x, out, &a.values]))?;
+            let b = &harness.quantised(&harness.random(256, width)?, false, Fp8::E4m3, false)?;
+            harness.stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;
+            Ok(vec![out.clone(), product])
+        },
+    )
 }
 
 pub(super) fn suite() -> Suite {

@@ -122,17 +122,19 @@ impl Op for RmsNormBackward<'_> {
 }
 
 fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
-    let forward = Case::new(format!("rms_norm {rows} x {cols}"), ROUNDED, move |lab| {
+    let forward = Case::new(format!("rms_norm {rows} x {cols}"), ROUNDED, move |harness| {
         let (x, weight, out) =
-            (lab.random(rows, cols)?, lab.random_as(1, cols, Dtype::F32, 2.0)?, lab.output(rows, cols)?);
-        lab.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out }, Work::moving(&[&x, &out]))?;
+            (harness.random(rows, cols)?, harness.random_as(1, cols, Dtype::F32, 2.0)?, harness.output(rows, cols)?);
+        harness.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out }, Work::moving(&[&x, &out]))?;
         Ok(vec![out])
     });
-    let backward = Case::new(format!("rms_norm backward {rows} x {cols}"), ROUNDED, move |lab| {
-        let (x, d_out, d_x) = (&lab.random(rows, cols)?, &lab.random(rows, cols)?, &lab.random(rows, cols)?);
-        let (weight, d_weight) = (&lab.random_as(1, cols, Dtype::F32, 2.0)?, &lab.random_as(1, cols, Dtype::F32, 9.0)?);
+    let backward = Case::new(format!("rms_norm backward {rows} x {cols}"), ROUNDED, move |harness| {
+        let (x, d_out, d_x) =
+            (&harness.random(rows, cols)?, &harness.random(rows, cols)?, &harness.random(rows, cols)?);
+        let (weight, d_weight) =
+            (&harness.random_as(1, cols, Dtype::F32, 2.0)?, &harness.random_as(1, cols, Dtype::F32, 9.0)?);
         let op = RmsNormBackward { x, weight, eps: 0.1, d_out, d_x, accumulate, d_weight };
-        lab.measure(op, Work::moving(&[x, d_out, d_x, d_x]))?;
+        harness.measure(op, Work::moving(&[x, d_out, d_x, d_x]))?;
         Ok(vec![d_x.clone(), d_weight.clone()])
     });
     [forward, backward]

@@ -111,13 +111,13 @@ fn case(rows: usize, vocabulary: usize, sampling: Sampling) -> Case {
     Case::new(
         format!("sample {rows} x {vocabulary}, temperature {temperature}, top {} and {top_p}", top_k.min(vocabulary)),
         0.0,
-        move |lab| {
+        move |harness| {
             let (logits, out) =
-                (&lab.refill(lab.output(rows, vocabulary)?, 3.0)?, &lab.stream.alloc(rows, 1, Dtype::U32)?);
+                (&harness.refill(harness.output(rows, vocabulary)?, 3.0)?, &harness.stream.alloc(rows, 1, Dtype::U32)?);
             let seeds =
-                &lab.stream.tensor(rows, 2, &(0..2 * rows as u64).map(|i| mix(i) as u32).collect::<Vec<_>>())?;
-            lab.measure(Sample { logits, sampling, seeds, out }, Work::moving(&[logits]))?;
-            Ok(vec![lab.as_floats(out)?])
+                &harness.stream.tensor(rows, 2, &(0..2 * rows as u64).map(|i| mix(i) as u32).collect::<Vec<_>>())?;
+            harness.measure(Sample { logits, sampling, seeds, out }, Work::moving(&[logits]))?;
+            Ok(vec![harness.as_floats(out)?])
         },
     )
 }

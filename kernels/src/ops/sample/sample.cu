@@ -14,7 +14,7 @@ template <class Weigh> INLINE int cut(const bf16* row, int count, int low, float
     for (int high = 0x10000; high - low > 1;) {
         const int middle = (low + high) / 2;
         float sum = 0.f;
-        each_logit(row, count, [&](int, bf16 logit) { if (rank_of(logit) >= middle) sum += weigh(widen(logit)); });
+        each_logit(row, count, [&](int, bf16 logit) { if (rank_of(logit) >= middle) sum += weigh(to_f32(logit)); });
         (block_sum(sum) >= enough ? low : high) = middle;
     }
     return low;
@@ -29,15 +29,15 @@ sample(Rows<const bf16> logits, i64 count, float temperature, i64 top_k, float t
     if (temperature > 0.f && top_k < count) least = cut(row, count, 0, top_k, [](float) { return 1.f; });
     if (temperature > 0.f && top_p < 1.f) {
         float top = MINUS_INFINITY, sum = 0.f;
-        each_logit(row, count, [&](int, bf16 logit) { top = fmaxf(top, widen(logit)); });
+        each_logit(row, count, [&](int, bf16 logit) { top = fmaxf(top, to_f32(logit)); });
         top = block_max(top);
         auto weigh = [&](float logit) { return __expf((logit - top) / temperature); };
-        each_logit(row, count, [&](int, bf16 logit) { if (rank_of(logit) >= least) sum += weigh(widen(logit)); });
+        each_logit(row, count, [&](int, bf16 logit) { if (rank_of(logit) >= least) sum += weigh(to_f32(logit)); });
         least = cut(row, count, least, top_p * block_sum(sum), weigh);
     }
     float best = MINUS_INFINITY, chosen = 0.f;
     each_logit(row, count, [&](int token, bf16 logit) {
-        float score = widen(logit);
+        float score = to_f32(logit);
         if (temperature > 0.f) {
             u64 bits = seed + token * 0x9e3779b97f4a7c15ull;
             bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9ull;

@@ -2,7 +2,7 @@
 
 mod tuning;
 
-use tuning::{Sizes, Way};
+use tuning::{Sizes, Variant};
 
 use super::{Fp8, Quantised};
 use crate::cpu::{self, Strided};
@@ -43,9 +43,9 @@ impl<'a> ScaledMatmul<'a> {
         Product { a: (&self.a.values, false), b: (&self.b.values, true), add, factors: [1.0; 2], out, fp8 }
     }
 
-    fn run_as(&self, Way { scaled, algorithm }: Way, stream: &Stream) -> Result<()> {
+    fn run_as(&self, Variant { scaled, algorithm }: Variant, stream: &Stream) -> Result<()> {
         let (queue, out) = (stream.gpu()?, self.out);
-        queue.card().blas()?.multiply(queue, &self.product(scaled), algorithm)?;
+        queue.gpu().blas()?.multiply(queue, &self.product(scaled), algorithm)?;
         if scaled {
             return Ok(());
         }
@@ -95,7 +95,7 @@ impl Op for ScaledMatmul<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        stream.choose(Sizes::of(self, stream))?.map_or(Ok(()), |way| self.run_as(way, stream))
+        stream.choose(Sizes::of(self, stream))?.map_or(Ok(()), |variant| self.run_as(variant, stream))
     }
 }
 
@@ -103,16 +103,18 @@ impl Op for ScaledMatmul<'_> {
 fn case([rows, cols, depth]: [usize; 3], format: Fp8, adds: bool, gradient: bool) -> Case {
     let name =
         format!("fp8 matmul {rows} x {depth} -> {cols} {format:?}{}", if gradient { ", weight gradient" } else { "" });
-    Case::new(name, ROUNDED, move |lab| {
+    Case::new(name, ROUNDED, move |harness| {
         let [a, b] = [rows, cols].map(|count| {
-            if gradient { lab.random(depth, count) } else { lab.random_as(count, depth, Dtype::F32, 1.0) }
+            if gradient { harness.random(depth, count) } else { harness.random_as(count, depth, Dtype::F32, 1.0) }
         });
-        let (a, b) = (&lab.quantised(&a?, gradient, format, false)?, &lab.quantised(&b?, gradient, Fp8::E4m3, false)?);
-        let out = &lab.random_as(rows, cols, if gradient { Dtype::F32 } else { lab.stream.dtype() }, 9.0)?;
-        let (term, spare) = (if gradient { out.clone() } else { lab.random(rows, cols)? }, lab.output(rows, cols)?);
+        let (a, b) =
+            (&harness.quantised(&a?, gradient, format, false)?, &harness.quantised(&b?, gradient, Fp8::E4m3, false)?);
+        let out = &harness.random_as(rows, cols, if gradient { Dtype::F32 } else { harness.stream.dtype() }, 9.0)?;
+        let (term, spare) =
+            (if gradient { out.clone() } else { harness.random(rows, cols)? }, harness.output(rows, cols)?);
         let op =
             ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
-        lab.measure(op, Work::Flops(2 * rows * cols * depth))?;
+        harness.measure(op, Work::Flops(2 * rows * cols * depth))?;
         Ok(vec![out.clone()])
     })
 }

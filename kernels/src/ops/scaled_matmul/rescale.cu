@@ -1,4 +1,4 @@
-// The scales and the added term, for cards whose FP8 products cannot apply them. F32 is the result's type.
+// The scales and the added term, for GPUs whose FP8 products cannot apply them. F32 is the result's type.
 #if F32
 using Result = float;
 INLINE void store(float* to, const Eight& x) {

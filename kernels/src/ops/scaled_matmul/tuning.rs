@@ -1,4 +1,4 @@
-//! The ways to run an FP8 product, for the tuner.
+//! The variants of an FP8 product, for the tuner.
 
 use std::fmt;
 
@@ -13,13 +13,13 @@ use crate::{Device, Dtype, Result, Stream, Tensor};
 const ALGORITHMS: usize = 8;
 
 #[derive(Clone, Copy)]
-pub(super) struct Way {
+pub(super) struct Variant {
     /// Whether cuBLASLt applies the scales, which it can only on Hopper. Otherwise a further kernel does.
     pub(super) scaled: bool,
     pub(super) algorithm: Algorithm,
 }
 
-impl fmt::Display for Way {
+impl fmt::Display for Variant {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.algorithm, if self.scaled { "with scales" } else { "then scales" })
     }
@@ -95,7 +95,7 @@ impl Sizes {
 impl Tunable for Sizes {
     const KERNEL: &'static str = "fp8 matmul";
     const SOURCE: &'static str = include_str!("rescale.cu");
-    type Candidate = Way;
+    type Candidate = Variant;
 
     fn key(&self) -> String {
         let Self { dims: [rows, cols, depth], format, fast, adds, result, .. } = *self;
@@ -112,20 +112,20 @@ impl Tunable for Sizes {
         (self.dims[self.tokens()] > self.least_tokens).then_some(smaller)
     }
 
-    fn candidates(&self, device: &Device) -> Result<Vec<Way>> {
-        let Some(card) = device.card() else { return Ok(Vec::new()) };
+    fn candidates(&self, device: &Device) -> Result<Vec<Variant>> {
+        let Some(gpu) = device.gpu() else { return Ok(Vec::new()) };
         let shapes = self.operands(|rows, cols, dtype| Ok(Tensor::phantom(rows, cols, dtype)))?;
-        let ways = |scaled, count| -> Result<Vec<Way>> {
-            let algorithms = self.on(&shapes, |op| card.blas()?.algorithms(&op.product(scaled), count))?;
-            Ok(algorithms.into_iter().map(|algorithm| Way { scaled, algorithm }).collect())
+        let variants = |scaled, count| -> Result<Vec<Variant>> {
+            let algorithms = self.on(&shapes, |op| gpu.blas()?.algorithms(&op.product(scaled), count))?;
+            Ok(algorithms.into_iter().map(|algorithm| Variant { scaled, algorithm }).collect())
         };
         // A version of the library that cannot apply the scales says so with an error.
-        let scaled = if card.fits(true, 0) { ways(true, ALGORITHMS).unwrap_or_default() } else { Vec::new() };
-        Ok([ways(false, if scaled.is_empty() { ALGORITHMS } else { 2 })?, scaled].concat())
+        let scaled = if gpu.fits(true, 0) { variants(true, ALGORITHMS).unwrap_or_default() } else { Vec::new() };
+        Ok([variants(false, if scaled.is_empty() { ALGORITHMS } else { 2 })?, scaled].concat())
     }
 
-    fn module(&self, way: &Way) -> Option<Module> {
-        (!way.scaled).then(|| super::module(self.result))
+    fn module(&self, variant: &Variant) -> Option<Module> {
+        (!variant.scaled).then(|| super::module(self.result))
     }
 
     fn scratch(&self, stream: &Stream) -> Result<Scratch> {
@@ -138,7 +138,7 @@ impl Tunable for Sizes {
         Ok(scratch)
     }
 
-    fn run(&self, way: &Way, scratch: &Scratch, stream: &Stream) -> Result<()> {
-        self.on(scratch, |op| op.run_as(*way, stream))
+    fn run(&self, variant: &Variant, scratch: &Scratch, stream: &Stream) -> Result<()> {
+        self.on(scratch, |op| op.run_as(*variant, stream))
     }
 }

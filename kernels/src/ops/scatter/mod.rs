@@ -1,4 +1,4 @@
-//! Puts rows in their places in a table: new keys and values in their cache.
+//! Puts rows in their places in a table: new keys and values in the KV cache.
 
 use super::NO_ROW;
 use crate::cuda::{Grid, Module};
@@ -54,9 +54,9 @@ impl Op for Scatter<'_> {
 }
 
 pub(super) fn suite() -> Suite {
-    let rows = Case::new("scatter", 0.0, |lab| {
-        let (x, table) = (&lab.random(4, 2096)?, lab.random(50, 2096)?);
-        lab.stream.run(Scatter { x, indices: &lab.column([49, 0, NO_ROW as usize, 7])?, table: &table })?;
+    let rows = Case::new("scatter", 0.0, |harness| {
+        let (x, table) = (&harness.random(4, 2096)?, harness.random(50, 2096)?);
+        harness.stream.run(Scatter { x, indices: &harness.column([49, 0, NO_ROW as usize, 7])?, table: &table })?;
         Ok(vec![table])
     });
     Suite { checks: vec![rows], benches: vec![], modules: vec![module()] }

@@ -12,7 +12,7 @@ struct Selector {
         _Pragma("unroll 4") for (int candidate = 0; candidate < count; candidate++) {
             const float* successor = successors[__shfl_sync(ALL_LANES, token, candidate)];
             float sum = 0.f;
-            for (int i = threadIdx.x; i < rank; i += 32) sum += predecessors[previous][i] * widen(hidden[slot][i]) * successor[i];
+            for (int i = threadIdx.x; i < rank; i += 32) sum += predecessors[previous][i] * to_f32(hidden[slot][i]) * successor[i];
             sum = lanes_sum<32>(sum);
             if (threadIdx.x == candidate) own = logit + sum;
         }
@@ -34,13 +34,13 @@ extern "C" __global__ void learn(SELECTOR, Rows<const u32> previous, Rows<const 
     const int found = first_lane(tokens[slot][own] == label), place = found < 0 ? count - 1 : found;
     const u32 token = own == place ? label : tokens[slot][own];
     const float score = selector.score(slot, *previous[slot], token, own == place ? outcomes[slot][2] : values[slot][own]);
-    const float top = lanes_max<32>(score), log_sum = top + logf(lanes_sum<32>(__expf(score - top)));
+    const float top = lanes_max<32>(score), logsumexp = top + logf(lanes_sum<32>(__expf(score - top)));
     const int chosen = first_lane(score == top);
     if (lane >= count) return;
-    if (lane == place) outcomes[slot][0] += log_sum - score, outcomes[slot][1] = found >= 0 && chosen == found;
-    const float d_score = __expf(score - log_sum) - (lane == place);
+    if (lane == place) outcomes[slot][0] += logsumexp - score, outcomes[slot][1] = found >= 0 && chosen == found;
+    const float d_score = __expf(score - logsumexp) - (lane == place);
     tokens[slot][lane] = token, values[slot][lane] = d_score;
-    d_logits[slot][token] = narrow(widen(d_logits[slot][token]) + *weights[slot] * d_score);
+    d_logits[slot][token] = to_bf16(to_f32(d_logits[slot][token]) + *weights[slot] * d_score);
 }
 
 // A block per slot, and a thread per dimension.
@@ -49,7 +49,7 @@ extern "C" __global__ void backward(SELECTOR, Rows<const u32> previous, Rows<con
     const i64 slot = blockIdx.x;
     const u32 before = *previous[slot];
     for (int i = threadIdx.x; i < rank; i += blockDim.x) {
-        const float h = widen(hidden[slot][i]), predecessor = predecessors[before][i];
+        const float h = to_f32(hidden[slot][i]), predecessor = predecessors[before][i];
         float d_query = 0.f;
         for (int candidate = 0; candidate < count; candidate++) {
             const u32 token = tokens[slot][candidate];
@@ -58,7 +58,7 @@ extern "C" __global__ void backward(SELECTOR, Rows<const u32> previous, Rows<con
             atomicAdd(d_successors[token] + i, d * predecessor * h);
         }
         atomicAdd(d_predecessors[before] + i, d_query * h);
-        d_hidden[slot][i] = narrow(d_query * predecessor);
+        d_hidden[slot][i] = to_bf16(d_query * predecessor);
     }
 }
 

@@ -75,12 +75,12 @@ impl Op for SumSquares<'_> {
 }
 
 fn case(rows: usize, cols: usize) -> Case {
-    Case::new(format!("sum_squares {rows} x {cols}"), PRECISE, move |lab| {
-        let minus = (rows > 1).then(|| lab.random(rows, cols)).transpose()?;
-        let x = lab.random_as(rows, cols, minus.as_ref().map_or(Dtype::F32, Tensor::dtype), 1.0)?;
-        let partials = lab.output_as(1, SumSquares::PARTIALS, Dtype::F32)?;
-        lab.measure(SumSquares { x: &x, minus: minus.as_ref(), partials: &partials }, Work::moving(&[&x]))?;
-        Ok(vec![lab.stream.tensor(1, 1, &[SumSquares::root(&lab.stream.read(&partials)?) as f32])?])
+    Case::new(format!("sum_squares {rows} x {cols}"), PRECISE, move |harness| {
+        let minus = (rows > 1).then(|| harness.random(rows, cols)).transpose()?;
+        let x = harness.random_as(rows, cols, minus.as_ref().map_or(Dtype::F32, Tensor::dtype), 1.0)?;
+        let partials = harness.output_as(1, SumSquares::PARTIALS, Dtype::F32)?;
+        harness.measure(SumSquares { x: &x, minus: minus.as_ref(), partials: &partials }, Work::moving(&[&x]))?;
+        Ok(vec![harness.stream.tensor(1, 1, &[SumSquares::root(&harness.stream.read(&partials)?) as f32])?])
     })
 }
 

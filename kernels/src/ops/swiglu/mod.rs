@@ -78,14 +78,17 @@ impl Op for SwiGluBackward<'_> {
 }
 
 fn cases(rows: usize, width: usize) -> Vec<Case> {
-    let forward = Case::new(format!("swiglu {rows} x {width}"), ROUNDED, move |lab| {
-        let (gate_up, out) = (lab.random(rows, 2 * width)?, lab.output(rows, width)?);
-        lab.measure(SwiGlu { gate_up: &gate_up, out: &out }, Work::moving(&[&gate_up, &out]))?;
+    let forward = Case::new(format!("swiglu {rows} x {width}"), ROUNDED, move |harness| {
+        let (gate_up, out) = (harness.random(rows, 2 * width)?, harness.output(rows, width)?);
+        harness.measure(SwiGlu { gate_up: &gate_up, out: &out }, Work::moving(&[&gate_up, &out]))?;
         Ok(vec![out])
     });
-    let backward = Case::new(format!("swiglu backward {rows} x {width}"), ROUNDED, move |lab| {
-        let (gate_up, d_out) = (lab.random(rows, 2 * width)?, lab.random(rows, width)?);
-        lab.measure(SwiGluBackward { gate_up: &gate_up, d_out: &d_out }, Work::moving(&[&gate_up, &gate_up, &d_out]))?;
+    let backward = Case::new(format!("swiglu backward {rows} x {width}"), ROUNDED, move |harness| {
+        let (gate_up, d_out) = (harness.random(rows, 2 * width)?, harness.random(rows, width)?);
+        harness.measure(
+            SwiGluBackward { gate_up: &gate_up, d_out: &d_out },
+            Work::moving(&[&gate_up, &gate_up, &d_out]),
+        )?;
         Ok(vec![gate_up])
     });
     vec![forward, backward]

@@ -123,15 +123,26 @@ impl Op for Tally<'_> {
 
 pub(super) fn suite() -> Suite {
     let sums = |per_row| {
-        Case::new(if per_row { "tally per row" } else { "tally" }, PRECISE, move |lab| {
+        Case::new(if per_row { "tally per row" } else { "tally" }, PRECISE, move |harness| {
             let outcomes: Vec<_> = (0..3000).flat_map(|i| [(i % 13) as f32, f32::from(i % 5 != 0), 0.0, 0.0]).collect();
             let mut counted = 0..3000;
             let ranks = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
-            let ranks = &lab.column(ranks.map(|rank| rank.unwrap_or(NO_ROW as usize)))?;
-            let (outcomes, weights) =
-                (&lab.stream.tensor(3000, Outcome::WIDTH, &outcomes)?, &lab.random_as(3000, 1, Dtype::F32, 1.0)?);
-            let totals = &lab.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
-            lab.stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 3, tokens: 900, per_row, totals })?;
+            let ranks = &harness.column(ranks.map(|rank| rank.unwrap_or(NO_ROW as usize)))?;
+            let (outcomes, weights) = (
+                &harness.stream.tensor(3000, Outcome::WIDTH, &outcomes)?,
+                &harness.random_as(3000, 1, Dtype::F32, 1.0)?,
+            );
+            let totals = &harness.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
+            harness.stream.run(Tally {
+                outcomes,
+                weights,
+                ranks,
+                block_size: 4,
+                rows: 3,
+                tokens: 900,
+                per_row,
+                totals,
+            })?;
             Ok((0..Totals::WIDTH).map(|i| totals.slice_cols(i..i + 1)).collect())
         })
     };

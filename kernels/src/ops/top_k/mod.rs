@@ -62,11 +62,12 @@ impl Op for TopK<'_> {
 }
 
 fn case(slots: usize, vocabulary: usize, count: usize, deviation: f32) -> Case {
-    Case::new(format!("top_k {count} of {slots} x {vocabulary}, deviation {deviation}"), 0.0, move |lab| {
-        let logits = &lab.refill(lab.output(slots, vocabulary)?, deviation)?;
-        let (tokens, values) = (&lab.stream.alloc(slots, count, Dtype::U32)?, lab.output_as(slots, count, Dtype::F32)?);
-        lab.measure(TopK { logits, tokens, values: &values }, Work::moving(&[logits]))?;
-        Ok(vec![lab.as_floats(tokens)?, values])
+    Case::new(format!("top_k {count} of {slots} x {vocabulary}, deviation {deviation}"), 0.0, move |harness| {
+        let logits = &harness.refill(harness.output(slots, vocabulary)?, deviation)?;
+        let (tokens, values) =
+            (&harness.stream.alloc(slots, count, Dtype::U32)?, harness.output_as(slots, count, Dtype::F32)?);
+        harness.measure(TopK { logits, tokens, values: &values }, Work::moving(&[logits]))?;
+        Ok(vec![harness.as_floats(tokens)?, values])
     })
 }
 

@@ -41,6 +41,6 @@ top_k(Rows<const bf16> logits, i64 vocabulary, Rows<u32> tokens, Rows<float> val
         if (threadIdx.x != owner) continue;
         own = next;
         tokens[blockIdx.x][round] = token;
-        values[blockIdx.x][round] = widen(row[token]);
+        values[blockIdx.x][round] = to_f32(row[token]);
     }
 }

@@ -3,7 +3,7 @@
 mod peak;
 
 use dflash_flow::engine::*;
-use dflash_flow::kernels::{Courier, Device, Stream};
+use dflash_flow::kernels::{Device, DeviceCopier, Stream};
 use dflash_flow::nodes::items::{Features, FeaturesInfo};
 
 /// The context, and the devices that the features come from.
@@ -33,16 +33,16 @@ impl Node for FeatureMeter {
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let device = &dflash_flow::nodes::open_devices(&self.0)?[replica];
-        Ok(Box::new(Running(&self.0, device.stream()?, Courier::new(device, &self.1), 0.0)))
+        Ok(Box::new(Running(&self.0, device.stream()?, DeviceCopier::new(device, &self.1), 0.0)))
     }
 }
 
-struct Running<'a>(&'a Context, Stream, Courier, f32);
+struct Running<'a>(&'a Context, Stream, DeviceCopier, f32);
 
 impl Worker for Running<'_> {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
         for Features { values, .. } in work.items(0) {
-            self.3 = self.3.max(peak::of(&self.2.deliver(values, &self.1)?, &self.1)?);
+            self.3 = self.3.max(peak::of(&self.2.receive(values, &self.1)?, &self.1)?);
         }
         Ok(Outputs::default())
     }

@@ -15,7 +15,7 @@ impl Tunable for Peak {
     const SOURCE: &'static str = r#"
         extern "C" __global__ void peak(Rows<const bf16> x, i64 cols, Rows<float> out) {
             float most = 0.f;
-            for (int col = threadIdx.x; col < cols; col += blockDim.x) most = fmaxf(most, fabsf(widen(x[blockIdx.x][col])));
+            for (int col = threadIdx.x; col < cols; col += blockDim.x) most = fmaxf(most, fabsf(to_f32(x[blockIdx.x][col])));
             most = block_max(most);
             if (threadIdx.x == 0) *out[blockIdx.x] = most;
         }"#;

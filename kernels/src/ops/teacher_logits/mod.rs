@@ -8,10 +8,10 @@ const THREADS: usize = 1024;
 
 /// Sums up each row of a teacher's logits, and labels each slot with the likeliest token of its row.
 #[derive(Clone, Copy)]
-pub struct Teach<'a> {
+pub struct TeacherLogits<'a> {
     /// A row per position. Slots of overlapping blocks share one.
     pub logits: &'a Tensor,
-    /// Receives [`Teach::SUMMARY`] f32 columns per position: the likeliest token, the log of the sum of exponentials
+    /// Receives [`TeacherLogits::SUMMARY`] f32 columns per position: the likeliest token, the logsumexp
     /// and the entropy.
     pub summaries: &'a Tensor,
     /// One column: each slot's row, which must exist.
@@ -21,41 +21,42 @@ pub struct Teach<'a> {
 }
 
 /// The teacher's distribution for one slot, on the CPU.
-pub(super) struct Lesson<'a> {
+pub(super) struct Distribution<'a> {
     pub(super) logits: &'a [f32],
-    log_sum: f32,
+    logsumexp: f32,
     pub(super) entropy: f32,
 }
 
-impl Lesson<'_> {
+impl Distribution<'_> {
     #[inline(always)]
-    pub(super) fn chance(&self, logit: f32) -> f32 {
-        cpu::exp(logit - self.log_sum)
+    pub(super) fn probability(&self, logit: f32) -> f32 {
+        cpu::exp(logit - self.logsumexp)
     }
 
     /// The mean of a value per token.
     #[inline(always)]
     pub(super) fn expected(&self, values: &[f32]) -> f32 {
-        cpu::sum_over(self.logits, values, |logit, value| self.chance(logit) * value)
+        cpu::sum_over(self.logits, values, |logit, value| self.probability(logit) * value)
     }
 }
 
-impl<'a> Teach<'a> {
+impl<'a> TeacherLogits<'a> {
     /// The width of a summary.
     pub const SUMMARY: usize = 3;
 
-    pub(super) fn lesson(self, slot: usize) -> Lesson<'a> {
+    pub(super) fn distribution(self, slot: usize) -> Distribution<'a> {
         let row = self.of_slots.row::<u32>(slot)[0] as usize;
         let summary = self.summaries.row::<f32>(row);
-        Lesson { logits: self.logits.row(row), log_sum: summary[1], entropy: summary[2] }
+        Distribution { logits: self.logits.row(row), logsumexp: summary[1], entropy: summary[2] }
     }
 }
 
 fn module() -> Module {
-    Module::new("teach", concat!(include_str!("../logits.cuh"), include_str!("teach.cu"))).define("THREADS", THREADS)
+    Module::new("teacher_logits", concat!(include_str!("../logits.cuh"), include_str!("teacher_logits.cu")))
+        .define("THREADS", THREADS)
 }
 
-impl Op for Teach<'_> {
+impl Op for TeacherLogits<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let positions = self.logits.rows();
         self.logits.expect("the teacher's logits", positions, self.logits.cols().min(1 << 24), dtype)?;
@@ -70,10 +71,11 @@ impl Op for Teach<'_> {
             cpu::for_rows_of(summaries, logits.cols(), |row, summary: &mut [f32]| {
                 let logits = logits.row(row);
                 let top = cpu::max(logits);
-                let log_sum = top + cpu::sum_over(logits, logits, |logit, _| cpu::exp(logit - top)).ln();
-                let entropy = cpu::sum_over(logits, logits, |logit, _| cpu::exp(logit - log_sum) * (log_sum - logit));
+                let logsumexp = top + cpu::sum_over(logits, logits, |logit, _| cpu::exp(logit - top)).ln();
+                let entropy =
+                    cpu::sum_over(logits, logits, |logit, _| cpu::exp(logit - logsumexp) * (logsumexp - logit));
                 let best = logits.iter().position(|&logit| logit == top).unwrap_or(0);
-                summary.copy_from_slice(&[best as f32, log_sum, entropy]);
+                summary.copy_from_slice(&[best as f32, logsumexp, entropy]);
             });
             cpu::for_rows(labels, |slot, label: &mut [u32]| {
                 label[0] = summaries.row::<f32>(of_slots.row::<u32>(slot)[0] as usize)[0] as u32;
@@ -93,14 +95,19 @@ impl Op for Teach<'_> {
 }
 
 fn case(positions: usize, vocabulary: usize) -> Case {
-    Case::new(format!("teach {positions} x {vocabulary}"), PRECISE, move |lab| {
+    Case::new(format!("teacher_logits {positions} x {vocabulary}"), PRECISE, move |harness| {
         let (logits, summaries) = (
-            &lab.refill(lab.output(positions, vocabulary)?, 3.0)?,
-            &lab.output_as(positions, Teach::SUMMARY, Dtype::F32)?,
+            &harness.refill(harness.output(positions, vocabulary)?, 3.0)?,
+            &harness.output_as(positions, TeacherLogits::SUMMARY, Dtype::F32)?,
         );
-        let (of_slots, labels) = (&lab.column((0..300).map(|slot| slot * 5 % positions))?, &lab.column(0..300)?);
-        lab.measure(Teach { logits, summaries, of_slots, labels }, Work::moving(&[logits]))?;
-        Ok(vec![summaries.slice_cols(0..1), summaries.slice_cols(1..Teach::SUMMARY), lab.as_floats(labels)?])
+        let (of_slots, labels) =
+            (&harness.column((0..300).map(|slot| slot * 5 % positions))?, &harness.column(0..300)?);
+        harness.measure(TeacherLogits { logits, summaries, of_slots, labels }, Work::moving(&[logits]))?;
+        Ok(vec![
+            summaries.slice_cols(0..1),
+            summaries.slice_cols(1..TeacherLogits::SUMMARY),
+            harness.as_floats(labels)?,
+        ])
     })
 }
 

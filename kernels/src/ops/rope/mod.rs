@@ -1,8 +1,8 @@
-//! The per-head norm and the rotary embedding of queries and keys, in one pass.
+//! The per-head norm and the rotary position embedding (RoPE) of queries and keys, in one pass.
 
 use super::rms_norm::normalise_backward;
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, Lab, PRECISE, ROUNDED, Suite, Work};
+use crate::harness::{Case, Harness, PRECISE, ROUNDED, Suite, Work};
 use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 128;
@@ -20,7 +20,7 @@ pub struct RotaryTable<'a> {
     pub out: &'a Tensor,
 }
 
-/// In place or not, norms each head and turns its first `r` dimensions, pairing `d` with `d + r/2`.
+/// In place or not, norms each head and rotates its first `r` dimensions, pairing `d` with `d + r/2`.
 #[derive(Clone, Copy)]
 pub struct Rotary<'a> {
     /// Heads side by side.
@@ -55,7 +55,7 @@ pub struct RotaryBackward<'a> {
 }
 
 fn table_module(rotary: usize) -> Module {
-    Module::new("rotary", include_str!("rotary.cu")).define("ROTARY", rotary)
+    Module::new("rope", include_str!("rope.cu")).define("ROTARY", rotary)
 }
 
 fn module(head_dim: usize, rotary: usize) -> Result<Module> {
@@ -64,9 +64,9 @@ fn module(head_dim: usize, rotary: usize) -> Result<Module> {
     Ok(table_module(rotary).define("HEAD", head_dim).define("THREADS", THREADS))
 }
 
-/// Turns a head by its angles, or back with a `direction` of -1.
+/// Rotates a head by its angles, or back with a `direction` of -1.
 #[inline(always)]
-fn turn(head: &mut [f32], angles: &[f32], direction: f32) {
+fn rotate(head: &mut [f32], angles: &[f32], direction: f32) {
     let (cosines, sines) = angles.split_at(angles.len() / 2);
     let (low, high) = head.split_at_mut(cosines.len());
     for ((low, high), (cosine, sine)) in low.iter_mut().zip(high).zip(cosines.iter().zip(sines)) {
@@ -78,8 +78,8 @@ fn turn(head: &mut [f32], angles: &[f32], direction: f32) {
 impl Op for RotaryTable<'_> {
     fn validate(&self, _: Dtype) -> Result<()> {
         self.positions.expect("the positions", self.out.rows(), 1, Dtype::U32)?;
-        self.frequencies.expect("the rotary frequencies", 1, self.frequencies.cols(), Dtype::F32)?;
-        self.out.expect("the rotary table", self.out.rows(), 2 * self.frequencies.cols(), Dtype::F32)
+        self.frequencies.expect("the RoPE frequencies", 1, self.frequencies.cols(), Dtype::F32)?;
+        self.out.expect("the RoPE table", self.out.rows(), 2 * self.frequencies.cols(), Dtype::F32)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -109,14 +109,14 @@ impl Op for Rotary<'_> {
         let Self { x, head_dim, weight, angles, out, .. } = *self;
         if angles.cols() > head_dim {
             return Err(Error::Unsupported(format!(
-                "a head of {head_dim} has no {} dimensions to turn",
+                "a head of {head_dim} has no {} dimensions to rotate",
                 angles.cols()
             )));
         }
-        x.expect("the heads turned", x.rows(), x.cols().next_multiple_of(head_dim), dtype)?;
+        x.expect("RoPE's input", x.rows(), x.cols().next_multiple_of(head_dim), dtype)?;
         weight.map_or(Ok(()), |weight| weight.expect("a head's norm", 1, head_dim, Dtype::F32))?;
-        angles.expect("the rotary table", x.rows(), angles.cols(), Dtype::F32)?;
-        out.expect_like("the turned heads", x)
+        angles.expect("the RoPE table", x.rows(), angles.cols(), Dtype::F32)?;
+        out.expect_like("RoPE's output", x)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -132,7 +132,7 @@ impl Op for Rotary<'_> {
                         let scale = cpu::inverse_rms(head, eps);
                         head.iter_mut().zip(weight.row::<f32>(0)).for_each(|(x, weight)| *x = *x * scale * weight);
                     }
-                    turn(head, angles.row(i), 1.0);
+                    rotate(head, angles.row(i), 1.0);
                 }
             });
         })
@@ -160,7 +160,7 @@ impl Op for RotaryBackward<'_> {
         stream.threads(|| {
             cpu::for_rows_summing(gradient, d_weight, |i, gradient, d_weight| {
                 for (gradient, x) in gradient.chunks_mut(weight.cols()).zip(x.row::<f32>(i).chunks(weight.cols())) {
-                    turn(gradient, angles.row(i), -1.0);
+                    rotate(gradient, angles.row(i), -1.0);
                     let d_normed = gradient.to_vec();
                     gradient.fill(0.0);
                     normalise_backward(x, weight.row(0), eps, &d_normed, gradient, d_weight);
@@ -181,33 +181,34 @@ impl Op for RotaryBackward<'_> {
 }
 
 /// The angles of positions around 32,000, where bf16 could not tell neighbours apart.
-fn far_angles(lab: &Lab, rows: usize, rotary: usize) -> Result<Tensor> {
+fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
     let frequencies: Vec<_> = (0..rotary / 2).map(|pair| 1e6f32.powf(-2.0 * pair as f32 / rotary as f32)).collect();
     let (frequencies, out) =
-        (lab.stream.tensor(1, rotary / 2, &frequencies)?, lab.output_as(rows, rotary, Dtype::F32)?);
-    let positions = lab.column(31_990..31_990 + rows)?;
-    lab.stream.run(RotaryTable { positions: &positions, frequencies: &frequencies, scale: 1.1, out: &out })?;
+        (harness.stream.tensor(1, rotary / 2, &frequencies)?, harness.output_as(rows, rotary, Dtype::F32)?);
+    let positions = harness.column(31_990..31_990 + rows)?;
+    harness.stream.run(RotaryTable { positions: &positions, frequencies: &frequencies, scale: 1.1, out: &out })?;
     Ok(out)
 }
 
 fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, normed: bool) -> Case {
-    Case::new(format!("rotary {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |lab| {
-        let (x, angles) = (&lab.random(rows, heads * head_dim)?, &far_angles(lab, rows, rotary)?);
-        let weight = lab.random_as(1, head_dim, Dtype::F32, 2.0)?;
-        let out = &if normed { lab.output(rows, x.cols())? } else { x.clone() };
+    Case::new(format!("rope {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
+        let (x, angles) = (&harness.random(rows, heads * head_dim)?, &far_angles(harness, rows, rotary)?);
+        let weight = harness.random_as(1, head_dim, Dtype::F32, 2.0)?;
+        let out = &if normed { harness.output(rows, x.cols())? } else { x.clone() };
         let op = Rotary { x, head_dim, weight: normed.then_some(&weight), eps: 0.1, angles, out };
-        lab.measure(op, Work::moving(&[x, out]))?;
+        harness.measure(op, Work::moving(&[x, out]))?;
         Ok(vec![out.clone()])
     })
 }
 
 fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
-    Case::new(format!("rotary backward {rows} x {heads} heads of {head_dim}"), ROUNDED, move |lab| {
-        let (x, gradient) = (&lab.random(rows, heads * head_dim)?, &lab.random(rows, heads * head_dim)?);
+    Case::new(format!("rope backward {rows} x {heads} heads of {head_dim}"), ROUNDED, move |harness| {
+        let (x, gradient) = (&harness.random(rows, heads * head_dim)?, &harness.random(rows, heads * head_dim)?);
         let (weight, d_weight) =
-            (&lab.random_as(1, head_dim, Dtype::F32, 1.0)?, &lab.random_as(1, head_dim, Dtype::F32, 9.0)?);
-        let op = RotaryBackward { x, weight, eps: 0.1, angles: &far_angles(lab, rows, head_dim)?, gradient, d_weight };
-        lab.measure(op, Work::moving(&[x, gradient, gradient]))?;
+            (&harness.random_as(1, head_dim, Dtype::F32, 1.0)?, &harness.random_as(1, head_dim, Dtype::F32, 9.0)?);
+        let op =
+            RotaryBackward { x, weight, eps: 0.1, angles: &far_angles(harness, rows, head_dim)?, gradient, d_weight };
+        harness.measure(op, Work::moving(&[x, gradient, gradient]))?;
         Ok(vec![gradient.clone(), d_weight.clone()])
     })
 }
@@ -215,7 +216,7 @@ fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
 pub(super) fn suite() -> Suite {
     Suite {
         checks: vec![
-            Case::new("rotary angles at position 32,000", PRECISE, |lab| Ok(vec![far_angles(lab, 20, 128)?])),
+            Case::new("rope angles at position 32,000", PRECISE, |harness| Ok(vec![far_angles(harness, 20, 128)?])),
             forward_case(20, 9, 64, 64, false),
             forward_case(20, 11, 128, 128, true),
             forward_case(20, 5, 256, 64, true),

@@ -16,10 +16,10 @@ extern "C" __global__ void table(Rows<const u32> positions, Rows<const float> fr
 constexpr int LANES = HEAD / 8, HEADS_AT_ONCE = THREADS / LANES;
 
 // A lane's share of one token's rotation. Dimensions past ROTARY get the identity.
-struct Turn {
+struct Rotation {
     Eight cosine, sine;
 
-    INLINE Turn(const float* angles, int col, float direction) {
+    INLINE Rotation(const float* angles, int col, float direction) {
         EACH(i) cosine[i] = 1.f, sine[i] = 0.f;
         if (col >= ROTARY) return;
         cosine = load(angles + col % (ROTARY / 2));
@@ -36,7 +36,7 @@ struct Turn {
 extern "C" __global__ void __launch_bounds__(THREADS)
 forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> out, i64 heads, float eps) {
     const int col = threadIdx.x % LANES * 8;
-    const Turn turn(angles[blockIdx.x], col, 1.f);
+    const Rotation rotate(angles[blockIdx.x], col, 1.f);
     const Eight w = weight ? load(weight.first + col) : Eight{};
     for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
         const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
@@ -45,7 +45,7 @@ forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, 
             const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
             EACH(i) v[i] *= scale * w[i];
         }
-        v = turn(v);
+        v = rotate(v);
         if (head < heads) store(out[blockIdx.x] + at, v);
     }
 }
@@ -58,7 +58,7 @@ backward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles,
     const Eight w = load(weight.first + col);
     Eight d_w = {};
     for (i64 row = blockIdx.x; row < rows; row += gridDim.x) {
-        const Turn back(angles[row], col, -1.f);
+        const Rotation back(angles[row], col, -1.f);
         for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
             const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
             const Eight v = head < heads ? load(x[row] + at) : Eight{};
