@@ -96,8 +96,178 @@ impl DeviceCopier {
 }
 
 pub(crate) mod ops {
-    use crate::ops::TeacherLogits;
+    use crate::ops::{
+        DecodeAttention, DpaceWeights, FlashAttention, FlashAttentionBackward, Quantised, RmsNorm, RmsNormQuantise,
+        Runs, ScoredSlots, SwiGlu, SwiGluQuantise, TallyMetrics, TeacherLogits, Visibility,
+    };
+    use crate::{Dtype, Op, Result, Stream, Tensor};
+
+    /// Implements `Op` by way of the operation that `with` hands to a closure.
+    macro_rules! forward_op {
+        ($($name:ident),*) => {$(
+            impl Op for $name<'_> {
+                fn validate(&self, dtype: Dtype) -> Result<()> {
+                    self.with(|op| op.validate(dtype))
+                }
+
+                fn cpu(&self, stream: &Stream) -> Result<()> {
+                    self.with(|op| op.cpu(stream))
+                }
+
+                fn cuda(&self, stream: &Stream) -> Result<()> {
+                    self.with(|op| op.cuda(stream))
+                }
+            }
+        )*};
+    }
+
+    forward_op!(Attention, AttentionBackward, CachedAttention, Dpace, Maker, QuantiseMade, Tally);
 
     #[deprecated(note = "use `TeacherLogits`")]
     pub type Teach<'a> = TeacherLogits<'a>;
+
+    #[deprecated(note = "use `FlashAttention`")]
+    #[derive(Clone, Copy)]
+    pub struct Attention<'a> {
+        pub q: &'a Tensor,
+        pub k: &'a Tensor,
+        pub v: &'a Tensor,
+        pub head_dim: usize,
+        pub visibility: &'a Visibility,
+        pub gate: Option<&'a Tensor>,
+        pub out: &'a Tensor,
+        pub log_sums: Option<&'a Tensor>,
+    }
+
+    impl<'a> Attention<'a> {
+        fn current(&self) -> FlashAttention<'a> {
+            let Self { q, k, v, head_dim, visibility, gate, out, log_sums } = *self;
+            FlashAttention { gate, logsumexps: log_sums, ..FlashAttention::new([q, k, v], head_dim, visibility, out) }
+        }
+
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            call(&self.current())
+        }
+    }
+
+    #[deprecated(note = "use `FlashAttentionBackward`")]
+    #[derive(Clone, Copy)]
+    pub struct AttentionBackward<'a> {
+        pub forward: Attention<'a>,
+        pub d_out: &'a Tensor,
+        pub offsets: &'a Tensor,
+        pub d_q: &'a Tensor,
+        pub d_k: &'a Tensor,
+        pub d_v: &'a Tensor,
+    }
+
+    impl AttentionBackward<'_> {
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            let Self { forward, d_out, offsets, d_q, d_k, d_v } = *self;
+            call(&FlashAttentionBackward::new(forward.current(), d_out, offsets, [d_q, d_k, d_v]))
+        }
+    }
+
+    #[deprecated(note = "use `DecodeAttention`")]
+    #[derive(Clone, Copy)]
+    pub struct CachedAttention<'a> {
+        pub q: &'a Tensor,
+        pub k: &'a Tensor,
+        pub v: &'a Tensor,
+        pub head_dim: usize,
+        pub runs: &'a Runs,
+        pub window: Option<usize>,
+        pub causal: bool,
+        pub gate: Option<&'a Tensor>,
+        pub partials: &'a Tensor,
+        pub out: &'a Tensor,
+    }
+
+    impl CachedAttention<'_> {
+        pub fn working_width(runs: &Runs, heads: usize, kv_heads: usize, head_dim: usize) -> usize {
+            DecodeAttention::working_width(runs, heads, kv_heads, head_dim)
+        }
+
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            let Self { q, k, v, head_dim, runs, window, causal, gate, partials, out } = *self;
+            call(&DecodeAttention::new([q, k, v], head_dim, runs, partials, out).masked(window, causal).gated(gate))
+        }
+    }
+
+    #[deprecated(note = "use `DpaceWeights`")]
+    #[derive(Clone, Copy)]
+    pub struct Dpace<'a> {
+        pub outcomes: &'a Tensor,
+        pub ranks: &'a Tensor,
+        pub block_size: usize,
+        pub weights: &'a Tensor,
+        pub gradient: Option<&'a Tensor>,
+    }
+
+    impl Dpace<'_> {
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            let Self { outcomes, ranks, block_size, weights, gradient } = *self;
+            call(&DpaceWeights::new(ScoredSlots::new(outcomes, weights, ranks, block_size), gradient))
+        }
+    }
+
+    #[deprecated(note = "use `TallyMetrics`")]
+    #[derive(Clone, Copy)]
+    pub struct Tally<'a> {
+        pub outcomes: &'a Tensor,
+        pub weights: &'a Tensor,
+        pub ranks: &'a Tensor,
+        pub block_size: usize,
+        pub rows: usize,
+        pub tokens: usize,
+        pub per_row: bool,
+        pub totals: &'a Tensor,
+    }
+
+    impl Tally<'_> {
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            let Self { outcomes, weights, ranks, block_size, rows, tokens, per_row, totals } = *self;
+            let slots = ScoredSlots::new(outcomes, weights, ranks, block_size);
+            call(&TallyMetrics::new(slots, (rows, tokens), per_row, totals))
+        }
+    }
+
+    #[deprecated(note = "use `RmsNorm` or `SwiGlu`")]
+    #[derive(Clone, Copy)]
+    pub enum Maker<'a> {
+        Norm(RmsNorm<'a>),
+        SwiGlu(SwiGlu<'a>),
+    }
+
+    impl<'a> Maker<'a> {
+        pub fn out(&self) -> &'a Tensor {
+            match self {
+                Self::Norm(RmsNorm { out, .. }) | Self::SwiGlu(SwiGlu { out, .. }) => out,
+            }
+        }
+
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            match self {
+                Self::Norm(op) => call(op),
+                Self::SwiGlu(op) => call(op),
+            }
+        }
+    }
+
+    #[deprecated(note = "use `RmsNormQuantise` or `SwiGluQuantise`")]
+    #[derive(Clone, Copy)]
+    pub struct QuantiseMade<'a> {
+        pub maker: Maker<'a>,
+        pub keeps: bool,
+        pub out: &'a Quantised,
+    }
+
+    impl QuantiseMade<'_> {
+        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
+            match self.maker {
+                Maker::Norm(op) => call(&RmsNormQuantise::new(op, self.keeps, self.out)),
+                Maker::SwiGlu(op) => call(&SwiGluQuantise::new(op, self.keeps, self.out)),
+            }
+        }
+    }
 }

@@ -181,7 +181,7 @@ fn a_thousand_lengths_tune_only_their_buckets_and_a_second_run_none() {
 fn a_warm_up_tunes_every_size_up_to_the_rehearsed_one() {
     let devices = devices(None);
     let dry_run = devices.open(DeviceId::Cpu(0)).unwrap().dry_run("test").unwrap();
-    assert_eq!(dry run.choose(toy(bucket(3000), &["slow", "fast"])).unwrap(), None);
+    assert_eq!(dry_run.choose(toy(bucket(3000), &["slow", "fast"])).unwrap(), None);
     dry_run.warm_up(&|_, _| {}).unwrap();
     assert_eq!(devices.tuner().tuned(), 5);
     for tokens in [1, 300, 1025, 3000] {

@@ -1,39 +1,11 @@
 //! The fused operations. Each has a folder with its arguments, CPU twin, CUDA source, candidates and cases.
 
-mod adamw;
-mod add;
-mod attention;
-mod block_conv;
-mod cached_attention;
-mod convert;
-mod cross_entropy;
-mod delta_conv;
-mod delta_step;
-mod dpace;
-mod fill;
-mod fold;
-mod gated_delta;
-mod gated_norm;
-mod gather;
-mod matmul;
-mod muon;
-mod quantise;
-mod quantise_made;
-mod rms_norm;
-mod rope;
 mod runs;
-mod sample;
-mod scaled_matmul;
-mod scatter;
-mod selector;
-mod sum_squares;
-mod swiglu;
-mod tally;
-mod teacher_logits;
-mod top_k;
+mod scored_slots;
 mod update;
 
 pub use runs::{Run, Runs};
+pub use scored_slots::ScoredSlots;
 pub use update::Clipping;
 
 #[allow(deprecated)]
@@ -43,9 +15,9 @@ use crate::harness::Suite;
 pub use crate::memory::Fp8;
 use crate::{Error, Result, Stream};
 
-// The modules are declared above and not here, because rustfmt does not look inside macros.
 macro_rules! operations {
     ($($name:ident),* $(,)?) => {
+        $(mod $name;)*
         $(pub use $name::*;)*
 
         /// Every operation's checks, benchmarks and modules.
@@ -60,24 +32,25 @@ operations!(
     add,
     attention,
     block_conv,
-    cached_attention,
     convert,
     cross_entropy,
+    decode_attention,
     delta_conv,
     delta_step,
     dpace,
     fill,
     fold,
+    fused_quantise,
     gated_delta,
     gated_norm,
     gather,
     matmul,
     muon,
     quantise,
-    quantise_made,
     rms_norm,
     rope,
     sample,
+    scale,
     scaled_matmul,
     scatter,
     selector,

@@ -1,7 +1,7 @@
 //! Attention's checks and benchmarks.
 
 use super::cuda::{FORWARD, KEY_GRADIENT, Kernel, QUERY_GRADIENT};
-use super::{Attention, AttentionBackward, Span, Visibility};
+use super::{FlashAttention, FlashAttentionBackward, Span, Visibility};
 use crate::Dtype;
 use crate::cuda::Module;
 use crate::harness::{Case, ROUNDED, Suite, Work};
@@ -30,6 +30,7 @@ pub(super) fn anchored(rows: &[(usize, usize)], block: usize, window: Option<usi
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
     Forward,
+    Scaled,
     Gated,
     Backward,
 }
@@ -48,17 +49,18 @@ fn case(
             (&harness.random(queries, q_width)?, &harness.random(keys, kv_width)?, &harness.random(keys, kv_width)?);
         let (other, out) = (&harness.random(queries, q_width)?, &harness.output(queries, q_width)?);
         let numbers = || harness.output_as(kv_heads, queries * heads / kv_heads, Dtype::F32);
-        let (log_sums, gate) = (&numbers()?, (pass == Pass::Gated).then_some(other));
-        let forward = Attention { q, k, v, head_dim, visibility, gate, out, log_sums: Some(log_sums) };
+        let (logsumexps, gate) = (&numbers()?, (pass == Pass::Gated).then_some(other));
+        let forward = FlashAttention::new([q, k, v], head_dim, visibility, out).gated(gate).saving(logsumexps);
+        let forward = if pass == Pass::Scaled { forward.scaled(1.0 / 64.0) } else { forward };
         let product = 2 * q_width * spans.iter().map(|span| span.context.len() + span.block.len()).sum::<usize>();
         if pass != Pass::Backward {
             harness.measure(forward, Work::Flops(2 * product))?;
-            return Ok(vec![out.clone(), log_sums.clone()]);
+            return Ok(vec![out.clone(), logsumexps.clone()]);
         }
         harness.stream.run(forward)?;
         let (d_q, d_k, d_v) =
             (&harness.output(queries, q_width)?, &harness.output(keys, kv_width)?, &harness.output(keys, kv_width)?);
-        let backward = AttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
+        let backward = FlashAttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
         harness.measure(backward, Work::Flops(5 * product))?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
     })
@@ -79,6 +81,7 @@ pub(crate) fn suite() -> Suite {
         case("causal, packed rows", causal(&[1, 63, 64, 65, 300], None), small, Pass::Forward),
         case("causal, packed rows", causal(&[517, 2, 130], None), usual, Pass::Forward),
         case("causal, window 100", causal(&[400, 90], Some(100)), usual, Pass::Forward),
+        case("causal, scaled", causal(&[150, 33], None), small, Pass::Scaled),
         case("causal, gated", causal(&[200, 71], None), large, Pass::Gated),
         case("anchored, blocks of 16", anchored(&[(600, 40), (33, 1), (150, 8)], 16, None), usual, Pass::Backward),
         case("anchored, window 200, blocks of 5", anchored(&[(500, 61), (90, 3)], 5, Some(200)), usual, Pass::Backward),

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
-use super::{Attention, AttentionBackward, Span};
+use super::{FlashAttention, FlashAttentionBackward, Span};
 use crate::Tensor;
 use crate::cpu::{self, Strided};
 
@@ -29,7 +29,7 @@ struct Tile {
 }
 
 impl Tile {
-    fn all(op: &Attention<'_>) -> Vec<Self> {
+    fn all(op: &FlashAttention<'_>) -> Vec<Self> {
         let tile = |first: usize| {
             let queries = first..op.q.rows().min(first + TILE);
             let spans: Vec<_> = queries.clone().map(|query| Span::read(&op.visibility.spans, query)).collect();
@@ -78,7 +78,7 @@ impl Tile {
     }
 
     /// The softmax of a head's scores, with each row's log sum in units of log 2.
-    fn probabilities(&self, op: &Attention<'_>, head: usize) -> (Vec<f32>, Vec<f32>) {
+    fn probabilities(&self, op: &FlashAttention<'_>, head: usize) -> (Vec<f32>, Vec<f32>) {
         let mut scores = self.dots(self.of_queries(op.q, head), op.k, head / op.group());
         let softmax = |(row, span): (&mut [f32], &Span)| {
             for ((keys, cols), seen) in self.parts.iter().zip(span.ranges()) {
@@ -86,7 +86,7 @@ impl Tile {
                 row[cols.clone()][..seen.start].fill(f32::NEG_INFINITY);
                 row[cols.clone()][seen.end..].fill(f32::NEG_INFINITY);
             }
-            let scale = op.scale();
+            let scale = op.scale;
             cpu::vectorised(|| {
                 row.iter_mut().for_each(|score| *score *= scale);
                 let top = cpu::max(row);
@@ -95,8 +95,8 @@ impl Tile {
                 (top + sum.ln()) * std::f32::consts::LOG2_E
             })
         };
-        let log_sums = scores.chunks_mut(self.width()).zip(&self.spans).map(softmax).collect();
-        (scores, log_sums)
+        let logsumexps = scores.chunks_mut(self.width()).zip(&self.spans).map(softmax).collect();
+        (scores, logsumexps)
     }
 }
 
@@ -104,21 +104,21 @@ fn clear(tensor: &Tensor) {
     cpu::for_rows(tensor, |_, row: &mut [f32]| row.fill(0.0));
 }
 
-pub(super) fn forward(op: &Attention<'_>) {
+pub(super) fn forward(op: &FlashAttention<'_>) {
     clear(op.out);
     let (tiles, group) = (Tile::all(op), op.group());
     let heads = (0..op.q.cols() / op.head_dim).into_par_iter();
     heads.flat_map(|head| tiles.par_iter().map(move |tile| (head, tile))).for_each(|(head, tile)| {
-        let (mut probabilities, log_sums) = tile.probabilities(op, head);
+        let (mut probabilities, logsumexps) = tile.probabilities(op, head);
         for (probabilities, values) in tile.with_keys(&mut probabilities, op.v, head / group) {
             // SAFETY: these queries of this head belong to this task alone.
             unsafe { add_product(tile.of_queries(op.out, head), probabilities, values) };
         }
-        let Some(all) = op.log_sums else { return };
-        for (query, log_sum) in tile.queries.clone().zip(log_sums) {
+        let Some(all) = op.logsumexps else { return };
+        for (query, logsumexp) in tile.queries.clone().zip(logsumexps) {
             let at = head / group * all.stride() + query * group + head % group;
             // SAFETY: the element is inside the validated tensor, and belongs to this task alone.
-            unsafe { all.host::<f32>().add(at).write(log_sum) };
+            unsafe { all.host::<f32>().add(at).write(logsumexp) };
         }
     });
     if let Some(gate) = op.gate {
@@ -128,7 +128,7 @@ pub(super) fn forward(op: &Attention<'_>) {
     }
 }
 
-pub(super) fn backward(op: &AttentionBackward<'_>) {
+pub(super) fn backward(op: &FlashAttentionBackward<'_>) {
     let forward = &op.forward;
     [op.d_q, op.d_k, op.d_v].into_iter().for_each(clear);
     let (tiles, group) = (Tile::all(forward), forward.group());
@@ -138,7 +138,7 @@ pub(super) fn backward(op: &AttentionBackward<'_>) {
             let d_out = tile.of_queries(op.d_out, head);
             let mut d_scores = tile.dots(d_out, forward.v, key_head);
             for (d_scores, probabilities) in d_scores.chunks_mut(tile.width()).zip(probabilities.chunks(tile.width())) {
-                let (offset, scale) = (cpu::dot(d_scores, probabilities), forward.scale());
+                let (offset, scale) = (cpu::dot(d_scores, probabilities), forward.scale);
                 d_scores.iter_mut().zip(probabilities).for_each(|(d, p)| *d = p * (*d - offset) * scale);
             }
             // SAFETY: the columns of this key head and of its query heads belong to this task alone.

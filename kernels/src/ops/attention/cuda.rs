@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{Attention, AttentionBackward, Span, Visibility, cases};
+use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, cases};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
@@ -60,7 +60,7 @@ pub(super) struct Kernel<const PASS: usize> {
 }
 
 impl<const PASS: usize> Kernel<PASS> {
-    fn of(op: &Attention<'_>, stream: &Stream) -> Self {
+    fn of(op: &FlashAttention<'_>, stream: &Stream) -> Self {
         // Two, three and four products, at about two thirds of a plain product's rate.
         stream.charge_work(1.5 * (2 * (2 + PASS) * op.visibility.pairs * op.q.cols()) as f64);
         let (heads, kv_heads, head_dim) = (op.q.cols() / op.head_dim, op.k.cols() / op.head_dim, op.head_dim);
@@ -96,11 +96,11 @@ impl<const PASS: usize> Kernel<PASS> {
             .define("STEP", tiling.step)
     }
 
-    fn launch(&self, tiling: &Tiling, op: &Attention<'_>, rest: &[&dyn Argument], stream: &Stream) -> Result<()> {
+    fn launch(&self, tiling: &Tiling, op: &FlashAttention<'_>, rest: &[&dyn Argument], stream: &Stream) -> Result<()> {
         let owned = if PASS == KEY_GRADIENT { op.k.rows() } else { op.q.rows() * op.group() };
         let blocks = [self.kv_heads, owned.div_ceil(tiling.warps * 16)];
         let grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
-        let common: [&dyn Argument; _] = [op.q, op.k, op.v, &op.visibility.spans, &op.q.rows(), &op.scale()];
+        let common: [&dyn Argument; _] = [op.q, op.k, op.v, &op.visibility.spans, &op.q.rows(), &op.scale];
         let maps = [TileMap::new(op.k, tiling.step, tiling.tma)?, TileMap::new(op.v, tiling.step, tiling.tma)?];
         let maps: &[&dyn Argument] = if PASS == KEY_GRADIENT { &[] } else { &[&maps[0], &maps[1]] };
         // SAFETY: the shapes were validated, the spans were checked against the keys, and callers pass each kernel's
@@ -108,28 +108,28 @@ impl<const PASS: usize> Kernel<PASS> {
         unsafe { stream.launch(&self.module_of(tiling), "attend", grid, &[&common[..], maps, rest].concat()) }
     }
 
-    fn launch_forward(&self, tiling: &Tiling, op: &Attention<'_>, stream: &Stream) -> Result<()> {
-        self.launch(tiling, op, &[&op.gate, op.out, &op.log_sums], stream)
+    fn launch_forward(&self, tiling: &Tiling, op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
+        self.launch(tiling, op, &[&op.gate, op.out, &op.logsumexps], stream)
     }
 
-    fn launch_backward(&self, tiling: &Tiling, op: &AttentionBackward<'_>, stream: &Stream) -> Result<()> {
-        let AttentionBackward { ref forward, d_out, offsets, d_q, d_k, d_v } = *op;
+    fn launch_backward(&self, tiling: &Tiling, op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
+        let FlashAttentionBackward { ref forward, d_out, offsets, d_q, d_k, d_v } = *op;
         if PASS == QUERY_GRADIENT {
-            return self.launch(tiling, forward, &[forward.out, &forward.log_sums, d_out, offsets, d_q], stream);
+            return self.launch(tiling, forward, &[forward.out, &forward.logsumexps, d_out, offsets, d_q], stream);
         }
         let reach = forward.visibility.reach.as_ref();
         let reach = reach.ok_or_else(|| Error::Unsupported("attention without blocks has no backward pass".into()))?;
-        self.launch(tiling, forward, &[reach, &d_k.rows(), &forward.log_sums, d_out, offsets, d_k, d_v], stream)
+        self.launch(tiling, forward, &[reach, &d_k.rows(), &forward.logsumexps, d_out, offsets, d_k, d_v], stream)
     }
 }
 
-pub(super) fn forward(op: &Attention<'_>, stream: &Stream) -> Result<()> {
+pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("head_dim", op.head_dim, &[64, 128, 256])?;
     let kernel = Kernel::<FORWARD>::of(op, stream);
     stream.choose(kernel)?.map_or(Ok(()), |tiling| kernel.launch_forward(&tiling, op, stream))
 }
 
-pub(super) fn backward(op: &AttentionBackward<'_>, stream: &Stream) -> Result<()> {
+pub(super) fn backward(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
     let (queries, keys) =
         (Kernel::<QUERY_GRADIENT>::of(&op.forward, stream), Kernel::<KEY_GRADIENT>::of(&op.forward, stream));
@@ -185,16 +185,15 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         let [q, k, v, out, d_out, numbers, spans]: [&Tensor; 7] = std::array::from_fn(|i| &scratch.inputs[i]);
         let visibility =
             &Visibility { spans: spans.clone(), reach: scratch.inputs.get(7).cloned(), keys: k.rows(), pairs: 0 };
-        let [log_sums, offsets] = &[0, self.kv_heads].map(|first| numbers.slice_rows(first..first + self.kv_heads));
-        let forward =
-            Attention { q, k, v, head_dim: self.head_dim, visibility, gate: None, out, log_sums: Some(log_sums) };
+        let [logsumexps, offsets] = &[0, self.kv_heads].map(|first| numbers.slice_rows(first..first + self.kv_heads));
+        let forward = FlashAttention::new([q, k, v], self.head_dim, visibility, out).saving(logsumexps);
         if PASS == FORWARD {
-            return self.launch_forward(tiling, &Attention { out: &scratch.output, ..forward }, stream);
+            return self.launch_forward(tiling, &FlashAttention { out: &scratch.output, ..forward }, stream);
         }
         let [d_k, d_v] = &scratch.output.split([scratch.output.cols() / 2; 2]);
         self.launch_backward(
             tiling,
-            &AttentionBackward { forward, d_out, offsets, d_q: &scratch.output, d_k, d_v },
+            &FlashAttentionBackward { forward, d_out, offsets, d_q: &scratch.output, d_k, d_v },
             stream,
         )
     }

@@ -11,9 +11,10 @@ pub use visibility::{Span, Visibility};
 
 use crate::{Dtype, Op, Result, Stream, Tensor};
 
-/// `out = softmax(q kᵀ / sqrt(head_dim)) v` per head, over the visible keys.
+/// `out = softmax(scale q kᵀ) v` per head, over the visible keys.
 #[derive(Clone, Copy)]
-pub struct Attention<'a> {
+#[non_exhaustive]
+pub struct FlashAttention<'a> {
     /// A row per query, heads side by side.
     pub q: &'a Tensor,
     /// A row per key; each head serves a group of neighbouring query heads.
@@ -22,24 +23,27 @@ pub struct Attention<'a> {
     pub v: &'a Tensor,
     /// Dimensions in a head.
     pub head_dim: usize,
+    /// What multiplies the scores.
+    pub scale: f32,
     /// What each query sees.
     pub visibility: &'a Visibility,
     /// Like `q`; its sigmoid multiplies the result.
     pub gate: Option<&'a Tensor>,
     /// Like `q`.
     pub out: &'a Tensor,
-    /// Kept for the backward pass: f32, a row per key head and a column per query and head of the group.
-    pub log_sums: Option<&'a Tensor>,
+    /// Saved for the backward pass: f32, a row per key head and a column per query and head of the group.
+    pub logsumexps: Option<&'a Tensor>,
 }
 
-/// The gradients of an ungated [`Attention`] with blocks.
+/// The gradients of an ungated [`FlashAttention`] with blocks.
 #[derive(Clone, Copy)]
-pub struct AttentionBackward<'a> {
-    /// The forward pass as it was run, with its `log_sums`.
-    pub forward: Attention<'a>,
+#[non_exhaustive]
+pub struct FlashAttentionBackward<'a> {
+    /// The forward pass as it was run, with its `logsumexps`.
+    pub forward: FlashAttention<'a>,
     /// The gradient of its output.
     pub d_out: &'a Tensor,
-    /// Working memory like `log_sums`.
+    /// Working memory like `logsumexps`.
     pub offsets: &'a Tensor,
     /// Receives the queries' gradient.
     pub d_q: &'a Tensor,
@@ -49,13 +53,42 @@ pub struct AttentionBackward<'a> {
     pub d_v: &'a Tensor,
 }
 
-impl Attention<'_> {
-    fn group(&self) -> usize {
-        self.q.cols() / self.k.cols()
+impl<'a> FlashAttentionBackward<'a> {
+    /// Writes the gradients of queries, keys and values, given that of the output.
+    pub fn new(
+        forward: FlashAttention<'a>,
+        d_out: &'a Tensor,
+        offsets: &'a Tensor,
+        [d_q, d_k, d_v]: [&'a Tensor; 3],
+    ) -> Self {
+        Self { forward, d_out, offsets, d_q, d_k, d_v }
+    }
+}
+
+impl<'a> FlashAttention<'a> {
+    /// Attention with the scale `head_dim^-0.5`, no gate, and nothing saved for a backward pass.
+    pub fn new([q, k, v]: [&'a Tensor; 3], head_dim: usize, visibility: &'a Visibility, out: &'a Tensor) -> Self {
+        let scale = (head_dim as f32).sqrt().recip();
+        Self { q, k, v, head_dim, scale, visibility, gate: None, out, logsumexps: None }
     }
 
-    fn scale(&self) -> f32 {
-        (self.head_dim as f32).sqrt().recip()
+    /// Sets the scale.
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Sets the gate.
+    pub fn gated(self, gate: Option<&'a Tensor>) -> Self {
+        Self { gate, ..self }
+    }
+
+    /// Saves what the backward pass needs.
+    pub fn saving(self, logsumexps: &'a Tensor) -> Self {
+        Self { logsumexps: Some(logsumexps), ..self }
+    }
+
+    fn group(&self) -> usize {
+        self.q.cols() / self.k.cols()
     }
 
     fn expect_numbers(&self, name: &'static str, tensor: &Tensor) -> Result<()> {
@@ -63,14 +96,14 @@ impl Attention<'_> {
     }
 }
 
-impl Op for Attention<'_> {
+impl Op for FlashAttention<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let Self { q, k, v, head_dim, visibility, gate, out, log_sums } = *self;
+        let Self { q, k, v, head_dim, visibility, gate, out, logsumexps, .. } = *self;
         k.expect("the keys", visibility.keys, k.cols().next_multiple_of(head_dim), dtype)?;
         q.expect("the queries", visibility.spans.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
         v.expect_like("the values", k)?;
         gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", q))?;
-        log_sums.map_or(Ok(()), |log_sums| self.expect_numbers("attention's log sums", log_sums))?;
+        logsumexps.map_or(Ok(()), |logsumexps| self.expect_numbers("attention's logsumexps", logsumexps))?;
         out.expect_like("attention's output", q)
     }
 
@@ -83,11 +116,11 @@ impl Op for Attention<'_> {
     }
 }
 
-impl Op for AttentionBackward<'_> {
+impl Op for FlashAttentionBackward<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let forward = &self.forward;
-        if forward.gate.is_some() || forward.log_sums.is_none() {
-            return Err(crate::Error::Unsupported("attention's backward pass takes log sums and no gate".into()));
+        if forward.gate.is_some() || forward.logsumexps.is_none() {
+            return Err(crate::Error::Unsupported("attention's backward pass takes logsumexps and no gate".into()));
         }
         forward.validate(dtype)?;
         forward.expect_numbers("attention's offsets", self.offsets)?;

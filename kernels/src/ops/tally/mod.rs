@@ -1,11 +1,11 @@
 //! A step's metrics, summed on the device so that they are reduced with the gradients and read once.
 
-use super::{NO_ROW, Outcome};
+use super::{NO_ROW, Outcome, ScoredSlots};
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, PRECISE, Suite};
 use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 
-/// The sums that [`Tally`] keeps, in the order of its tensor.
+/// The sums that [`TallyMetrics`] keeps, in the order of its tensor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct Totals {
@@ -44,15 +44,10 @@ impl Totals {
 
 /// Adds a micro-batch to the [`Totals`].
 #[derive(Clone, Copy)]
-pub struct Tally<'a> {
-    /// From [`CrossEntropy`](super::CrossEntropy), for the slots that count.
-    pub outcomes: &'a Tensor,
-    /// Those slots' weights.
-    pub weights: &'a Tensor,
-    /// For every slot its row in `outcomes`, or [`NO_ROW`].
-    pub ranks: &'a Tensor,
-    /// Slots in a block, at most 32.
-    pub block_size: usize,
+#[non_exhaustive]
+pub struct TallyMetrics<'a> {
+    /// Its slots.
+    pub slots: ScoredSlots<'a>,
     /// Rows of data in the micro-batch.
     pub rows: usize,
     /// Their tokens.
@@ -63,30 +58,36 @@ pub struct Tally<'a> {
     pub totals: &'a Tensor,
 }
 
+impl<'a> TallyMetrics<'a> {
+    /// Adds the slots, which answer for so many (rows, tokens) of data.
+    pub fn new(slots: ScoredSlots<'a>, (rows, tokens): (usize, usize), per_row: bool, totals: &'a Tensor) -> Self {
+        Self { slots, rows, tokens, per_row, totals }
+    }
+}
+
 fn module() -> Module {
     Module::new("tally", include_str!("tally.cu"))
 }
 
-impl Op for Tally<'_> {
+impl Op for TallyMetrics<'_> {
     fn validate(&self, _: Dtype) -> Result<()> {
-        Outcome::expect(self.outcomes, self.weights.rows())?;
-        self.weights.expect("the slots' weights", self.outcomes.rows(), 1, Dtype::F32)?;
-        self.ranks.expect("the slots' ranks", self.ranks.rows().next_multiple_of(self.block_size), 1, Dtype::U32)?;
+        self.slots.validate()?;
         self.totals.expect("the totals", 1, Totals::WIDTH, Dtype::F32)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let Self { outcomes, weights, ranks, block_size, rows, tokens, per_row, totals } = *self;
+        let Self { slots, rows, tokens, per_row, totals } = *self;
+        let ScoredSlots { outcomes, weights, slot_rows, block_size } = slots;
         stream.threads(|| {
             let sum = |term: &dyn Fn(Outcome, f32) -> f32| {
                 (0..outcomes.rows()).map(|i| f64::from(term(Outcome::at(outcomes, i), weights.row(i)[0]))).sum::<f64>()
                     as f32
             };
             let is_right = |slot: &usize| {
-                let rank = ranks.row::<u32>(*slot)[0];
-                rank != NO_ROW && Outcome::at(outcomes, rank as usize).correct != 0.0
+                let at = slot_rows.row::<u32>(*slot)[0];
+                at != NO_ROW && Outcome::at(outcomes, at as usize).correct != 0.0
             };
-            let starts = (0..ranks.rows()).step_by(block_size);
+            let starts = (0..slot_rows.rows()).step_by(block_size);
             let by_slot = |is: &dyn Fn(&usize) -> bool| {
                 std::array::from_fn(|slot| {
                     starts.clone().filter(|start| slot < block_size && is(&(start + slot))).count() as f32
@@ -97,7 +98,7 @@ impl Op for Tally<'_> {
             let sums = Totals {
                 loss,
                 weight: if loss.is_finite() { divisor } else { f32::NAN },
-                counted_by_slot: by_slot(&|slot| ranks.row::<u32>(*slot)[0] != NO_ROW),
+                counted_by_slot: by_slot(&|slot| slot_rows.row::<u32>(*slot)[0] != NO_ROW),
                 correct_by_slot: by_slot(&is_right),
                 correct: sum(&|outcome, _| outcome.correct),
                 counted: outcomes.rows() as f32,
@@ -112,11 +113,23 @@ impl Op for Tally<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { outcomes, weights, ranks, block_size, rows, tokens, per_row, totals } = *self;
-        let (counted, blocks, rows, tokens) = (outcomes.rows(), ranks.rows() / block_size, rows as f32, tokens as f32);
-        let args: [&dyn crate::cuda::Argument; _] =
-            [outcomes, &counted, weights, ranks, &blocks, &block_size, &rows, &tokens, &usize::from(per_row), totals];
-        // SAFETY: the shapes were validated, and the kernel checks each rank.
+        let Self { slots, rows, tokens, per_row, totals } = *self;
+        let ScoredSlots { outcomes, weights, slot_rows, block_size } = slots;
+        let (counted, blocks, rows, tokens) =
+            (outcomes.rows(), slot_rows.rows() / block_size, rows as f32, tokens as f32);
+        let args: [&dyn crate::cuda::Argument; _] = [
+            outcomes,
+            &counted,
+            weights,
+            slot_rows,
+            &blocks,
+            &block_size,
+            &rows,
+            &tokens,
+            &usize::from(per_row),
+            totals,
+        ];
+        // SAFETY: the shapes were validated, and the kernel checks each row.
         unsafe { stream.launch(&module(), "tally", Grid::line(1, 1024), &args) }
     }
 }
@@ -126,23 +139,19 @@ pub(super) fn suite() -> Suite {
         Case::new(if per_row { "tally per row" } else { "tally" }, PRECISE, move |harness| {
             let outcomes: Vec<_> = (0..3000).flat_map(|i| [(i % 13) as f32, f32::from(i % 5 != 0), 0.0, 0.0]).collect();
             let mut counted = 0..3000;
-            let ranks = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
-            let ranks = &harness.column(ranks.map(|rank| rank.unwrap_or(NO_ROW as usize)))?;
+            let slot_rows = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
+            let slot_rows = &harness.column(slot_rows.map(|at| at.unwrap_or(NO_ROW as usize)))?;
             let (outcomes, weights) = (
                 &harness.stream.tensor(3000, Outcome::WIDTH, &outcomes)?,
                 &harness.random_as(3000, 1, Dtype::F32, 1.0)?,
             );
             let totals = &harness.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
-            harness.stream.run(Tally {
-                outcomes,
-                weights,
-                ranks,
-                block_size: 4,
-                rows: 3,
-                tokens: 900,
+            harness.stream.run(TallyMetrics::new(
+                ScoredSlots::new(outcomes, weights, slot_rows, 4),
+                (3, 900),
                 per_row,
                 totals,
-            })?;
+            ))?;
             Ok((0..Totals::WIDTH).map(|i| totals.slice_cols(i..i + 1)).collect())
         })
     };

@@ -1,4 +1,4 @@
-//! Attention for decoding: a few new tokens of each row, over that row's cached keys and values.
+//! Attention for decoding: a few new tokens of each row, over that row's part of the KV cache.
 
 use rayon::prelude::*;
 
@@ -11,17 +11,20 @@ use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
 const WARPS_WANTED: usize = 1024;
 const MOST_SPLITS: usize = 32;
 
-/// Like [`Attention`](super::Attention), where the caches already hold the runs' own keys and values.
+/// Like [`FlashAttention`](super::FlashAttention), where the KV cache already holds the runs' own keys and values.
 #[derive(Clone, Copy)]
-pub struct CachedAttention<'a> {
+#[non_exhaustive]
+pub struct DecodeAttention<'a> {
     /// A row per token of the runs, heads side by side.
     pub q: &'a Tensor,
-    /// The cache of keys.
+    /// The KV cache's keys.
     pub k: &'a Tensor,
-    /// The cache of values.
+    /// Its values.
     pub v: &'a Tensor,
     /// Dimensions in a head.
     pub head_dim: usize,
+    /// What multiplies the scores.
+    pub scale: f32,
     /// The rows, which cover the tokens.
     pub runs: &'a Runs,
     /// A token sees no further back than this, itself included.
@@ -30,7 +33,7 @@ pub struct CachedAttention<'a> {
     pub causal: bool,
     /// Like `q`; its sigmoid multiplies the result.
     pub gate: Option<&'a Tensor>,
-    /// Working memory: f32, a row per token of [`CachedAttention::working_width`].
+    /// Working memory: f32, a row per token of [`DecodeAttention::working_width`].
     pub partials: &'a Tensor,
     /// Like `q`.
     pub out: &'a Tensor,
@@ -42,11 +45,38 @@ fn splits(runs: &Runs, kv_heads: usize) -> usize {
 
 fn module(head_dim: usize, group: usize) -> Module {
     let source =
-        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("../runs.cuh"), include_str!("cached_attention.cu"));
-    Module::new("cached attention", source).define("HEAD", head_dim).define("GROUP", group).define("WGMMA", 0)
+        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("../runs.cuh"), include_str!("decode_attention.cu"));
+    Module::new("decode attention", source).define("HEAD", head_dim).define("GROUP", group).define("WGMMA", 0)
 }
 
-impl CachedAttention<'_> {
+impl<'a> DecodeAttention<'a> {
+    /// Causal attention with the scale `head_dim^-0.5`, no window and no gate.
+    pub fn new(
+        [q, k, v]: [&'a Tensor; 3],
+        head_dim: usize,
+        runs: &'a Runs,
+        partials: &'a Tensor,
+        out: &'a Tensor,
+    ) -> Self {
+        let scale = (head_dim as f32).sqrt().recip();
+        Self { q, k, v, head_dim, scale, runs, window: None, causal: true, gate: None, partials, out }
+    }
+
+    /// Sets the scale.
+    pub fn scaled(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Sets what a token sees.
+    pub fn masked(self, window: Option<usize>, causal: bool) -> Self {
+        Self { window, causal, ..self }
+    }
+
+    /// Sets the gate.
+    pub fn gated(self, gate: Option<&'a Tensor>) -> Self {
+        Self { gate, ..self }
+    }
+
     /// The width of the working memory for these runs and heads.
     pub fn working_width(runs: &Runs, heads: usize, kv_heads: usize, head_dim: usize) -> usize {
         heads * splits(runs, kv_heads) * (head_dim + 2)
@@ -61,9 +91,9 @@ impl CachedAttention<'_> {
         for head in kv_head * group..(kv_head + 1) * group {
             let (dims, own, row) =
                 (head * dim..(head + 1) * dim, kv_head * dim..(kv_head + 1) * dim, run.first + token);
-            let (q, scale) = (&self.q.row::<f32>(row)[dims.clone()], (dim as f32).sqrt().recip());
+            let q = &self.q.row::<f32>(row)[dims.clone()];
             let mut weights: Vec<_> =
-                keys.clone().map(|key| cpu::dot(q, &self.k.row(key)[own.clone()]) * scale).collect();
+                keys.clone().map(|key| cpu::dot(q, &self.k.row(key)[own.clone()]) * self.scale).collect();
             let top = cpu::max(&weights);
             let (sum, out) = (cpu::exp_shifted(&mut weights, top), self.out.slice_cols(dims.clone()));
             // SAFETY: this head of this token belongs to this task alone.
@@ -79,7 +109,7 @@ impl CachedAttention<'_> {
     }
 }
 
-impl Op for CachedAttention<'_> {
+impl Op for DecodeAttention<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { q, k, v, head_dim, runs, gate, partials, out, .. } = *self;
         k.expect("the cached keys", k.rows(), k.cols().next_multiple_of(head_dim), dtype)?;
@@ -108,7 +138,7 @@ impl Op for CachedAttention<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { q, k, v, head_dim, runs, window, causal, gate, partials, out } = *self;
+        let Self { q, k, v, head_dim, scale, runs, window, causal, gate, partials, out } = *self;
         super::require_head("head_dim", head_dim, &[64, 128, 256])?;
         let (group, kv_heads) = (q.cols() / k.cols(), k.cols() / head_dim);
         let (module, splits, tiles) =
@@ -118,8 +148,8 @@ impl Op for CachedAttention<'_> {
             threads: 32,
             shared: (16 + 4 * 32) * head_dim * 2,
         };
-        let (window, causal, scale) =
-            (window.unwrap_or(usize::MAX).min(1 << 30), usize::from(causal), (head_dim as f32).sqrt().recip());
+        let window = window.unwrap_or(usize::MAX).min(1 << 30);
+        let causal = usize::from(causal);
         let args: [&dyn Argument; _] = [q, k, v, &runs.table, &tiles, &splits, &window, &causal, &scale, partials];
         let per_head = Grid { blocks: [q.rows(), kv_heads * group], threads: head_dim, shared: 0 };
         // SAFETY: the shapes were validated, and the runs against them.
@@ -138,7 +168,7 @@ fn case(
     causal: bool,
 ) -> Case {
     let name = format!(
-        "cached attention {} x {:?}, {heads}/{kv_heads} of {head_dim}, window {window:?}, causal {causal}",
+        "decode attention {} x {:?}, {heads}/{kv_heads} of {head_dim}, window {window:?}, causal {causal}",
         rows.len(),
         rows[0]
     );
@@ -159,9 +189,11 @@ fn case(
             &harness.output(tokens, q_width)?,
         );
         let partials =
-            &harness.output_as(tokens, CachedAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
+            &harness.output_as(tokens, DecodeAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
         let gate = (head_dim == 256).then(|| harness.random(tokens, q_width)).transpose()?;
-        let op = CachedAttention { q, k, v, head_dim, runs, window, causal, gate: gate.as_ref(), partials, out };
+        let op =
+            DecodeAttention::new([q, k, v], head_dim, runs, partials, out).masked(window, causal).gated(gate.as_ref());
+        let op = if head_dim == 64 { op.scaled(1.0 / 64.0) } else { op };
         harness.measure(op, Work::moving(&[&cache]))?;
         Ok(vec![out.clone()])
     })

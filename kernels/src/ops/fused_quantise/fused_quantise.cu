@@ -1,11 +1,11 @@
-// A block makes a row of WIDTH values in registers, by a norm if NORM and else by SwiGLU, and rounds it from there.
+// A block computes a row of WIDTH values in registers, by a norm if NORM and else by SwiGLU, and rounds it from there.
 constexpr int PER_THREAD = (WIDTH + THREADS * 8 - 1) / (THREADS * 8);
 #define EACH_PIECE(p, col) \
     UNROLL for (int p = 0; p < PER_THREAD; p++) if (const int col = (p * THREADS + threadIdx.x) * 8; col < WIDTH)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-make(Rows<const bf16> x, Rows<const float> weight, float eps, Rows<bf16> kept, float least, Rows<unsigned char> out,
-     Rows<float> scales) {
+fused_quantise(Rows<const bf16> x, Rows<const float> weight, float eps, Rows<bf16> saved, float least,
+               Rows<unsigned char> out, Rows<float> scales) {
     Eight values[PER_THREAD];
     EACH_PIECE(p, col) values[p] = load(x[blockIdx.x] + col);
     if (NORM) {
@@ -24,7 +24,7 @@ make(Rows<const bf16> x, Rows<const float> weight, float eps, Rows<bf16> kept, f
     }
     float peak = 0.f;
     EACH_PIECE(p, col) {
-        if (kept) store(kept[blockIdx.x] + col, values[p]);
+        if (saved) store(saved[blockIdx.x] + col, values[p]);
         EACH(i) peak = fmaxf(peak, fabsf(values[p][i]));
     }
     const float scale = fmaxf(block_max(peak) / LARGEST, least), inverse = 1.f / scale;
