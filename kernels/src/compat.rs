@@ -100,7 +100,7 @@ pub(crate) mod ops {
         DecodeAttention, DpaceWeights, FlashAttention, FlashAttentionBackward, Quantised, RmsNorm, RmsNormQuantise,
         Runs, ScoredSlots, SwiGlu, SwiGluQuantise, TallyMetrics, TeacherLogits, Visibility,
     };
-    use crate::{Dtype, Op, Result, Stream, Tensor};
+    use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
     /// Implements `Op` by way of the operation that `with` hands to a closure.
     macro_rules! forward_op {
@@ -108,6 +108,14 @@ pub(crate) mod ops {
             impl Op for $name<'_> {
                 fn validate(&self, dtype: Dtype) -> Result<()> {
                     self.with(|op| op.validate(dtype))
+                }
+
+                fn operands(&self) -> Operands<'_> {
+                    self.with(|op| op.operands().detached())
+                }
+
+                fn cost(&self) -> OpCost {
+                    self.with(|op| op.cost())
                 }
 
                 fn cpu(&self, stream: &Stream) -> Result<()> {

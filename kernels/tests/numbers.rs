@@ -138,11 +138,11 @@ fn acceptance_ends_at_a_wrong_slot_and_at_one_that_does_not_count() {
     let stream = stream_with(1);
     // Three blocks of four: all right; right, wrong, right; right, not counted, right.
     let right = [1, 1, 1, 1, 0, 1, 1, 1].map(|right| [1.5, right as f32, 0.0, 0.0]);
-    let ranks = &stream.tensor(12, 1, &[NO_ROW, 0, 1, 2, NO_ROW, 3, 4, 5, NO_ROW, 6, NO_ROW, 7]).unwrap();
+    let slot_rows = &stream.tensor(12, 1, &[NO_ROW, 0, 1, 2, NO_ROW, 3, 4, 5, NO_ROW, 6, NO_ROW, 7]).unwrap();
     let (outcomes, weights) =
         (&stream.tensor(8, Outcome::WIDTH, right.as_flattened()).unwrap(), &stream.tensor(8, 1, &[0.5f32; 8]).unwrap());
     let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
-    stream.run(Tally { outcomes, weights, ranks, block_size: 4, rows: 2, tokens: 9, per_row: false, totals }).unwrap();
+    stream.run(TallyMetrics::new(ScoredSlots::new(outcomes, weights, slot_rows, 4), (2, 9), false, totals)).unwrap();
     let by_slot = |first: [f32; 4]| std::array::from_fn(|slot| first.get(slot).copied().unwrap_or(0.0));
     let expected = Totals {
         counted_by_slot: by_slot([0.0, 3.0, 2.0, 3.0]),

@@ -1,75 +1,6 @@
-//! What GPUs can do, and from that how long the work of a dry run will take.
+//! What operations cost, and from that how long the work of a dry run will take.
 
-/// Of a GPU's peak rates, the shares that long products and plain passes over memory reach.
-const SUSTAINED: f64 = 0.7;
-const STREAMED: f64 = 0.8;
-/// The tuner times short bursts. Over a run a GPU reaches its power limit, and products take this much longer.
-const THROTTLED: f64 = 1.15;
-/// What each kernel costs besides its work.
-const LAUNCH_SECONDS: f64 = 2.5e-6;
-
-/// A model of GPU, by its maker's figures.
-#[derive(Clone, Copy, Debug)]
-pub struct GpuModel {
-    /// The words that its name holds.
-    pub name: &'static str,
-    /// Its memory, in GiB as the driver reports it.
-    pub memory: f64,
-    /// Dense bf16 products with f32 sums, in TFLOP/s.
-    pub tflops: f64,
-    /// The same in FP8, if it has that.
-    pub fp8_tflops: Option<f64>,
-    /// Its memory's bandwidth, in TB/s.
-    pub bandwidth: f64,
-}
-
-const fn gpu(name: &'static str, memory: f64, tflops: f64, fp8_tflops: Option<f64>, bandwidth: f64) -> GpuModel {
-    GpuModel { name, memory, tflops, fp8_tflops, bandwidth }
-}
-
-impl GpuModel {
-    /// The GPUs that can be planned for. A longer name stands before one that it holds.
-    pub const ALL: [Self; 13] = [
-        gpu("H200", 139.8, 989.0, Some(1979.0), 4.8),
-        gpu("H100-PCIe", 79.2, 756.0, Some(1513.0), 2.0),
-        gpu("H100", 79.2, 989.0, Some(1979.0), 3.35),
-        gpu("B200", 178.0, 2250.0, Some(4500.0), 7.7),
-        gpu("A100-40GB", 39.5, 312.0, None, 1.555),
-        gpu("A100", 79.2, 312.0, None, 2.039),
-        gpu("L40S", 44.4, 362.0, Some(733.0), 0.864),
-        gpu("L4", 22.0, 121.0, Some(242.0), 0.3),
-        gpu("RTX-PRO-6000", 95.0, 500.0, Some(1000.0), 1.79),
-        gpu("RTX-5090", 31.3, 209.0, Some(419.0), 1.79),
-        gpu("RTX-4090", 23.5, 165.0, Some(330.0), 1.008),
-        gpu("RTX-3090", 23.5, 71.0, None, 0.936),
-        gpu("RTX-A6000", 47.4, 155.0, None, 0.768),
-    ];
-
-    /// The model that a name such as `NVIDIA H100 80GB HBM3` or `rtx4090` stands for.
-    pub fn named(name: &str) -> Option<Self> {
-        let name = name.to_lowercase();
-        let has = |word: &str| {
-            let word = word.to_lowercase();
-            name.match_indices(&word).any(|(at, _)| {
-                !word.ends_with(char::is_numeric) || !name[at + word.len()..].starts_with(char::is_numeric)
-            })
-        };
-        Self::ALL.into_iter().find(|model| model.name.split('-').all(has))
-    }
-
-    /// What it keeps up.
-    pub fn rates(&self) -> Rates {
-        let fp8 = self.fp8_tflops.unwrap_or(self.tflops);
-        Rates {
-            flops: [self.tflops, fp8].map(|peak| peak * 1e12 * SUSTAINED),
-            bytes: self.bandwidth * 1e12 * STREAMED,
-            launch: LAUNCH_SECONDS,
-            throttled: THROTTLED,
-        }
-    }
-}
-
-/// What a device keeps up.
+/// The rates that a device sustains.
 #[derive(Clone, Copy, Debug)]
 pub struct Rates {
     /// Operations a second in its own type, and in FP8.
@@ -82,27 +13,53 @@ pub struct Rates {
     pub throttled: f64,
 }
 
-/// One kernel of a dry run.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Charge {
-    pub(crate) flops: f64,
-    pub(crate) is_fp8: bool,
-    pub(crate) bytes: usize,
-    /// Its time by the kernel cache, if that has it.
-    pub(crate) measured: Option<f64>,
+/// The work of one operation.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OpCost {
+    /// The floating-point operations that its definition takes on the matrix units.
+    pub flops: usize,
+    /// Whether those are in FP8.
+    pub is_fp8: bool,
+    /// The share of a plain matrix product's rate that it reaches.
+    pub efficiency: f64,
+    /// The bytes that it must read and write.
+    pub bytes: usize,
 }
 
-/// The kernels of a dry run.
+impl OpCost {
+    /// The cost of an operation that memory bandwidth limits.
+    pub fn moving(bytes: usize) -> Self {
+        Self { flops: 0, is_fp8: false, efficiency: 1.0, bytes }
+    }
+
+    /// Adds matrix products, at a share of a plain product's rate.
+    pub fn multiplying(self, flops: usize, efficiency: f64) -> Self {
+        Self { flops, efficiency, ..self }
+    }
+
+    fn seconds(&self, rates: &Rates) -> f64 {
+        let computing = self.flops as f64 / self.efficiency / rates.flops[usize::from(self.is_fp8)];
+        computing.max(self.bytes as f64 / rates.bytes) + rates.launch
+    }
+}
+
+/// One operation of a dry run.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Charge {
+    pub(super) cost: OpCost,
+    /// Its time by the kernel cache, if that has it.
+    pub(super) measured: Option<f64>,
+}
+
+/// The operations of a dry run.
 #[derive(Clone, Debug, Default)]
-pub struct Cost(pub(crate) Vec<Charge>);
+pub struct Cost(pub(super) Vec<Charge>);
 
 impl Cost {
     /// The seconds that it takes at these rates, and how many of them come from measurements.
     pub fn seconds(&self, rates: &Rates) -> [f64; 2] {
-        let by_rates = |charge: &Charge| {
-            (charge.flops / rates.flops[usize::from(charge.is_fp8)]).max(charge.bytes as f64 / rates.bytes)
-                + rates.launch
-        };
+        let by_rates = |charge: &Charge| charge.cost.seconds(rates);
         let measured = self.0.iter().filter_map(|charge| charge.measured).sum::<f64>() * rates.throttled;
         [measured + self.0.iter().filter(|charge| charge.measured.is_none()).map(by_rates).sum::<f64>(), measured]
     }

@@ -2,6 +2,9 @@
 
 mod arena;
 mod cost;
+mod dry_run;
+mod gpu_model;
+mod op;
 mod replay;
 mod staging;
 mod stream;
@@ -13,12 +16,13 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 pub use arena::Arena;
-pub(crate) use cost::Charge;
-pub use cost::{Cost, GpuModel, Rates};
+pub use cost::{Cost, OpCost, Rates};
+pub use gpu_model::GpuModel;
+pub use op::{Op, Operands};
 use parking_lot::{Mutex, ReentrantMutex};
 pub use replay::Replays;
 pub(crate) use stream::Forced;
-pub use stream::{Op, Stream};
+pub use stream::Stream;
 
 use crate::cuda::{self, Gpu};
 use crate::memory::{Block, Store, free_host_memory};

@@ -1,45 +1,21 @@
 //! An ordered queue of work on one device.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use rayon::prelude::*;
 
+use super::dry_run::DryRun;
+use super::{Backend, Device, Op};
 use crate::cuda::{Argument, Grid, Module, Queue};
-use crate::device::Backend;
-use crate::device::Charge;
+
 use crate::memory::Block;
 use crate::tuner::{Tunable, bucket};
-use crate::{Cost, Device, Dtype, Error, Result, Tensor};
+use crate::{Dtype, Error, Result, Tensor};
 
 /// Up to a whole block of tokens, a product takes as long as reading its weights does.
 const DECODING_BUCKET: usize = 32;
-
-/// A fused operation, written once for each back end. Its fields are its arguments.
-pub trait Op {
-    /// Refuses arguments that do not fit together. `dtype` is the device's activation type.
-    fn validate(&self, dtype: Dtype) -> Result<()>;
-
-    /// The CPU twin, which touches memory only inside [`Stream::threads`].
-    fn cpu(&self, stream: &Stream) -> Result<()>;
-
-    /// Launches the CUDA kernels.
-    fn cuda(&self, stream: &Stream) -> Result<()>;
-}
-
-type Tuning = Box<dyn Fn(&Stream) -> Result<()> + Send>;
-
-/// What a dry run has met so far.
-#[derive(Default)]
-struct Agenda {
-    modules: HashSet<Module>,
-    keys: HashSet<(&'static str, String)>,
-    tunings: Vec<Tuning>,
-    cost: Cost,
-}
 
 /// Makes tuned kernels take one candidate, so that each can be checked.
 pub(crate) struct Forced {
@@ -52,7 +28,7 @@ pub(crate) struct Forced {
 pub struct Stream {
     device: Device,
     pub(crate) queue: Option<Queue>,
-    dry_run: Option<(String, Mutex<Agenda>)>,
+    pub(super) dry_run: Option<DryRun>,
     pub(crate) forced: Mutex<Option<Forced>>,
     /// Set during a tuning, whose memory is freed in stream order, since a plain free waits for the whole GPU.
     pub(crate) scratch: AtomicBool,
@@ -65,7 +41,7 @@ impl Stream {
             return Err(Error::Unsupported(format!("{} is only being planned for", device.id())));
         }
         let queue = device.gpu().filter(|_| dry_run.is_none()).map(Queue::new).transpose()?;
-        let dry_run = dry_run.map(|purpose| (purpose, Mutex::default()));
+        let dry_run = dry_run.map(DryRun::new);
         Ok(Self {
             device,
             queue,
@@ -91,13 +67,17 @@ impl Stream {
         self.dry_run.is_some()
     }
 
-    /// Runs an operation.
+    /// Runs an operation, unless its arguments do not fit together or an output aliases another operand.
     pub fn run(&self, op: impl Op) -> Result<()> {
+        let path = std::any::type_name_of_val(&op).split('<').next().unwrap_or_default();
+        let name = path.rsplit("::").next().unwrap_or_default();
         op.validate(self.dtype())?;
+        op.operands().check_aliasing(name)?;
         let run = || if self.device.is_gpu() { op.cuda(self) } else { op.cpu(self) };
-        let Some(timing) =
-            self.device.0.profile.as_ref().filter(|_| !self.is_dry_run() && !self.scratch.load(Ordering::Relaxed))
-        else {
+        if let Some(dry_run) = &self.dry_run {
+            return dry_run.charge(op.cost(), run);
+        }
+        let Some(timing) = self.device.0.profile.as_ref().filter(|_| !self.scratch.load(Ordering::Relaxed)) else {
             return run();
         };
         // An operation within another is part of that one's time.
@@ -107,7 +87,6 @@ impl Stream {
         }
         let timed = self.synchronize().and_then(|()| self.time(run));
         timing.set(false);
-        let name = std::any::type_name_of_val(&op).rsplit("::").next().unwrap_or_default().trim_end_matches("<'_>");
         timed.map(|time| tracing::trace!(op = name, seconds = time.as_secs_f64(), "profile"))
     }
 
@@ -117,8 +96,8 @@ impl Stream {
     }
 
     pub(crate) fn block(&self, bytes: usize) -> Result<Arc<Block>> {
-        if let Some((purpose, _)) = &self.dry_run {
-            self.device.reserve(purpose, bytes);
+        if let Some(dry_run) = &self.dry_run {
+            self.device.reserve(&dry_run.purpose, bytes);
             return Ok(Block::phantom(bytes));
         }
         match &self.queue {
@@ -173,16 +152,8 @@ impl Stream {
         grid: Grid,
         args: &[&dyn Argument],
     ) -> Result<()> {
-        if let Some((_, agenda)) = &self.dry_run {
-            let agenda = &mut *agenda.lock();
-            agenda.modules.insert(module.clone());
-            // A kernel that picks rows from a table moves about as much as its other tensors hold.
-            let mut sizes: Vec<_> = args.iter().filter_map(|arg| arg.tensor()).map(Tensor::bytes).collect();
-            sizes.sort_unstable();
-            let largest = sizes.pop().unwrap_or(0);
-            let bytes = sizes.iter().sum::<usize>()
-                + if ["gather", "scatter"].contains(&function) { sizes.iter().sum() } else { largest };
-            agenda.cost.0.push(Charge { bytes, ..Charge::default() });
+        if let Some(dry_run) = &self.dry_run {
+            dry_run.note_launch(module, args);
             return Ok(());
         }
         let queue = self.gpu()?;
@@ -198,16 +169,8 @@ impl Stream {
     /// The fastest candidate of a kernel for these sizes, tuned on first use. A dry run notes the kernel for
     /// [`Stream::warm_up`], with every smaller size, and gets `None`.
     pub fn choose<T: Tunable>(&self, kernel: T) -> Result<Option<T::Candidate>> {
-        if let Some((_, agenda)) = &self.dry_run {
-            let mut agenda = agenda.lock();
-            for kernel in std::iter::successors(Some(kernel), T::smaller) {
-                if agenda.keys.insert((T::KERNEL, kernel.key())) {
-                    agenda.modules.extend(self.device.0.tuner.modules(&kernel, &self.device));
-                    agenda
-                        .tunings
-                        .push(Box::new(move |stream| stream.device.0.tuner.choose(&kernel, stream).map(drop)));
-                }
-            }
+        if let Some(dry_run) = &self.dry_run {
+            dry_run.note_tuning(kernel, &self.device);
             return Ok(None);
         }
         if let Some(forced) = &mut *self.forced.lock() {
@@ -227,40 +190,6 @@ impl Stream {
     pub(crate) fn product_bucket(&self, tokens: usize) -> (usize, usize) {
         let least = if self.is_decoding.load(Ordering::Relaxed) { DECODING_BUCKET } else { bucket(0) };
         (tokens.next_power_of_two().clamp(least, bucket(tokens)), least)
-    }
-
-    /// Notes in a dry run the work of a tuned kernel, which has this `share` of its key's.
-    pub(crate) fn charge<T: Tunable>(&self, kernel: &T, share: f64, charge: Charge) {
-        if let Some((_, agenda)) = &self.dry_run {
-            // Far below a bucket's size, time is not in proportion.
-            let measured = self.device.0.tuner.seconds(kernel, &self.device).map(|seconds| seconds * share.max(0.5));
-            agenda.lock().cost.0.push(Charge { measured, ..charge });
-        }
-    }
-
-    /// The same for a kernel whose time depends on more than its key.
-    pub(crate) fn charge_work(&self, flops: f64) {
-        self.dry_run.iter().for_each(|(_, agenda)| agenda.lock().cost.0.push(Charge { flops, ..Charge::default() }));
-    }
-
-    /// The kernels that this dry run has met since the last call.
-    pub fn take_cost(&self) -> Cost {
-        self.dry_run.as_ref().map(|(_, agenda)| std::mem::take(&mut agenda.lock().cost)).unwrap_or_default()
-    }
-
-    /// Loads every module and tunes every kernel that this dry run met, reporting (done, total) as it goes.
-    pub fn warm_up(&self, progress: &dyn Fn(usize, usize)) -> Result<()> {
-        let Some((_, agenda)) = &self.dry_run else { return Ok(()) };
-        let Agenda { modules, tunings, .. } = std::mem::take(&mut *agenda.lock());
-        if let Some(gpu) = self.device.gpu() {
-            modules.par_iter().try_for_each(|module| gpu.load(module, self.device.0.tuner.cache()).map(drop))?;
-        }
-        let stream = self.device.stream()?;
-        for (done, tuning) in tunings.iter().enumerate() {
-            tuning(&stream)?;
-            progress(done + 1, tunings.len());
-        }
-        stream.synchronize()
     }
 
     /// Waits until all work given so far is done.

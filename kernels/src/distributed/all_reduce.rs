@@ -197,9 +197,9 @@ impl Member {
 
     /// Notes on a dry run stream the kernels that a sum may launch, so that none is loaded while one is pending.
     pub fn dry_run(stream: &Stream) -> Result<()> {
-        let row = &stream.alloc(1, 1, crate::Dtype::F32)?;
-        stream.run(Add { x: row, out: row })?;
-        stream.run(Convert { x: row, out: row })
+        let [x, out] = &stream.alloc(1, 2, crate::Dtype::F32)?.split([1, 1]);
+        stream.run(Add { x, out })?;
+        stream.run(Convert { x, out })
     }
 
     /// Refuses the result of a sum that [`Group::abort`] may have cut short.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::cuda::Module;
 use crate::device::Forced;
 use crate::ops::Fill;
-use crate::{Arena, Device, Dtype, Op, Result, Stream, Tensor};
+use crate::{Arena, Device, Dtype, Op, OpCost, Result, Stream, Tensor};
 
 /// The worst row's error that results rounded to bf16 may have.
 pub(crate) const ROUNDED: f64 = 2e-2;
@@ -92,9 +92,9 @@ pub enum Work {
     Bytes(usize),
 }
 
-impl Work {
-    pub(crate) fn moving(tensors: &[&Tensor]) -> Self {
-        Self::Bytes(tensors.iter().map(|tensor| tensor.bytes()).sum())
+impl From<OpCost> for Work {
+    fn from(cost: OpCost) -> Self {
+        if cost.flops > 0 { Self::Flops(cost.flops) } else { Self::Bytes(cost.bytes) }
     }
 }
 
@@ -163,7 +163,7 @@ impl Harness {
     }
 
     /// Runs the operation under test: once in a check, and many times in a benchmark.
-    pub(crate) fn measure(&self, op: impl Op + Copy, work: Work) -> Result<()> {
+    pub(crate) fn measure(&self, op: impl Op + Copy) -> Result<()> {
         self.stream.run(op)?;
         if self.timing {
             let once = self.stream.time(|| self.stream.run(op))?;
@@ -172,7 +172,7 @@ impl Harness {
             let samples = if once > Duration::from_millis(500) { 1 } else { 9 };
             let mut times = (0..samples).map(sample).collect::<Result<Vec<_>>>()?;
             times.sort();
-            self.measured.set((times[samples / 2] / repeats, work));
+            self.measured.set((times[samples / 2] / repeats, op.cost().into()));
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use crate::ops::{Fill, Matmul};
 use crate::{Device, GpuModel, Rates, Result};
 
 impl Device {
-    /// What it keeps up: by its maker's figures for a known GPU, and otherwise by timing two products on it.
+    /// The rates that it sustains: by its maker's figures for a known GPU, and otherwise by timing two products on it.
     pub fn rates(&self) -> Result<Rates> {
         if let Some(model) = GpuModel::named(self.model()).filter(|_| self.is_gpu()) {
             return Ok(model.rates());

@@ -98,6 +98,28 @@ impl Tensor {
         self.expect(name, other.rows, other.cols, other.dtype)
     }
 
+    /// Whether both are the same elements in the same shape.
+    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+        let layout = |tensor: &Self| (tensor.offset, tensor.rows, tensor.cols, tensor.stride, tensor.dtype);
+        Arc::ptr_eq(&self.block, &other.block) && layout(self) == layout(other)
+    }
+
+    /// Whether any byte belongs to both. Column ranges of one matrix interleave without that.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        if !Arc::ptr_eq(&self.block, &other.block) || self.count() == 0 || other.count() == 0 {
+            return false;
+        }
+        let (earlier, later) = if self.offset <= other.offset { (self, other) } else { (other, self) };
+        // At equal pitches each row of the later one lies as its first does, against fewer rows of the earlier.
+        let rows = if earlier.pitch() == later.pitch() { 1 } else { later.rows };
+        let width = |tensor: &Self| tensor.cols * tensor.dtype.size();
+        let starts = (0..rows).map(|row| later.offset - earlier.offset + row * later.pitch());
+        starts.take_while(|start| start / earlier.pitch() < earlier.rows).any(|start| {
+            let (row, within) = (start / earlier.pitch(), start % earlier.pitch());
+            within < width(earlier) || (row + 1 < earlier.rows && within + width(later) > earlier.pitch())
+        })
+    }
+
     pub(crate) fn is_contiguous(&self) -> bool {
         self.stride == self.cols || self.rows <= 1
     }
@@ -147,5 +169,32 @@ impl Tensor {
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} x {} {:?} in {}", self.rows, self.cols, self.dtype, self.place())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn views_overlap_just_when_they_share_an_element() {
+        let flat = Tensor::phantom(1, 24, Dtype::F32);
+        let mut views = Vec::new();
+        for (rows, cols) in [(4, 6), (6, 4), (2, 12)] {
+            let ranges = |length: usize| (0..length).flat_map(move |start| (start..=length).map(move |end| start..end));
+            for part in ranges(rows).map(|range| flat.reshape(rows, cols).slice_rows(range)) {
+                views.extend(ranges(cols).map(|range| part.slice_cols(range)));
+            }
+        }
+        let elements = |view: &Tensor| -> HashSet<usize> {
+            (0..view.count()).map(|i| view.offset / 4 + i / view.cols * view.stride + i % view.cols).collect()
+        };
+        let all: Vec<_> = views.iter().map(|view| (view, elements(view))).collect();
+        for (a, of_a) in &all {
+            assert!(all.iter().all(|(b, of_b)| a.overlaps(b) != of_a.is_disjoint(of_b)), "{a:?} at {}", a.offset);
+        }
+        assert!(!flat.overlaps(&Tensor::phantom(1, 24, Dtype::F32)));
     }
 }

@@ -2,7 +2,7 @@
 
 use super::SumSquares;
 use crate::cuda::{Argument, Module};
-use crate::{Dtype, Result, Tensor};
+use crate::{Dtype, Operands, Result, Tensor};
 
 /// How a step's summed gradients are averaged and clipped. If their norm is not finite, as with a divisor of 0, the
 /// step changes nothing but to clear them.
@@ -20,6 +20,10 @@ impl Clipping<'_> {
     pub(super) fn validate(&self) -> Result<()> {
         self.partials.expect("the partial sums", 1, SumSquares::PARTIALS, Dtype::F32)?;
         self.divisor.expect("the divisor", 1, 1, Dtype::F32)
+    }
+
+    pub(super) fn operands(&self) -> Operands<'_> {
+        Operands::default().read("partials", self.partials).read("divisor", self.divisor)
     }
 
     /// On the CPU, what multiplies the gradients; `None` for a step that must be left out.

@@ -6,8 +6,8 @@ use rayon::prelude::*;
 
 use super::{Clipping, SumSquares};
 use crate::cuda::{Argument, Module};
-use crate::harness::{Case, PRECISE, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, PRECISE, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const BETA1: f32 = 0.9;
 const BETA2: f32 = 0.999;
@@ -57,6 +57,16 @@ impl Op for AdamW<'_> {
         }
         self.rounded.map_or(Ok(()), |rounded| rounded.expect("the rounded weights", 1, count, Dtype::Bf16))?;
         self.clipping.validate()
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.clipping
+            .operands()
+            .update("weights", self.weights)
+            .update("gradients", self.gradients)
+            .update("mean", self.mean)
+            .update("square", self.square)
+            .write("rounded", self.rounded)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -118,7 +128,7 @@ fn case(count: usize, clip: f32, divisor: f32) -> Case {
             weight_decay,
             update: 3,
         };
-        harness.measure(op, Work::Bytes(34 * count))?;
+        harness.measure(op)?;
         Ok([weights, gradients, mean, square, rounded].map(Tensor::clone).into())
     })
 }

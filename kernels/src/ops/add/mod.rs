@@ -2,7 +2,7 @@
 
 use crate::cuda::Module;
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// `out[i] += x` for every row `i`.
 #[derive(Clone, Copy)]
@@ -20,6 +20,10 @@ fn module() -> Module {
 impl Op for Add<'_> {
     fn validate(&self, _: Dtype) -> Result<()> {
         self.x.expect("the vector added", 1, self.out.cols(), Dtype::F32)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).update("out", self.out)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

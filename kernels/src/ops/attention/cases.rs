@@ -4,7 +4,7 @@ use super::cuda::{FORWARD, KEY_GRADIENT, Kernel, QUERY_GRADIENT};
 use super::{FlashAttention, FlashAttentionBackward, Span, Visibility};
 use crate::Dtype;
 use crate::cuda::Module;
-use crate::harness::{Case, ROUNDED, Suite, Work};
+use crate::harness::{Case, ROUNDED, Suite};
 
 /// The spans, and the number of keys, of blocks at evenly spread anchors in rows of (tokens, anchors).
 pub(super) fn anchored(rows: &[(usize, usize)], block: usize, window: Option<usize>) -> (Vec<Span>, usize) {
@@ -52,16 +52,15 @@ fn case(
         let (logsumexps, gate) = (&numbers()?, (pass == Pass::Gated).then_some(other));
         let forward = FlashAttention::new([q, k, v], head_dim, visibility, out).gated(gate).saving(logsumexps);
         let forward = if pass == Pass::Scaled { forward.scaled(1.0 / 64.0) } else { forward };
-        let product = 2 * q_width * spans.iter().map(|span| span.context.len() + span.block.len()).sum::<usize>();
         if pass != Pass::Backward {
-            harness.measure(forward, Work::Flops(2 * product))?;
+            harness.measure(forward)?;
             return Ok(vec![out.clone(), logsumexps.clone()]);
         }
         harness.stream.run(forward)?;
         let (d_q, d_k, d_v) =
             (&harness.output(queries, q_width)?, &harness.output(keys, kv_width)?, &harness.output(keys, kv_width)?);
         let backward = FlashAttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
-        harness.measure(backward, Work::Flops(5 * product))?;
+        harness.measure(backward)?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
     })
 }

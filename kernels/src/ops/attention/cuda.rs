@@ -60,9 +60,7 @@ pub(super) struct Kernel<const PASS: usize> {
 }
 
 impl<const PASS: usize> Kernel<PASS> {
-    fn of(op: &FlashAttention<'_>, stream: &Stream) -> Self {
-        // Two, three and four products, at about two thirds of a plain product's rate.
-        stream.charge_work(1.5 * (2 * (2 + PASS) * op.visibility.pairs * op.q.cols()) as f64);
+    fn of(op: &FlashAttention<'_>) -> Self {
         let (heads, kv_heads, head_dim) = (op.q.cols() / op.head_dim, op.k.cols() / op.head_dim, op.head_dim);
         Self { heads, kv_heads, head_dim, anchored: op.visibility.reach.is_some(), queries: bucket(op.q.rows()) }
     }
@@ -125,14 +123,13 @@ impl<const PASS: usize> Kernel<PASS> {
 
 pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("head_dim", op.head_dim, &[64, 128, 256])?;
-    let kernel = Kernel::<FORWARD>::of(op, stream);
+    let kernel = Kernel::<FORWARD>::of(op);
     stream.choose(kernel)?.map_or(Ok(()), |tiling| kernel.launch_forward(&tiling, op, stream))
 }
 
 pub(super) fn backward(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
-    let (queries, keys) =
-        (Kernel::<QUERY_GRADIENT>::of(&op.forward, stream), Kernel::<KEY_GRADIENT>::of(&op.forward, stream));
+    let (queries, keys) = (Kernel::<QUERY_GRADIENT>::of(&op.forward), Kernel::<KEY_GRADIENT>::of(&op.forward));
     stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, stream))?;
     stream.choose(keys)?.map_or(Ok(()), |tiling| keys.launch_backward(&tiling, op, stream))
 }

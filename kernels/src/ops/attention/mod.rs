@@ -9,7 +9,10 @@ mod visibility;
 pub(super) use cases::suite;
 pub use visibility::{Span, Visibility};
 
-use crate::{Dtype, Op, Result, Stream, Tensor};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
+
+/// The share of a plain product's rate that the kernels reach.
+const EFFICIENCY: f64 = 2.0 / 3.0;
 
 /// `out = softmax(scale q kᵀ) v` per head, over the visible keys.
 #[derive(Clone, Copy)]
@@ -87,6 +90,19 @@ impl<'a> FlashAttention<'a> {
         Self { logsumexps: Some(logsumexps), ..self }
     }
 
+    fn inputs(&self) -> Operands<'a> {
+        Operands::default()
+            .read("q", self.q)
+            .read("k", self.k)
+            .read("v", self.v)
+            .read("visibility", &self.visibility.spans)
+    }
+
+    /// Those of one product over the visible pairs of a query and a key.
+    fn product_flops(&self) -> usize {
+        2 * self.visibility.pairs * self.q.cols()
+    }
+
     fn group(&self) -> usize {
         self.q.cols() / self.k.cols()
     }
@@ -105,6 +121,14 @@ impl Op for FlashAttention<'_> {
         gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", q))?;
         logsumexps.map_or(Ok(()), |logsumexps| self.expect_numbers("attention's logsumexps", logsumexps))?;
         out.expect_like("attention's output", q)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.inputs().read("gate", self.gate).write("out", self.out).write("logsumexps", self.logsumexps)
+    }
+
+    fn cost(&self) -> OpCost {
+        OpCost::moving(self.operands().bytes()).multiplying(2 * self.product_flops(), EFFICIENCY)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -128,6 +152,23 @@ impl Op for FlashAttentionBackward<'_> {
         self.d_q.expect_like("the queries' gradient", forward.q)?;
         self.d_k.expect_like("the keys' gradient", forward.k)?;
         self.d_v.expect_like("the values' gradient", forward.k)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.forward
+            .inputs()
+            .read("out", self.forward.out)
+            .read("logsumexps", self.forward.logsumexps)
+            .read("d_out", self.d_out)
+            .write("offsets", self.offsets)
+            .write("d_q", self.d_q)
+            .write("d_k", self.d_k)
+            .write("d_v", self.d_v)
+    }
+
+    fn cost(&self) -> OpCost {
+        // Five products by definition, but the two kernels take seven between them.
+        OpCost::moving(self.operands().bytes()).multiplying(5 * self.forward.product_flops(), EFFICIENCY * 5.0 / 7.0)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -1,8 +1,8 @@
 //! DFlash2's causal convolution along a block, forward and backward.
 
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 128;
 /// The slots that a thread takes.
@@ -73,6 +73,14 @@ impl Convolution<'_> {
         self.dynamic.expect("a convolution's dynamic kernel", rows, Self::TAPS * self.groups(), dtype)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("x", self.x)
+            .read("slots", self.slots)
+            .read("base", self.base)
+            .read("dynamic", self.dynamic)
+    }
+
     /// Whether this tap of this row reaches a slot.
     fn reaches(&self, tap: usize, row: usize) -> bool {
         row < self.x.rows() && self.slots.row::<u32>(row)[0] as usize >= tap
@@ -106,6 +114,10 @@ impl Op for BlockConv<'_> {
         self.add.into_iter().chain([self.out]).try_for_each(|t| t.expect_like("a convolution's output", self.of.x))
     }
 
+    fn operands(&self) -> Operands<'_> {
+        self.of.operands().read("add", self.add).write_over("out", self.out, "add")
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let (Self { of, add, out }, address) = (*self, self.out.address());
         stream.threads(|| {
@@ -133,6 +145,15 @@ impl Op for BlockConvBackward<'_> {
         BlockConv { of: self.of, add: Some(self.d_out), out: self.d_x }.validate(dtype)?;
         self.d_base.expect_like("the gradient of a base kernel", self.of.base)?;
         self.d_dynamic.expect_like("the gradient of a dynamic kernel", self.of.dynamic)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.of
+            .operands()
+            .read("d_out", self.d_out)
+            .write("d_x", self.d_x)
+            .update("d_base", self.d_base)
+            .write("d_dynamic", self.d_dynamic)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -173,12 +194,11 @@ fn case(rows: usize, cols: usize, group: usize, block_size: usize, is_backward: 
         let of = Convolution { x, slots, base: &kernel()?, dynamic: &harness.random(rows, width)? };
         let (other, out, d_base, d_dynamic) =
             (&harness.random(rows, cols)?, &harness.output(rows, cols)?, &kernel()?, &harness.output(rows, width)?);
-        let work = Work::moving(&[x, other, out]);
         if !is_backward {
-            harness.measure(BlockConv { of, add: (group == 16).then_some(other), out }, work)?;
+            harness.measure(BlockConv { of, add: (group == 16).then_some(other), out })?;
             return Ok(vec![out.clone()]);
         }
-        harness.measure(BlockConvBackward { of, d_out: other, d_x: out, d_base, d_dynamic }, work)?;
+        harness.measure(BlockConvBackward { of, d_out: other, d_x: out, d_base, d_dynamic })?;
         Ok([out, d_base, d_dynamic].map(Tensor::clone).into())
     })
 }

@@ -5,7 +5,7 @@ use half::slice::HalfFloatSliceExt;
 
 use crate::cuda::Module;
 use crate::harness::{Case, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// `out = x`, rounded to the nearest value of `out`'s float type.
 #[derive(Clone, Copy)]
@@ -23,6 +23,10 @@ fn module() -> Module {
 impl Op for Convert<'_> {
     fn validate(&self, _: Dtype) -> Result<()> {
         self.out.expect("the converted tensor", self.x.rows(), self.x.cols(), self.out.dtype())
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).write("out", self.out)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

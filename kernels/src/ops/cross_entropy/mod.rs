@@ -2,8 +2,8 @@
 
 use super::TeacherLogits;
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, Harness, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, Harness, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 1024;
 
@@ -69,6 +69,17 @@ impl Op for CrossEntropy<'_> {
         Outcome::expect(self.outcomes, slots)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .update("logits", self.logits)
+            .read("labels", self.labels)
+            .read("weights", self.weights)
+            .write("outcomes", self.outcomes)
+            .read("teacher", self.teacher.map(|t| t.logits))
+            .read("summaries", self.teacher.map(|t| t.summaries))
+            .read("of_slots", self.teacher.map(|t| t.of_slots))
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             cpu::for_rows(self.logits, |i, logits: &mut [f32]| {
@@ -128,7 +139,7 @@ fn score(harness: &Harness, logits: Tensor, is_soft: bool) -> Result<Vec<Tensor>
     let teacher = is_soft.then_some(teacher);
     teacher.into_iter().try_for_each(|teacher| harness.stream.run(teacher))?;
     let op = CrossEntropy { logits: &logits, labels, teacher, weights, outcomes };
-    harness.measure(op, Work::moving(&[&logits, &logits]))?;
+    harness.measure(op)?;
     Ok((0..Outcome::WIDTH).map(|col| outcomes.slice_cols(col..col + 1)).chain([logits]).collect())
 }
 

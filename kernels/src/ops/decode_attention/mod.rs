@@ -4,8 +4,8 @@ use rayon::prelude::*;
 
 use super::{Run, Runs};
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// With few rows, their keys are shared out over this many warps in all, so that the whole GPU reads.
 const WARPS_WANTED: usize = 1024;
@@ -122,6 +122,17 @@ impl Op for DecodeAttention<'_> {
         out.expect_like("attention's output", q)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("q", self.q)
+            .read("k", self.k)
+            .read("v", self.v)
+            .read("runs", &self.runs.table)
+            .read("gate", self.gate)
+            .write("partials", self.partials)
+            .write("out", self.out)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let kv_heads = self.k.cols() / self.head_dim;
         stream.threads(|| {
@@ -194,7 +205,7 @@ fn case(
         let op =
             DecodeAttention::new([q, k, v], head_dim, runs, partials, out).masked(window, causal).gated(gate.as_ref());
         let op = if head_dim == 64 { op.scaled(1.0 / 64.0) } else { op };
-        harness.measure(op, Work::moving(&[&cache]))?;
+        harness.measure(op)?;
         Ok(vec![out.clone()])
     })
 }

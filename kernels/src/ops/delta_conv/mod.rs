@@ -1,8 +1,8 @@
 //! What comes before the gated delta rule, in one pass: the causal convolution, SiLU and the L2 norms.
 
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 128;
 /// Tokens per thread.
@@ -38,6 +38,14 @@ impl Op for DeltaConv<'_> {
         self.taps.expect("the convolution's taps", x.cols(), 4, Dtype::F32)?;
         self.positions.expect("the positions", x.rows(), 1, Dtype::U32)?;
         self.out.expect_like("the convolution's output", x)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("x", self.x)
+            .read("taps", self.taps)
+            .read("positions", self.positions)
+            .write("out", self.out)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -79,7 +87,7 @@ fn case(lengths: &'static [usize], key_heads: usize, key_dim: usize, channels: u
         let positions = &harness.column(lengths.iter().flat_map(|&length| 0..length))?;
         let (x, out) = (&harness.random(positions.rows(), channels)?, &harness.output(positions.rows(), channels)?);
         let taps = &harness.random_as(channels, 4, Dtype::F32, 0.5)?;
-        harness.measure(DeltaConv { x, taps, positions, key_heads, key_dim, out }, Work::moving(&[x, out]))?;
+        harness.measure(DeltaConv { x, taps, positions, key_heads, key_dim, out })?;
         Ok(out.split([key_heads * key_dim, key_heads * key_dim, channels - 2 * key_heads * key_dim]).into())
     })
 }

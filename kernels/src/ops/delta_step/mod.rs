@@ -5,8 +5,8 @@ use rayon::prelude::*;
 use super::gated_delta::{gates, recur};
 use super::{Run, Runs};
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 /// [`DeltaConv`](super::DeltaConv) and then [`GatedDelta`](super::GatedDelta), over runs that go on from their slots'
 /// states. A run at position 0 starts from nothing.
@@ -104,6 +104,24 @@ impl Op for DeltaStep<'_> {
         out.map_or(Ok(()), |out| out.expect("the delta rule's output", tokens, heads * value_dim, dtype))
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("x", self.x)
+            .read("taps", self.taps)
+            .read("a", self.a)
+            .read("b", self.b)
+            .read("a_log", self.a_log)
+            .read("dt_bias", self.dt_bias)
+            .read("runs", &self.runs.table)
+            .update("states", self.states)
+            .write("out", self.out)
+    }
+
+    fn cost(&self) -> OpCost {
+        let own_states = Dtype::F32.bytes(self.runs.count() * self.a.cols(), self.states.cols());
+        OpCost::moving(own_states * (1 + usize::from(self.commit)) + self.x.bytes() + self.out.map_or(0, Tensor::bytes))
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let heads = self.a.cols();
         stream.threads(|| {
@@ -160,7 +178,7 @@ fn case(
             0.5,
         )?;
         let op = DeltaStep { x, taps, key_heads, key_dim, a, b, a_log, dt_bias, runs, states, commit, out: Some(out) };
-        harness.measure(op, Work::moving(&[states, states]))?;
+        harness.measure(op)?;
         Ok(vec![out.clone(), states.clone()])
     })
 }

@@ -3,7 +3,7 @@
 use super::{NO_ROW, Outcome, ScoredSlots};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// Weighs slot `j` by the sum over counted slots `m >= j` of `s_1 ... s_m`, where `s` is halfway between the label's
 /// probability and 1.
@@ -32,6 +32,14 @@ impl Op for DpaceWeights<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         self.slots.validate()?;
         self.gradient.map_or(Ok(()), |d| d.expect("the slots' gradient", self.slots.outcomes.rows(), d.cols(), dtype))
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("outcomes", self.slots.outcomes)
+            .read("slot_rows", self.slots.slot_rows)
+            .write("weights", self.slots.weights)
+            .update("gradient", self.gradient)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use crate::cuda::Module;
 use crate::harness::{Case, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// Fills a float tensor. The noise is the same on every device, and exact in bf16 unless it is [`Fill::unrounded`].
 #[derive(Clone, Copy)]
@@ -47,6 +47,10 @@ impl Op for Fill<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let dtype = if self.out.dtype() == Dtype::F32 { Dtype::F32 } else { dtype };
         self.out.expect("the tensor filled", self.out.rows(), self.out.cols(), dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().write("out", self.out)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// For each block, its first row and then the sum of its others.
 #[derive(Clone, Copy)]
@@ -28,6 +28,10 @@ impl Op for Fold<'_> {
         let blocks = self.out.rows() / 2;
         self.x.expect("the slots folded", blocks * self.block_size().max(1), self.out.cols(), dtype)?;
         self.out.expect("the folded blocks", 2 * blocks, self.x.cols(), dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).write("out", self.out)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -3,8 +3,8 @@
 use super::quantise::LEAST_SCALE;
 use super::{Fp8, Quantise, Quantised, RmsNorm, ScaledMatmul, SwiGlu};
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor};
+use crate::harness::{Case, Suite};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// Values that are a hair apart may round to neighbours in FP8, which are an eighth apart.
 const ROUNDED_APART: f64 = 3e-2;
@@ -81,6 +81,15 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
         self.out.values.expect("the FP8 values", result.rows(), result.cols(), Fp8::E4m3.dtype(dtype))
     }
 
+    fn operands(&self) -> Operands<'_> {
+        self.op.operands().write("values", &self.out.values).write("scales", &self.out.scales)
+    }
+
+    fn cost(&self) -> OpCost {
+        let unsaved = if self.saves { 0 } else { self.op.output().bytes() };
+        OpCost::moving(self.operands().bytes() - unsaved)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         self.op.cpu(stream)?;
         Quantise { x: self.op.output(), transpose: false, out: self.out }.cpu(stream)
@@ -113,12 +122,9 @@ fn case(is_norm: bool, rows: usize, width: usize) -> Case {
                 harness.stream.alloc(rows, cols, dtype)
             })?;
             if is_norm {
-                harness.measure(
-                    RmsNormQuantise::new(RmsNorm { x, weight, eps: 1e-6, out }, true, a),
-                    Work::moving(&[x]),
-                )?;
+                harness.measure(RmsNormQuantise::new(RmsNorm { x, weight, eps: 1e-6, out }, true, a))?;
             } else {
-                harness.measure(SwiGluQuantise::new(SwiGlu { gate_up: x, out }, true, a), Work::moving(&[x]))?;
+                harness.measure(SwiGluQuantise::new(SwiGlu { gate_up: x, out }, true, a))?;
             }
             let b = &harness.quantised(&harness.random(256, width)?, false, Fp8::E4m3, false)?;
             harness.stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;

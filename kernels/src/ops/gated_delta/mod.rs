@@ -4,10 +4,12 @@ mod cuda;
 
 use rayon::prelude::*;
 
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Arena, Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Arena, Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 const CHUNK: usize = 64;
+/// The share of a plain product's rate that the chunked kernels reach.
+const EFFICIENCY: f64 = 0.13;
 
 /// Where a micro-batch's rows and chunks lie, with the working memory that all its gated delta layers share.
 pub struct Segments {
@@ -133,6 +135,24 @@ impl Op for GatedDelta<'_> {
         self.out.expect_like("the delta rule's output", self.v)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("q", self.q)
+            .read("k", self.k)
+            .read("v", self.v)
+            .read("a", self.a)
+            .read("b", self.b)
+            .read("a_log", self.a_log)
+            .read("dt_bias", self.dt_bias)
+            .update("mixers", &self.segments.mixers)
+            .update("decays", &self.segments.decays)
+            .write("out", self.out)
+    }
+
+    fn cost(&self) -> OpCost {
+        OpCost::moving(self.operands().bytes()).multiplying(6 * self.v.count() * self.key_dim, EFFICIENCY)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let (rows, heads) = (&self.segments.rows, self.heads());
         stream.threads(|| {
@@ -164,7 +184,7 @@ fn case(lengths: &'static [usize], (key_heads, heads, dim): (usize, usize, usize
         let arena = Arena::new(&harness.stream, tokens * (heads * (8 * CHUNK + 8) + 16) + 4096)?;
         let segments = &Segments::new(&harness.stream, &arena, lengths, heads)?;
         let op = GatedDelta { q, k, v, key_dim: dim, a, b, a_log, dt_bias, segments, out };
-        harness.measure(op, Work::Flops(6 * tokens * heads * dim * dim))?;
+        harness.measure(op)?;
         Ok(vec![out.clone()])
     })
 }

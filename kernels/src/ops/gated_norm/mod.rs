@@ -1,8 +1,8 @@
 //! What follows the gated delta rule: a norm per head, times the SiLU of a gate.
 
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// `x = rmsnorm(x) * weight * silu(gate)` per head, in place.
 #[derive(Clone, Copy)]
@@ -26,6 +26,10 @@ impl Op for GatedNorm<'_> {
         self.weight.expect("the gated norm's weight", 1, self.weight.cols(), Dtype::F32)?;
         self.x.expect("the heads normed", self.x.rows(), self.x.cols().next_multiple_of(self.weight.cols()), dtype)?;
         self.gate.expect_like("the norm's gate", self.x)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().update("x", self.x).read("gate", self.gate).read("weight", self.weight)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -55,7 +59,7 @@ fn case(rows: usize, heads: usize) -> Case {
     Case::new(format!("gated_norm {rows} x {heads} heads of 128"), ROUNDED, move |harness| {
         let (x, gate) = (&harness.random(rows, heads * 128)?, &harness.random(rows, heads * 128)?);
         let weight = &harness.random_as(1, 128, Dtype::F32, 2.0)?;
-        harness.measure(GatedNorm { x, gate, weight, eps: 0.1 }, Work::moving(&[x, x, gate]))?;
+        harness.measure(GatedNorm { x, gate, weight, eps: 0.1 })?;
         Ok(vec![x.clone()])
     })
 }

@@ -3,7 +3,7 @@
 use super::NO_ROW;
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 /// `out[i] = table[indices[i]]`, or zeros where the index is [`NO_ROW`].
 #[derive(Clone, Copy)]
@@ -25,6 +25,14 @@ impl Op for Gather<'_> {
         self.table.expect("the table", self.table.rows(), self.out.cols(), dtype)?;
         self.indices.expect("the indices", self.out.rows(), 1, Dtype::U32)?;
         self.out.expect("the gathered rows", self.out.rows(), self.out.cols(), dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("table", self.table).read("indices", self.indices).write("out", self.out)
+    }
+
+    fn cost(&self) -> OpCost {
+        OpCost::moving(2 * self.out.bytes())
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -6,9 +6,8 @@ use tuning::{Sizes, Variant};
 
 use crate::cpu::{self, Strided};
 use crate::cuda::blas::Product;
-use crate::device::Charge;
-use crate::harness::{Case, Harness, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor};
+use crate::harness::{Case, Harness, ROUNDED, Suite};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// The three products of a linear layer, whose weight is (out, in).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,10 +86,8 @@ impl<'a> Matmul<'a> {
     }
 
     fn tuned(&self, stream: &Stream) -> Result<()> {
-        let (sizes, (tokens, inputs, outputs)) = (Sizes::of(self, stream), self.sizes());
-        let (flops, bytes) =
-            ((2 * tokens * inputs * outputs) as f64, self.a.bytes() + self.b.bytes() + self.out.bytes());
-        stream.charge(&sizes, tokens as f64 / sizes.tokens as f64, Charge { flops, bytes, ..Charge::default() });
+        let sizes = Sizes::of(self, stream);
+        stream.charge_tuned_time(&sizes, self.sizes().0 as f64 / sizes.tokens as f64);
         stream.choose(sizes)?.map_or(Ok(()), |variant| self.run_as(variant, stream))
     }
 
@@ -150,6 +147,15 @@ impl Op for Matmul<'_> {
         self.add.map_or(Ok(()), |add| add.expect_like("the term added to a product", self.out))
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("a", self.a).read("b", self.b).read("add", self.add).write_over("out", self.out, "add")
+    }
+
+    fn cost(&self) -> OpCost {
+        let (tokens, inputs, outputs) = self.sizes();
+        OpCost::moving(self.operands().bytes()).multiplying(2 * tokens * inputs * outputs, 1.0)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         self.tuned(stream)
     }
@@ -168,10 +174,7 @@ fn case(form: Form, sizes: (usize, usize, usize), residual: bool) -> Case {
         let out = harness.random_as(out.0, out.1, form.output_type(harness.stream.dtype()), 4.0)?;
         let add = if form == Form::WeightGradient { Some(&out) } else { residual.then_some(&term) };
         let factors = if form == Form::Gram { [0.5, -9.0] } else { [1.0; 2] };
-        harness.measure(
-            Matmul { form, a: &a, b: &b, add, factors, out: &out },
-            Work::Flops(2 * tokens * inputs * outputs),
-        )?;
+        harness.measure(Matmul { form, a: &a, b: &b, add, factors, out: &out })?;
         Ok(vec![out])
     })
 }

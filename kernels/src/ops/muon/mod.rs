@@ -7,7 +7,7 @@ use half::bf16;
 use super::{Clipping, Convert, SumSquares};
 use crate::cuda::{Argument, Module};
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const MOMENTUM: f32 = 0.95;
 const LEAST_NORM: f32 = 1e-7;
@@ -79,6 +79,10 @@ impl Op for Momentum<'_> {
         self.clipping.validate()
     }
 
+    fn operands(&self) -> Operands<'_> {
+        self.clipping.operands().update("gradients", self.gradients).update("mean", self.mean)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             let scale = self.clipping.scale();
@@ -108,6 +112,10 @@ impl Op for Normalise<'_> {
         self.partials.expect("the partial sums", 1, SumSquares::PARTIALS, Dtype::F32)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).read("partials", self.partials).write("out", self.out)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             let norm = coarse(SumSquares::root(self.partials.row(0)) as f32).max(LEAST_NORM);
@@ -130,6 +138,14 @@ impl Op for Descend<'_> {
         [weights, directions].into_iter().try_for_each(|tensor| expect_whole(tensor, weights, Dtype::F32))?;
         rounded.map_or(Ok(()), |rounded| expect_whole(rounded, weights, Dtype::Bf16))?;
         clipping.validate()
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.clipping
+            .operands()
+            .update("weights", self.weights)
+            .update("directions", self.directions)
+            .write("rounded", self.rounded)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

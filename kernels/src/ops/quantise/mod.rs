@@ -2,8 +2,8 @@
 
 use super::{Fill, Fp8};
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, Harness, Suite, Work};
-use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, Harness, Suite};
+use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 /// The scale of a row of zeros.
 pub(super) const LEAST_SCALE: f32 = 1e-30;
@@ -84,6 +84,15 @@ impl Op for Quantise<'_> {
         out.scales.expect("the FP8 scales", 1, rows, Dtype::F32)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).write("values", &self.out.values).write("scales", &self.out.scales)
+    }
+
+    fn cost(&self) -> OpCost {
+        // The scales of columns take a pass of their own.
+        OpCost::moving(self.operands().bytes() + if self.transpose { self.x.bytes() } else { 0 })
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
         stream.threads(|| {
@@ -131,7 +140,7 @@ impl Harness {
             self.stream.alloc(rows, cols, dtype)
         })?;
         let op = Quantise { x, transpose, out: &out };
-        if measured { self.measure(op, Work::moving(&[x, &out.values])) } else { self.stream.run(op) }.map(|()| out)
+        if measured { self.measure(op) } else { self.stream.run(op) }.map(|()| out)
     }
 }
 

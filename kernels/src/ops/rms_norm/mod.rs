@@ -1,8 +1,8 @@
 //! The root-mean-square norm of whole rows, forward and backward.
 
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 256;
 
@@ -73,6 +73,10 @@ impl Op for RmsNorm<'_> {
         self.out.expect_like("a norm's output", self.x)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).read("weight", self.weight).write("out", self.out)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, out } = *self;
         stream.threads(|| cpu::for_rows(out, |i, out| normalise(x.row(i), weight.row(0), eps, out)))
@@ -91,6 +95,15 @@ impl Op for RmsNormBackward<'_> {
         RmsNorm { x: self.x, weight: self.weight, eps: self.eps, out: self.d_out }.validate(dtype)?;
         self.d_x.expect_like("the gradient of a norm's input", self.x)?;
         self.d_weight.expect_like("the gradient of a norm's weight", self.weight)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("x", self.x)
+            .read("weight", self.weight)
+            .read("d_out", self.d_out)
+            .update("d_x", self.d_x)
+            .update("d_weight", self.d_weight)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -125,7 +138,7 @@ fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
     let forward = Case::new(format!("rms_norm {rows} x {cols}"), ROUNDED, move |harness| {
         let (x, weight, out) =
             (harness.random(rows, cols)?, harness.random_as(1, cols, Dtype::F32, 2.0)?, harness.output(rows, cols)?);
-        harness.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out }, Work::moving(&[&x, &out]))?;
+        harness.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out })?;
         Ok(vec![out])
     });
     let backward = Case::new(format!("rms_norm backward {rows} x {cols}"), ROUNDED, move |harness| {
@@ -134,7 +147,7 @@ fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
         let (weight, d_weight) =
             (&harness.random_as(1, cols, Dtype::F32, 2.0)?, &harness.random_as(1, cols, Dtype::F32, 9.0)?);
         let op = RmsNormBackward { x, weight, eps: 0.1, d_out, d_x, accumulate, d_weight };
-        harness.measure(op, Work::moving(&[x, d_out, d_x, d_x]))?;
+        harness.measure(op)?;
         Ok(vec![d_x.clone(), d_weight.clone()])
     });
     [forward, backward]

@@ -2,8 +2,8 @@
 
 use super::rms_norm::normalise_backward;
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, Harness, PRECISE, ROUNDED, Suite, Work};
-use crate::{Dtype, Error, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, Harness, PRECISE, ROUNDED, Suite};
+use crate::{Dtype, Error, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 128;
 
@@ -82,6 +82,13 @@ impl Op for RotaryTable<'_> {
         self.out.expect("the RoPE table", self.out.rows(), 2 * self.frequencies.cols(), Dtype::F32)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("positions", self.positions)
+            .read("frequencies", self.frequencies)
+            .write("out", self.out)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             cpu::for_rows(self.out, |i, out: &mut [f32]| {
@@ -119,6 +126,14 @@ impl Op for Rotary<'_> {
         out.expect_like("RoPE's output", x)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("x", self.x)
+            .read("weight", self.weight)
+            .read("angles", self.angles)
+            .write_over("out", self.out, "x")
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { x, head_dim, weight, eps, angles, out } = *self;
         let in_place = x.address() == out.address();
@@ -153,6 +168,15 @@ impl Op for RotaryBackward<'_> {
         let Self { x, weight, eps, angles, gradient, d_weight } = *self;
         Rotary { x, head_dim: weight.cols(), weight: Some(weight), eps, angles, out: gradient }.validate(dtype)?;
         d_weight.expect_like("the gradient of a head's norm", weight)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("x", self.x)
+            .read("weight", self.weight)
+            .read("angles", self.angles)
+            .update("gradient", self.gradient)
+            .update("d_weight", self.d_weight)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -196,7 +220,7 @@ fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, norme
         let weight = harness.random_as(1, head_dim, Dtype::F32, 2.0)?;
         let out = &if normed { harness.output(rows, x.cols())? } else { x.clone() };
         let op = Rotary { x, head_dim, weight: normed.then_some(&weight), eps: 0.1, angles, out };
-        harness.measure(op, Work::moving(&[x, out]))?;
+        harness.measure(op)?;
         Ok(vec![out.clone()])
     })
 }
@@ -208,7 +232,7 @@ fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
             (&harness.random_as(1, head_dim, Dtype::F32, 1.0)?, &harness.random_as(1, head_dim, Dtype::F32, 9.0)?);
         let op =
             RotaryBackward { x, weight, eps: 0.1, angles: &far_angles(harness, rows, head_dim)?, gradient, d_weight };
-        harness.measure(op, Work::moving(&[x, gradient, gradient]))?;
+        harness.measure(op)?;
         Ok(vec![gradient.clone(), d_weight.clone()])
     })
 }

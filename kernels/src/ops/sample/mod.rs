@@ -2,8 +2,8 @@
 
 use super::NO_ROW;
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// How tokens are picked. The limits apply in this order, as in transformers; equal logits stay or go together.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,6 +88,10 @@ impl Op for Sample<'_> {
         self.out.expect("the tokens picked", rows, 1, Dtype::U32)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("logits", self.logits).read("seeds", self.seeds).write("out", self.out)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             cpu::for_rows(self.out, |row, out: &mut [u32]| {
@@ -116,7 +120,7 @@ fn case(rows: usize, vocabulary: usize, sampling: Sampling) -> Case {
                 (&harness.refill(harness.output(rows, vocabulary)?, 3.0)?, &harness.stream.alloc(rows, 1, Dtype::U32)?);
             let seeds =
                 &harness.stream.tensor(rows, 2, &(0..2 * rows as u64).map(|i| mix(i) as u32).collect::<Vec<_>>())?;
-            harness.measure(Sample { logits, sampling, seeds, out }, Work::moving(&[logits]))?;
+            harness.measure(Sample { logits, sampling, seeds, out })?;
             Ok(vec![harness.as_floats(out)?])
         },
     )

@@ -2,7 +2,7 @@
 
 use crate::cuda::Module;
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// `x *= factor`.
 #[derive(Clone, Copy)]
@@ -29,6 +29,10 @@ impl Op for Scale<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let dtype = if self.x.dtype() == Dtype::F32 { Dtype::F32 } else { dtype };
         self.x.expect("the tensor scaled", self.x.rows(), self.x.cols(), dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().update("x", self.x)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -8,8 +8,8 @@ use super::{Fp8, Quantised};
 use crate::cpu::{self, Strided};
 use crate::cuda::blas::{Fp8Options, Product};
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// `out = a bᵀ + add`, with the scales of both applied.
 #[derive(Clone, Copy)]
@@ -74,6 +74,22 @@ impl Op for ScaledMatmul<'_> {
         add.map_or(Ok(()), |(term, _)| term.expect_like("the term added to a product", out))
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("a", &self.a.values)
+            .read("a.scales", &self.a.scales)
+            .read("b", &self.b.values)
+            .read("b.scales", &self.b.scales)
+            .read("add", self.add.map(|(term, _)| term))
+            .write("spare", self.add.map(|(_, spare)| spare))
+            .write_over("out", self.out, "add")
+    }
+
+    fn cost(&self) -> OpCost {
+        let cost = OpCost::moving(self.a.values.bytes() + self.b.values.bytes() + self.out.bytes());
+        OpCost { is_fp8: true, ..cost.multiplying(2 * self.out.count() * self.a.values.cols(), 1.0) }
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { a, b, add, out, .. } = *self;
         stream.threads(|| {
@@ -114,7 +130,7 @@ fn case([rows, cols, depth]: [usize; 3], format: Fp8, adds: bool, gradient: bool
             (if gradient { out.clone() } else { harness.random(rows, cols)? }, harness.output(rows, cols)?);
         let op =
             ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
-        harness.measure(op, Work::Flops(2 * rows * cols * depth))?;
+        harness.measure(op)?;
         Ok(vec![out.clone()])
     })
 }

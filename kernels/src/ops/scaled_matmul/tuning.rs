@@ -5,7 +5,6 @@ use std::fmt;
 use super::ScaledMatmul;
 use crate::cuda::Module;
 use crate::cuda::blas::Algorithm;
-use crate::device::Charge;
 use crate::ops::{Fill, Fp8, Quantise, Quantised};
 use crate::tuner::{Scratch, Tunable};
 use crate::{Device, Dtype, Result, Stream, Tensor};
@@ -49,13 +48,7 @@ impl Sizes {
         };
         let tokens = sizes.tokens();
         (sizes.dims[tokens], sizes.least_tokens) = stream.product_bucket(dims[tokens]);
-        let (flops, bytes) =
-            (2.0 * dims.iter().product::<usize>() as f64, op.a.values.bytes() + op.b.values.bytes() + op.out.bytes());
-        stream.charge(
-            &sizes,
-            dims[tokens] as f64 / sizes.dims[tokens] as f64,
-            Charge { flops, is_fp8: true, bytes, measured: None },
-        );
+        stream.charge_tuned_time(&sizes, dims[tokens] as f64 / sizes.dims[tokens] as f64);
         sizes
     }
 

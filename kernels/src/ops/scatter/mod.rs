@@ -3,7 +3,7 @@
 use super::NO_ROW;
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// `table[indices[i]] = x[i]`, but for an index outside the table. No index may occur twice.
 #[derive(Clone, Copy)]
@@ -25,6 +25,14 @@ impl Op for Scatter<'_> {
         self.x.expect("the rows scattered", self.x.rows(), self.table.cols(), dtype)?;
         self.indices.expect("the indices", self.x.rows(), 1, Dtype::U32)?;
         self.table.expect("the table", self.table.rows(), self.x.cols(), dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).read("indices", self.indices).write("table", self.table)
+    }
+
+    fn cost(&self) -> OpCost {
+        OpCost::moving(2 * self.x.bytes())
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

@@ -6,7 +6,7 @@ pub(super) use cases::suite;
 
 use super::{NO_ROW, Outcome, Runs, TopK};
 use crate::cuda::{Argument, Grid, Module};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 /// A candidate scores its logit plus `sum(predecessors[previous] * hidden * successors[candidate])`.
 #[derive(Clone, Copy)]
@@ -88,6 +88,19 @@ impl Selector<'_> {
         self.codebooks.iter().try_for_each(|book| book.expect("a codebook", self.codebooks[0].rows(), rank, Dtype::F32))
     }
 
+    /// Its operands besides the candidates.
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("hidden", self.hidden)
+            .read("predecessors", &self.codebooks[0])
+            .read("successors", &self.codebooks[1])
+    }
+
+    /// The cost of so many passes over the candidates' rows of a codebook.
+    fn cost(&self, passes: usize) -> OpCost {
+        OpCost::moving(passes * Dtype::F32.bytes(self.tokens.count(), self.hidden.cols()))
+    }
+
     /// `predecessors[previous] * hidden`.
     fn query(&self, slot: usize, previous: u32) -> Vec<f32> {
         let predecessor = self.codebooks[0].row::<f32>(previous as usize);
@@ -118,6 +131,22 @@ impl Op for Select<'_> {
         self.weights.expect("the slots' weights", slots, 1, Dtype::F32)?;
         self.d_logits.expect("the logits' gradient", slots, self.selector.codebooks[0].rows(), dtype)?;
         Outcome::expect(self.outcomes, slots)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.selector
+            .operands()
+            .update("tokens", self.selector.tokens)
+            .update("values", self.selector.values)
+            .read("previous", self.previous)
+            .read("labels", self.labels)
+            .read("weights", self.weights)
+            .update("outcomes", self.outcomes)
+            .update("d_logits", self.d_logits)
+    }
+
+    fn cost(&self) -> OpCost {
+        self.selector.cost(1)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -161,6 +190,22 @@ impl Op for SelectBackward<'_> {
         self.d_codebooks.iter().try_for_each(|d| d.expect_like("a codebook's gradient", &self.selector.codebooks[0]))
     }
 
+    fn operands(&self) -> Operands<'_> {
+        self.selector
+            .operands()
+            .read("tokens", self.selector.tokens)
+            .read("values", self.selector.values)
+            .read("previous", self.previous)
+            .read("weights", self.weights)
+            .write("d_hidden", self.d_hidden)
+            .update("d_predecessors", &self.d_codebooks[0])
+            .update("d_successors", &self.d_codebooks[1])
+    }
+
+    fn cost(&self) -> OpCost {
+        self.selector.cost(3)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { selector, previous, weights, d_hidden, d_codebooks: [d_predecessors, d_successors] } = *self;
         let [predecessors, successors] = selector.codebooks;
@@ -199,6 +244,20 @@ impl Op for Walk<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         self.selector.validate(&[self.ids, self.out], dtype)?;
         self.runs.expect_within([self.ids.rows(), usize::MAX, usize::MAX])
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.selector
+            .operands()
+            .read("tokens", self.selector.tokens)
+            .read("values", self.selector.values)
+            .read("runs", &self.runs.table)
+            .read("ids", self.ids)
+            .write("out", self.out)
+    }
+
+    fn cost(&self) -> OpCost {
+        self.selector.cost(1)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

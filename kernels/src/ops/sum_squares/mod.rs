@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, PRECISE, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, PRECISE, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// Writes partial sums that add up to `sum((x - minus)²)`. Equal inputs give equal bits.
 #[derive(Clone, Copy)]
@@ -54,6 +54,10 @@ impl Op for SumSquares<'_> {
         self.partials.expect("the partial sums", 1, Self::PARTIALS, Dtype::F32)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("x", self.x).read("minus", self.minus).write("partials", self.partials)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let (count, share) = (self.x.count(), self.x.count().div_ceil(Self::PARTIALS));
         stream.threads(|| {
@@ -79,7 +83,7 @@ fn case(rows: usize, cols: usize) -> Case {
         let minus = (rows > 1).then(|| harness.random(rows, cols)).transpose()?;
         let x = harness.random_as(rows, cols, minus.as_ref().map_or(Dtype::F32, Tensor::dtype), 1.0)?;
         let partials = harness.output_as(1, SumSquares::PARTIALS, Dtype::F32)?;
-        harness.measure(SumSquares { x: &x, minus: minus.as_ref(), partials: &partials }, Work::moving(&[&x]))?;
+        harness.measure(SumSquares { x: &x, minus: minus.as_ref(), partials: &partials })?;
         Ok(vec![harness.stream.tensor(1, 1, &[SumSquares::root(&harness.stream.read(&partials)?) as f32])?])
     })
 }

@@ -1,8 +1,8 @@
 //! The MLP's gated activation, forward and backward.
 
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, ROUNDED, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// `out = silu(gate) * up`.
 #[derive(Clone, Copy)]
@@ -39,6 +39,10 @@ impl Op for SwiGlu<'_> {
         self.out.expect("the MLP's activation", self.out.rows(), self.out.cols(), dtype)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("gate_up", self.gate_up).write("out", self.out)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             cpu::for_rows(self.out, |i, out: &mut [f32]| {
@@ -58,6 +62,10 @@ impl Op for SwiGlu<'_> {
 impl Op for SwiGluBackward<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         SwiGlu { gate_up: self.gate_up, out: self.d_out }.validate(dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().update("gate_up", self.gate_up).read("d_out", self.d_out)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -80,15 +88,12 @@ impl Op for SwiGluBackward<'_> {
 fn cases(rows: usize, width: usize) -> Vec<Case> {
     let forward = Case::new(format!("swiglu {rows} x {width}"), ROUNDED, move |harness| {
         let (gate_up, out) = (harness.random(rows, 2 * width)?, harness.output(rows, width)?);
-        harness.measure(SwiGlu { gate_up: &gate_up, out: &out }, Work::moving(&[&gate_up, &out]))?;
+        harness.measure(SwiGlu { gate_up: &gate_up, out: &out })?;
         Ok(vec![out])
     });
     let backward = Case::new(format!("swiglu backward {rows} x {width}"), ROUNDED, move |harness| {
         let (gate_up, d_out) = (harness.random(rows, 2 * width)?, harness.random(rows, width)?);
-        harness.measure(
-            SwiGluBackward { gate_up: &gate_up, d_out: &d_out },
-            Work::moving(&[&gate_up, &gate_up, &d_out]),
-        )?;
+        harness.measure(SwiGluBackward { gate_up: &gate_up, d_out: &d_out })?;
         Ok(vec![gate_up])
     });
     vec![forward, backward]

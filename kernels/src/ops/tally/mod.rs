@@ -3,7 +3,7 @@
 use super::{NO_ROW, Outcome, ScoredSlots};
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, PRECISE, Suite};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 /// The sums that [`TallyMetrics`] keeps, in the order of its tensor.
 #[derive(Clone, Copy, Debug, Default, PartialEq, bytemuck::Pod, bytemuck::Zeroable)]
@@ -73,6 +73,14 @@ impl Op for TallyMetrics<'_> {
     fn validate(&self, _: Dtype) -> Result<()> {
         self.slots.validate()?;
         self.totals.expect("the totals", 1, Totals::WIDTH, Dtype::F32)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("outcomes", self.slots.outcomes)
+            .read("weights", self.slots.weights)
+            .read("slot_rows", self.slots.slot_rows)
+            .update("totals", self.totals)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

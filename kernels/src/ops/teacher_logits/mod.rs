@@ -1,8 +1,8 @@
 //! What the target's own logits ask of the slots, in distillation.
 
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, PRECISE, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, PRECISE, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 1024;
 
@@ -65,6 +65,14 @@ impl Op for TeacherLogits<'_> {
         self.labels.expect_like("the labels", self.of_slots)
     }
 
+    fn operands(&self) -> Operands<'_> {
+        Operands::default()
+            .read("logits", self.logits)
+            .write("summaries", self.summaries)
+            .read("of_slots", self.of_slots)
+            .write("labels", self.labels)
+    }
+
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { logits, summaries, of_slots, labels } = *self;
         stream.threads(|| {
@@ -102,7 +110,7 @@ fn case(positions: usize, vocabulary: usize) -> Case {
         );
         let (of_slots, labels) =
             (&harness.column((0..300).map(|slot| slot * 5 % positions))?, &harness.column(0..300)?);
-        harness.measure(TeacherLogits { logits, summaries, of_slots, labels }, Work::moving(&[logits]))?;
+        harness.measure(TeacherLogits { logits, summaries, of_slots, labels })?;
         Ok(vec![
             summaries.slice_cols(0..1),
             summaries.slice_cols(1..TeacherLogits::SUMMARY),

@@ -1,8 +1,8 @@
 //! The likeliest tokens of each slot, among which DFlash2's selector chooses.
 
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, Suite, Work};
-use crate::{Dtype, Op, Result, Stream, Tensor, cpu};
+use crate::harness::{Case, Suite};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 512;
 
@@ -32,6 +32,10 @@ impl Op for TopK<'_> {
         self.logits.expect("the logits", slots, self.logits.cols(), dtype)?;
         self.tokens.expect("the candidates", slots, count, Dtype::U32)?;
         self.values.expect("the candidates' logits", slots, count, Dtype::F32)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().read("logits", self.logits).write("tokens", self.tokens).write("values", self.values)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -66,7 +70,7 @@ fn case(slots: usize, vocabulary: usize, count: usize, deviation: f32) -> Case {
         let logits = &harness.refill(harness.output(slots, vocabulary)?, deviation)?;
         let (tokens, values) =
             (&harness.stream.alloc(slots, count, Dtype::U32)?, harness.output_as(slots, count, Dtype::F32)?);
-        harness.measure(TopK { logits, tokens, values: &values }, Work::moving(&[logits]))?;
+        harness.measure(TopK { logits, tokens, values: &values })?;
         Ok(vec![harness.as_floats(tokens)?, values])
     })
 }
