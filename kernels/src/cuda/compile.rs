@@ -17,7 +17,7 @@ pub(crate) const PRELUDE: &str = concat!(include_str!("prelude.cuh"), include_st
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Module {
     name: &'static str,
-    source: &'static str,
+    pub(super) source: &'static str,
     defines: Vec<(&'static str, usize)>,
 }
 

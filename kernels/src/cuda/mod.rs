@@ -4,8 +4,10 @@ pub(crate) mod blas;
 mod compile;
 mod gpu;
 mod graph;
+mod launch;
 pub(crate) mod libraries;
 mod queue;
+mod signature;
 mod tile_map;
 
 pub(crate) use compile::PRELUDE;
@@ -13,7 +15,7 @@ pub use compile::{Compiled, Module};
 pub(crate) use gpu::{Gpu, LIBRARY_MEMORY};
 pub use gpu::{bus_id, gpu_count};
 pub(crate) use graph::Graph;
-pub use queue::{Argument, Grid};
+pub use launch::{Argument, ArgumentKind, Grid};
 pub(crate) use queue::{Event, Queue};
 pub(crate) use tile_map::TileMap;
 

@@ -9,78 +9,12 @@ use cudarc::driver::sys::{self, CUevent_flags as EventFlags};
 use parking_lot::Mutex;
 
 use super::gpu::{OnDrop, out_of_memory};
-use super::{Gpu, Handle};
+use super::{Argument, Gpu, Grid, Handle};
 use crate::memory::{Block, Place};
 use crate::{Error, Pool, Result, Tensor};
 
 /// How many batches of work may wait on the GPU before the host is held back.
 const BATCHES_AHEAD: usize = 2;
-
-/// The shape of a launch.
-#[derive(Clone, Copy, Debug)]
-pub struct Grid {
-    /// Blocks along x and y.
-    pub blocks: [usize; 2],
-    /// Threads in a block.
-    pub threads: usize,
-    /// Bytes of dynamic shared memory in a block.
-    pub shared: usize,
-}
-
-impl Grid {
-    /// `blocks` blocks in a line, with no dynamic shared memory.
-    pub fn line(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1], threads, shared: 0 }
-    }
-}
-
-/// A value that a kernel can take. A tensor arrives as `Rows<T>`, a `usize` as `i64`.
-pub trait Argument {
-    /// The parameter's bytes, padded.
-    fn words(&self) -> [u64; 2];
-
-    /// The bytes of a parameter that is too long for [`Argument::words`].
-    fn long(&self) -> Option<&[u64]> {
-        None
-    }
-
-    /// The tensor, if it is one.
-    fn tensor(&self) -> Option<&Tensor> {
-        None
-    }
-}
-
-impl Argument for Tensor {
-    fn words(&self) -> [u64; 2] {
-        [self.address() as u64, self.stride() as u64]
-    }
-
-    fn tensor(&self) -> Option<&Tensor> {
-        Some(self)
-    }
-}
-
-impl Argument for Option<&Tensor> {
-    fn words(&self) -> [u64; 2] {
-        self.map_or([0; 2], Tensor::words)
-    }
-
-    fn tensor(&self) -> Option<&Tensor> {
-        *self
-    }
-}
-
-impl Argument for usize {
-    fn words(&self) -> [u64; 2] {
-        [*self as u64, 0]
-    }
-}
-
-impl Argument for f32 {
-    fn words(&self) -> [u64; 2] {
-        [self.to_bits().into(), 0]
-    }
-}
 
 /// A point in a queue's work.
 pub(crate) struct Event {

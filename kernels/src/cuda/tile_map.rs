@@ -2,7 +2,7 @@
 
 use cudarc::driver::sys;
 
-use super::Argument;
+use super::{Argument, ArgumentKind};
 use crate::{Dtype, Error, Result, Tensor};
 
 /// A kernel argument, `Map` in `tiles.cuh`.
@@ -40,6 +40,10 @@ impl TileMap {
 }
 
 impl Argument for TileMap {
+    fn kind(&self) -> ArgumentKind {
+        ArgumentKind::TensorMap
+    }
+
     fn words(&self) -> [u64; 2] {
         [0; 2]
     }

@@ -141,10 +141,12 @@ impl Stream {
         Ok(())
     }
 
-    /// Launches the kernel `function` of a CUDA module.
+    /// Launches the kernel `function` of a CUDA module, unless the arguments differ in number or type from the
+    /// parameters that its source declares. A dry run checks that too.
     ///
     /// # Safety
-    /// The arguments must match the kernel's parameters, and the kernel must stay inside the tensors it is given.
+    /// The kernel must stay inside the tensors it is given. Parameters that a macro declares, or whose types are a
+    /// plugin's own, are not checked and must match.
     pub unsafe fn launch(
         &self,
         module: &Module,
@@ -152,6 +154,7 @@ impl Stream {
         grid: Grid,
         args: &[&dyn Argument],
     ) -> Result<()> {
+        module.check_launch(function, args)?;
         if let Some(dry_run) = &self.dry_run {
             dry_run.note_launch(module, args);
             return Ok(());

@@ -19,14 +19,14 @@ struct Selector {
         return own;
     }
 };
-#define SELECTOR Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors, \
-                 Rows<const float> successors, i64 count, i64 rank
 
 // The first lane where a condition holds, or -1.
 INLINE int first_lane(bool holds) { return __ffs(__ballot_sync(ALL_LANES, holds)) - 1; }
 
-extern "C" __global__ void learn(SELECTOR, Rows<const u32> previous, Rows<const u32> labels, Rows<const float> weights,
-                                 Rows<float> outcomes, Rows<bf16> d_logits) {
+extern "C" __global__ void
+learn(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors,
+      Rows<const float> successors, i64 count, i64 rank, Rows<const u32> previous, Rows<const u32> labels,
+      Rows<const float> weights, Rows<float> outcomes, Rows<bf16> d_logits) {
     const Selector selector{tokens, values, hidden, predecessors, successors, count, rank};
     const i64 slot = blockIdx.x;
     const int lane = threadIdx.x, own = min(lane, (int)count - 1);
@@ -44,8 +44,10 @@ extern "C" __global__ void learn(SELECTOR, Rows<const u32> previous, Rows<const 
 }
 
 // A block per slot, and a thread per dimension.
-extern "C" __global__ void backward(SELECTOR, Rows<const u32> previous, Rows<const float> weights, Rows<bf16> d_hidden,
-                                    Rows<float> d_predecessors, Rows<float> d_successors) {
+extern "C" __global__ void
+backward(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors,
+         Rows<const float> successors, i64 count, i64 rank, Rows<const u32> previous, Rows<const float> weights,
+         Rows<bf16> d_hidden, Rows<float> d_predecessors, Rows<float> d_successors) {
     const i64 slot = blockIdx.x;
     const u32 before = *previous[slot];
     for (int i = threadIdx.x; i < rank; i += blockDim.x) {
@@ -63,7 +65,9 @@ extern "C" __global__ void backward(SELECTOR, Rows<const u32> previous, Rows<con
 }
 
 // A warp per block of slots.
-extern "C" __global__ void walk(SELECTOR, Rows<const int> runs, Rows<const u32> ids, Rows<u32> out) {
+extern "C" __global__ void
+walk(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors,
+     Rows<const float> successors, i64 count, i64 rank, Rows<const int> runs, Rows<const u32> ids, Rows<u32> out) {
     const Selector selector{tokens, values, hidden, predecessors, successors, count, rank};
     const Run run = run_at(runs, blockIdx.x);
     const int own = min((int)threadIdx.x, (int)count - 1);
