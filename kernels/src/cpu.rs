@@ -1,6 +1,7 @@
 //! The pieces that CPU twins are made of. Sums have a fixed order, so no result depends on the number of threads.
 
 use rayon::prelude::*;
+use sysinfo::{Cpu, CpuRefreshKind, RefreshKind, System};
 
 use crate::{Element, Tensor};
 
@@ -8,8 +9,8 @@ const LANES: usize = 16;
 
 /// The processor's name, which tuning results are kept under.
 pub(crate) fn name() -> String {
-    let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    info.lines().find(|line| line.starts_with("model name")).unwrap_or(std::env::consts::ARCH).to_owned()
+    let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    system.cpus().first().map_or(std::env::consts::ARCH, Cpu::brand).to_owned()
 }
 
 /// Runs `work` compiled for the widest vector instructions that this processor has.

@@ -1,5 +1,7 @@
 //! The number types of tensors.
 
+use float8::{F8E4M3, F8E5M2};
+
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dtype {
@@ -62,21 +64,21 @@ pub enum Fp8 {
 }
 
 impl Fp8 {
-    /// The largest value, the exponent of the least normal one, and the bits of mantissa.
-    pub(crate) fn limits(self) -> (f32, i32, i32) {
+    /// The largest value.
+    pub(crate) fn largest(self) -> f32 {
         match self {
-            Self::E4m3 => (448.0, -6, 3),
-            Self::E5m2 => (57344.0, -14, 2),
+            Self::E4m3 => 448.0,
+            Self::E5m2 => 57344.0,
         }
     }
 
     /// The nearest value of the format, with ties to even and no infinities.
     #[inline(always)]
     pub fn round(self, value: f32) -> f32 {
-        let (largest, least_exponent, mantissa) = self.limits();
-        let exponent = ((value.to_bits() >> 23 & 0xff) as i32 - 127).clamp(least_exponent, 16);
-        let spacing = f32::from_bits(((exponent - mantissa + 127) as u32) << 23);
-        ((value / spacing).round_ties_even() * spacing).clamp(-largest, largest)
+        match self {
+            Self::E4m3 => F8E4M3::from_f32(value).to_f32(),
+            Self::E5m2 => F8E5M2::from_f32(value).to_f32(),
+        }
     }
 
     /// The type that a device keeps such values in.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use parking_lot::Mutex;
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Error, Result, Tensor};
 
@@ -59,12 +60,14 @@ impl Store {
     }
 }
 
-/// Host memory that can be had without swapping; unlimited where the system does not say.
+/// Host memory that can be had without swapping, and within the limit of a container or a Slurm job.
 pub(crate) fn free_host_memory() -> u64 {
-    let available = || {
-        let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-        let line = text.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-        Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
-    };
-    available().unwrap_or(u64::MAX)
+    let own = Pid::from_u32(std::process::id());
+    let mut system = System::new();
+    system.refresh_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    let cgroups = [system.cgroup_limits(), system.process(own).and_then(Process::cgroup_limits)];
+    // Their `free_memory` counts the page cache as used, which after a download is all of the limit.
+    let within_limits = cgroups.into_iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    within_limits.fold(system.available_memory(), u64::min)
 }

@@ -105,7 +105,7 @@ impl Op for Quantise<'_> {
                     row.copy_from_slice(x.row(i));
                 }
                 let scale =
-                    (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.limits().0).max(LEAST_SCALE);
+                    (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.largest()).max(LEAST_SCALE);
                 let inverse = scale.recip();
                 row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
                 // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
