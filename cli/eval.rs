@@ -6,9 +6,9 @@ use clap::Args;
 use dflash_engine::{DeviceName, Event, NodeResult, Outline};
 use dflash_kernels::{DeviceOptions, Devices};
 use dflash_models::chat::{Chat, ChatOptions};
-use dflash_models::decode::Setup;
-use dflash_models::drafter::{DrafterConfig, Findings, Start};
-use dflash_models::target::{TargetConfig, TargetModel};
+use dflash_models::decode::DecoderConfig;
+use dflash_models::drafter::{DrafterSpec, Findings, Start};
+use dflash_models::target::{ModelSpec, TargetModel};
 use dflash_models::{Precision, Progress, Source};
 use dflash_nodes::SamplingParams;
 use dflash_nodes::evaluate::{Examiner, Score, Trials};
@@ -81,7 +81,7 @@ impl EvalCommand {
         let (model, drafter) =
             (Arc::new(TargetModel::open(source(&self.reading.model)?, None)?), source(&self.drafter)?);
         let (config, corpus) =
-            (DrafterConfig::load(&drafter, Some(&model.config))?, self.reading.open(&self.data, &progress)?);
+            (DrafterSpec::load(&drafter, Some(&model.spec))?, self.reading.open(&self.data, &progress)?);
         let mut prompts = Vec::new();
         for index in 0..corpus.files.count().min(self.limit.unwrap_or(usize::MAX)) {
             match corpus.prompt(index)? {
@@ -99,26 +99,22 @@ impl EvalCommand {
         {
             terminal.note("This drafter was trained with a trimmed vocabulary, and is measured with the whole; vLLM may find more.");
         }
-        let mut setup = Setup {
-            end_tokens: model.end_tokens(corpus.chat.as_deref())?,
-            model,
-            precision: if self.fp8 { Precision::Fp8 } else { Precision::Native },
-            drafter: Some((config, Start::From(drafter))),
-            rows: self.rows.into(),
-            cache_tokens: usize::MAX,
-            max_length: corpus.max_length,
-            sampling: SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }.into(),
-        };
+        let end_tokens = model.end_tokens(corpus.chat.as_deref())?;
+        let precision = if self.fp8 { Precision::Fp8 } else { Precision::Native };
+        let mut setup = DecoderConfig::new(model, precision, corpus.max_length, end_tokens);
+        setup.drafter = Some((config, Start::From(drafter)));
+        setup.rows = self.rows.into();
+        setup.sampling = SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }.into();
         let devices = Devices::with_options(DeviceOptions::from_env());
         let device = devices.open(dflash_nodes::device_id(self.device))?;
         setup.shrink_to(&device, 1)?;
-        let rehearsal = device.dry_run("the drafter and the caches")?;
-        let (arena_bytes, _) = setup.rehearse(&rehearsal)?;
+        let dry_run = device.dry_run("the drafter and the KV cache")?;
+        let (arena_bytes, _) = setup.dry_run(&dry_run)?;
         device.reserve("activations", arena_bytes);
         devices.check_fit()?;
-        rehearsal.warm_up(&|done, total| count("tuning", done as u64, total as u64))?;
+        dry_run.warm_up(&|done, total| count("tuning", done as u64, total as u64))?;
         let mut examiner =
-            Examiner::new(&setup, arena_bytes, device.stream()?, self.max_new_tokens as usize, self.seed)?;
+            Examiner::load(&setup, arena_bytes, device.stream()?, self.max_new_tokens as usize, self.seed)?;
         let (mut trials, mut done) = (Trials::default(), 0);
         for some in prompts.chunks(if setup.rows == 1 { 1 } else { 4 * setup.rows }) {
             count("rows", done, prompts.len() as u64);
@@ -134,8 +130,8 @@ pub(crate) fn check(drafter: &str, model: &str, terminal: &Terminal) -> Result<(
         let [source, target] =
             [drafter, model].map(|name| Source::new(name).map(|source| source.with_progress(progress.clone())));
         let (source, target) = (source?, target?);
-        let (config, chat) = (TargetConfig::load_for_drafter(&target)?, Chat::load(&target, &ChatOptions::default())?);
-        Ok::<_, Failure>(dflash_nodes::check_export(&source, &config, chat.as_ref()))
+        let (config, chat) = (ModelSpec::load_for_drafter(&target)?, Chat::load(&target, &ChatOptions::default())?);
+        Ok::<_, Failure>(dflash_nodes::check_drafter(&source, &config, chat.as_ref()))
     })?;
     let labelled = faults.iter().map(|text| ("fault", text)).chain(warnings.iter().map(|text| ("warning", text)));
     labelled.for_each(|(label, text)| terminal.result(&format!("{label}: {}", one_line(text))));

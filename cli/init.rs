@@ -8,7 +8,7 @@ use clap::Args;
 use dflash_engine::{Pipeline, Registry};
 use dflash_kernels::GpuModel;
 use dflash_models::Source;
-use dflash_models::target::TargetConfig;
+use dflash_models::target::ModelSpec;
 use serde_json::{Value, json};
 
 use crate::Failure;
@@ -77,7 +77,7 @@ impl InitCommand {
         let cards = self.gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
         let mut text = FIRST_RUN.to_owned();
         if let Some(model) = &self.model {
-            TargetConfig::load(&Source::new(model)?)?;
+            ModelSpec::load(&Source::new(model)?)?;
             set(&mut text, "model", &quoted(model));
         }
         if let Some(data) = &self.data {

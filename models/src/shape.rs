@@ -1,11 +1,8 @@
-//! The sizes in any `config.json`, a target's or a drafter's, and the checked reading of its keys.
+//! The sizes of a dense decoder, a target's or a drafter's.
 
-use serde::Deserialize;
 use serde_json::Value;
 
-/// No size in a config may pass this, so that products of two or three cannot overflow.
-const LARGEST_SIZE: usize = 1 << 20;
-pub(crate) const MOST_LAYERS: usize = 1024;
+use crate::keys::{LARGEST_SIZE, optional, required, size};
 
 /// The sizes that a target and a drafter both have.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -31,7 +28,8 @@ pub struct Shape {
 impl Shape {
     /// Reads the sizes. Without `head_dim` the config gets `usual_head_dim`, or else hidden / heads.
     pub(crate) fn from_config(config: &Value, usual_head_dim: Option<usize>) -> Result<Self, String> {
-        let (hidden, heads) = (required(config, "hidden_size")?, required(config, "num_attention_heads")?);
+        let hidden = required(config, "hidden_size")?;
+        let heads = required(config, "num_attention_heads")?;
         if let Some(activation) = config["hidden_act"].as_str().filter(|name| !["silu", "swish"].contains(name)) {
             return Err(format!("hidden_act {activation:?} is not supported; only silu is"));
         }
@@ -65,27 +63,4 @@ impl Shape {
     pub fn attention_widths(&self) -> (usize, usize) {
         (self.heads * self.head_dim, self.kv_heads * self.head_dim)
     }
-}
-
-pub(crate) fn optional<'a, T: Deserialize<'a>>(config: &'a Value, key: &str) -> Result<Option<T>, String> {
-    Option::deserialize(&config[key]).map_err(|error| format!("{key}: {error}"))
-}
-
-pub(crate) fn size(config: &Value, key: &str) -> Result<Option<usize>, String> {
-    match optional(config, key)? {
-        Some(size) if !(1..=LARGEST_SIZE).contains(&size) => {
-            Err(format!("{key} is {size}, outside 1 to {LARGEST_SIZE}"))
-        }
-        size => Ok(size),
-    }
-}
-
-pub(crate) fn required(config: &Value, key: &str) -> Result<usize, String> {
-    size(config, key)?.ok_or_else(|| format!("{key} is missing"))
-}
-
-/// The token ids under a key that holds one, a list or none.
-pub(crate) fn token_ids(config: &Value, key: &str) -> Vec<u32> {
-    let values = config[key].as_array().map_or(std::slice::from_ref(&config[key]), Vec::as_slice);
-    values.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }

@@ -29,9 +29,11 @@ impl Bench {
     }
 
     fn trainer(&self, block_size: usize, window: Option<usize>) -> Trainer {
-        let given = Overrides { layers: Some(2), sliding_window: window, ..Overrides::default() };
-        let config = DrafterConfig::for_target(&self.model.config, &[1, 3], block_size, 49, &given).unwrap();
-        let drafter = Drafter::new(&config, &Start::Random(3), &self.model, Precision::Native, &self.stream).unwrap();
+        let mut given = DrafterOverrides::default();
+        given.layers = Some(2);
+        given.sliding_window = window;
+        let config = DrafterSpec::for_target(&self.model.spec, &[1, 3], block_size, 49, &given).unwrap();
+        let drafter = Drafter::load(&config, &Start::Random(3), &self.model, Precision::Native, &self.stream).unwrap();
         let objective = Objective { loss: Loss::Ce, weighting: Weighting::Decay, gamma: 4.0 };
         Trainer::new(
             drafter,

@@ -1,19 +1,18 @@
 //! What the nodes that decode have in common.
 
-use std::sync::Arc;
-
 use dflash_engine::{Context, Description, Needs, NodeResult};
 use dflash_kernels::ops::{Sampling, mix};
 use dflash_kernels::{Cost, Device};
-use dflash_models::decode::Setup;
+use dflash_models::decode::DecoderConfig;
 use dflash_models::target::TargetModel;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::data::Prompt;
-use crate::devices::{Precision, Rehearsed};
+use crate::devices::DryRun;
 use crate::forecast::Typical;
 use crate::items::{Row, RowsInfo, need};
+use crate::model_on_devices::ModelOnDevices;
 
 /// How tokens are picked, by a node's parameters or a command's flags.
 #[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
@@ -48,7 +47,7 @@ pub(crate) fn seed(run: u64, row: u64, turn: usize) -> u64 {
 
 pub(crate) fn ask_for_prompts(model: &TargetModel, needs: &mut Needs) -> NodeResult {
     needs.require(need::PROMPTS, true)?;
-    needs.require(need::VOCABULARY, model.config.shape.vocabulary)
+    needs.require(need::VOCABULARY, model.spec.vocabulary)
 }
 
 impl Row {
@@ -57,50 +56,45 @@ impl Row {
     }
 }
 
-/// A greedy decoder of the rows upstream, before it has been fitted to a device.
-pub(crate) fn setup(
-    model: &Arc<TargetModel>,
-    precision: Precision,
+/// A decoder of the rows upstream, before it has been fitted to a device.
+pub(crate) fn config(
+    target: &ModelOnDevices,
     rows: usize,
+    sampling: SamplingParams,
     upstream: &Description,
-) -> NodeResult<Setup> {
+) -> NodeResult<DecoderConfig> {
     let RowsInfo { chat, max_length, .. } = upstream.get()?;
-    Ok(Setup {
-        model: model.clone(),
-        precision: precision.of_products(),
-        drafter: None,
-        rows,
-        cache_tokens: usize::MAX,
-        max_length: *max_length,
-        sampling: Sampling::GREEDY,
-        end_tokens: model.end_tokens(chat.as_deref())?,
-    })
+    let end_tokens = target.model.end_tokens(chat.as_deref())?;
+    let mut config = DecoderConfig::new(target.model.clone(), target.precision(), *max_length, end_tokens);
+    config.rows = rows;
+    config.sampling = sampling.into();
+    Ok(config)
 }
 
-/// A decoder that fits its devices, rehearsed on each.
+/// A decoder that fits its devices, with a dry run on each.
 pub(crate) struct Planned {
-    pub(crate) setup: Setup,
-    pub(crate) rehearsed: Vec<Rehearsed>,
+    pub(crate) setup: DecoderConfig,
+    pub(crate) dry_runs: Vec<DryRun>,
     costs: [Cost; 2],
 }
 
 impl Planned {
-    pub(crate) fn new(mut setup: Setup, devices: &[Device], context: &Context) -> NodeResult<Self> {
+    pub(crate) fn new(mut setup: DecoderConfig, devices: &[Device], context: &Context) -> NodeResult<Self> {
         for device in devices {
             setup.shrink_to(device, devices.iter().filter(|other| other.shares_memory_with(device)).count())?;
         }
         let costs = std::cell::OnceCell::new();
-        let rehearsed = Rehearsed::all(devices, context, |stream| {
-            let (arena_bytes, of_passes) = setup.rehearse(stream)?;
+        let dry_runs = DryRun::all(devices, context, |stream| {
+            let (arena_bytes, of_passes) = setup.dry_run(stream)?;
             costs.get_or_init(|| of_passes);
             Ok(arena_bytes)
         })?;
-        Ok(Self { setup, rehearsed, costs: costs.into_inner().unwrap_or_default() })
+        Ok(Self { setup, dry_runs, costs: costs.into_inner().unwrap_or_default() })
     }
 
     /// The costs of answering so many such prompts, if every reply has `most` tokens.
     pub(crate) fn costs(&self, typical: &Typical, rows: f64, most: usize) -> Vec<(Cost, f64)> {
-        let (Setup { max_length, cache_tokens, .. }, [prefill, round]) = (&self.setup, self.costs.clone());
+        let (DecoderConfig { max_length, cache_tokens, .. }, [prefill, round]) = (&self.setup, self.costs.clone());
         let (prompt, whole) =
             (typical.mean(|tokens, _| tokens), typical.mean(|tokens, _| (tokens + most).min(*max_length)));
         let in_flight = (self.setup.rows as f64).min(*cache_tokens as f64 / whole);

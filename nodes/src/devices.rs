@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use dflash_engine::{Context, DeviceName, Event, NodeResult, Outlet};
 use dflash_kernels::{Device, DeviceId, DeviceOptions, Devices, Stream};
-use dflash_models::target::TargetModel;
 use dflash_models::{Progress, Source};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -51,27 +50,6 @@ pub(crate) fn name(id: DeviceId) -> DeviceName {
 
 pub(crate) fn names(devices: &[Device]) -> Vec<DeviceName> {
     devices.iter().map(|device| name(device.id())).collect()
-}
-
-/// Where a target's weights come from.
-#[derive(Clone, Copy, Default, PartialEq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Weights {
-    #[default]
-    Pretrained,
-    Random,
-}
-
-impl Weights {
-    pub(crate) fn open(self, model: &str, context: &Context) -> NodeResult<Arc<TargetModel>> {
-        Ok(Arc::new(TargetModel::open(source(model, context)?, (self == Self::Random).then_some(context.seed))?))
-    }
-}
-
-/// What tells a target from others, by its first `layers`. Their files are fetched only if the stage fits its devices.
-pub(crate) fn model_identity(model: &TargetModel, layers: usize, context: &Context) -> NodeResult<serde_json::Value> {
-    stage_devices(context).check_fit()?;
-    Ok(model.identity(layers)?)
 }
 
 /// The number type that a node computes in.
@@ -126,22 +104,22 @@ pub(crate) fn source(name: &str, context: &Context) -> NodeResult<Source> {
 }
 
 /// One replica's dry run: the kernels that it met, and the arena that it needs.
-pub struct Rehearsed {
+pub struct DryRun {
     stream: Stream,
     /// The bytes of working memory.
     pub arena_bytes: usize,
 }
 
-impl Rehearsed {
-    /// Rehearses each replica, and enters its memory in its device's plan.
+impl DryRun {
+    /// Makes a dry run of each replica, and enters its memory in its device's plan.
     pub fn all(
         devices: &[Device],
         context: &Context,
-        rehearse: impl Fn(&Stream) -> dflash_models::Result<usize>,
+        dry_run: impl Fn(&Stream) -> dflash_models::Result<usize>,
     ) -> NodeResult<Vec<Self>> {
         let one = |device: &Device| {
             let stream = device.dry_run(&format!("{}'s state", context.name))?;
-            let arena_bytes = rehearse(&stream)?;
+            let arena_bytes = dry_run(&stream)?;
             device.reserve(&format!("{}'s activations", context.name), arena_bytes);
             Ok(Self { stream, arena_bytes })
         };

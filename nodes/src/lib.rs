@@ -1,6 +1,5 @@
 //! The built-in kinds of node, the items between them, and the reading of data.
 
-mod card;
 mod compat;
 pub mod data;
 mod decoding;
@@ -11,6 +10,8 @@ mod features;
 pub mod forecast;
 pub mod items;
 mod loader;
+mod model_card;
+mod model_on_devices;
 mod pack;
 mod process;
 mod regenerate;
@@ -20,14 +21,16 @@ use std::fs::{self, File};
 use std::io::{self, BufWriter};
 use std::path::Path;
 
-pub use card::{check_export, recipe_of};
+#[allow(deprecated)]
+pub use compat::{Rehearsed, check_export};
 pub use decoding::SamplingParams;
-pub use devices::{KERNELS, Rehearsed, device_id, open_devices, stage_devices};
+pub use devices::{DryRun, KERNELS, device_id, open_devices, stage_devices};
 use dflash_engine::{NodeResult, Registry};
 pub use drafter_step::DrafterStep;
 pub use evaluate::Evaluate;
 pub use features::{FeatureRead, FeatureWrite};
 pub use loader::Loader;
+pub use model_card::{check_drafter, recipe_of};
 pub use pack::Pack;
 pub use process::Process;
 pub use regenerate::Regenerate;

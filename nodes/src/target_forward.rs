@@ -1,7 +1,5 @@
 //! The `target-forward` node.
 
-use std::sync::Arc;
-
 use dflash_engine::{
     Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Outlet, Outputs, Placement, Port, Work,
     Worker,
@@ -11,9 +9,10 @@ use dflash_models::target::{Tapped, Target, TargetModel};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::devices::{self, Precision, Rehearsed, Weights};
+use crate::devices::{self, DryRun, Precision};
 use crate::forecast::Forecast;
 use crate::items::{Features, FeaturesInfo, Rows, RowsInfo, need};
+use crate::model_on_devices::{ModelOnDevices, Weights};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 pub struct Params {
@@ -32,35 +31,34 @@ pub struct Params {
 /// Settles a target's taps with the nodes after it, and tells those before it what rows it takes.
 pub(crate) fn meet_needs(model: &TargetModel, own: Option<&[usize]>, needs: &mut Needs) -> NodeResult<Vec<usize>> {
     own.iter().try_for_each(|taps| needs.require(need::TAPS, taps))?;
-    let taps = needs.take(need::TAPS)?.unwrap_or_else(|| model.config.default_taps());
-    model.config.check_taps(&taps)?;
+    let taps = needs.take(need::TAPS)?.unwrap_or_else(|| model.spec.default_taps());
+    model.spec.check_taps(&taps)?;
     needs.require(need::PROMPTS, false)?;
-    needs.require(need::VOCABULARY, model.config.shape.vocabulary).map(|()| taps)
+    needs.require(need::VOCABULARY, model.spec.vocabulary).map(|()| taps)
 }
 
 /// The `target-forward` node.
 pub struct TargetForward {
     params: Params,
     context: Context,
-    model: Arc<TargetModel>,
-    devices: Vec<Device>,
+    target: ModelOnDevices,
     tapped: Tapped,
     /// Every edge on which its buffers wait.
     outlets: Vec<Outlet>,
     most_tokens: usize,
     upstream: Description,
-    rehearsed: Vec<Rehearsed>,
+    dry_runs: Vec<DryRun>,
 }
 
 impl TargetForward {
     fn most_bytes(&self, device: &Device) -> usize {
-        device.dtype().bytes(self.most_tokens, self.tapped.width(&self.model.config))
+        device.dtype().bytes(self.most_tokens, self.target.model.spec.feature_width(&self.tapped))
     }
 
     /// The feature buffers that a replica takes at the start. Host memory is quick to get, so it is taken as needed.
     fn buffers(&self, device: &Device) -> usize {
         if device.is_gpu() {
-            devices::buffers_for(&self.outlets, self.most_bytes(device), self.devices.len())
+            devices::buffers_for(&self.outlets, self.most_bytes(device), self.target.devices.len())
         } else {
             0
         }
@@ -89,24 +87,21 @@ impl Node for TargetForward {
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
-        let devices = devices::open_devices(&context)?;
-        params.precision = params.precision.on(&devices)?;
-        let model = params.weights.open(&params.model, &context)?;
+        let target = ModelOnDevices::open(&params.model, params.weights, &mut params.precision, &context)?;
         Ok(Self {
             params,
             outlets: context.outlets.clone(),
             context,
-            model,
-            devices,
+            target,
             tapped: Tapped::default(),
             most_tokens: 0,
             upstream: Description::default(),
-            rehearsed: vec![],
+            dry_runs: vec![],
         })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        let taps = self.params.taps.insert(meet_needs(&self.model, self.params.taps.as_deref(), needs)?).clone();
+        let taps = self.params.taps.insert(meet_needs(&self.target.model, self.params.taps.as_deref(), needs)?).clone();
         self.tapped = Tapped { taps, final_state: needs.take(need::FINAL_STATE)?.unwrap_or(false) };
         self.outlets.extend(needs.take_all::<Vec<Outlet>>(need::OUTLETS)?.concat());
         Ok(())
@@ -122,11 +117,11 @@ impl Node for TargetForward {
             );
         }
         (self.most_tokens, self.upstream) = (rows.most_tokens, inputs[0].clone());
-        let most_bytes = self.devices.iter().map(|device| self.most_bytes(device)).max().unwrap_or_default();
+        let most_bytes = self.target.devices.iter().map(|device| self.most_bytes(device)).max().unwrap_or_default();
         Ok(inputs[0].clone().with(FeaturesInfo {
-            model: self.model.clone(),
+            model: self.target.model.clone(),
             tapped: self.tapped.clone(),
-            devices: self.devices.clone(),
+            devices: self.target.devices.clone(),
             most_bytes,
         }))
     }
@@ -136,47 +131,46 @@ impl Node for TargetForward {
     }
 
     fn devices(&self) -> Option<Vec<DeviceName>> {
-        Some(devices::names(&self.devices))
+        Some(devices::names(&self.target.devices))
     }
 
     fn plan(&mut self) -> NodeResult {
-        self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
-            Ok(Target::rehearse(
-                &self.model,
-                &self.tapped,
-                self.params.precision.of_products(),
-                self.most_tokens,
-                stream,
-            )?
-            .0)
+        self.dry_runs = DryRun::all(&self.target.devices, &self.context, |stream| {
+            Ok(Target::dry_run(&self.target.model, &self.tapped, self.target.precision(), self.most_tokens, stream)?.0)
         })?;
-        self.devices
+        self.target
+            .devices
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes(device)));
-        Forecast::enter(&self.context, &self.devices, &self.upstream, |typical, rows| {
-            let (stream, tokens) = (self.devices[0].costing()?, rows * typical.mean(|tokens, _| tokens));
-            let (batches, precision) = ((tokens / self.most_tokens as f64).ceil(), self.params.precision.of_products());
-            let (_, cost) =
-                Target::rehearse(&self.model, &self.tapped, precision, (tokens / batches).ceil() as usize, &stream)?;
+        Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
+            let (stream, tokens) = (self.target.devices[0].costing()?, rows * typical.mean(|tokens, _| tokens));
+            let (batches, precision) = ((tokens / self.most_tokens as f64).ceil(), self.target.precision());
+            let (_, cost) = Target::dry_run(
+                &self.target.model,
+                &self.tapped,
+                precision,
+                (tokens / batches).ceil() as usize,
+                &stream,
+            )?;
             Ok((vec![(cost, batches)], Default::default()))
         })
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
-        let model = devices::model_identity(&self.model, self.tapped.depth(&self.model.config), &self.context)?;
-        crate::identity(&self.params, &["model", "weights"], [model, self.params.precision.identity()])
+        let target = self.target.identity(self.target.model.spec.depth(&self.tapped), &self.context)?;
+        crate::identity(&self.params, &["model", "weights"], target)
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {
-        self.rehearsed[replica].warm_up(&self.context)
+        self.dry_runs[replica].warm_up(&self.context)
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
-        let device = &self.devices[replica];
+        let device = &self.target.devices[replica];
         let (stream, pool) = (device.stream()?, device.pool());
-        let target = Target::load(&self.model, &self.tapped, self.params.precision.of_products(), &stream)?;
+        let target = Target::load(&self.target.model, &self.tapped, self.target.precision(), &stream)?;
         pool.stock(self.buffers(device), self.most_bytes(device))?;
-        let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
+        let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;
         stream.synchronize()?;
         Ok(Box::new(Replica { stream, target, arena, pool }))
     }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use dflash_flow::kernels::{Arena, DeviceOptions, Devices};
 use dflash_flow::models::drafter::{
-    AnchoredRow, Drafter, DrafterConfig, Loss, Objective, Optimizer, Pass, Recipe, Start, Trainer, Weighting,
+    AnchoredRow, Drafter, DrafterSpec, Loss, Objective, Optimizer, Pass, Recipe, Start, Trainer, Weighting,
 };
 use dflash_flow::models::target::{Tapped, Target, TargetModel};
 use dflash_flow::models::{Precision, Source};
@@ -69,8 +69,8 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     };
 
     let source = Source::new(folder)?;
-    let config = DrafterConfig::load(&source, Some(&model.config))?;
-    let drafter = Drafter::new(&config, &Start::From(source), &model, precision, stream)?;
+    let config = DrafterSpec::load(&source, Some(&model.spec))?;
+    let drafter = Drafter::load(&config, &Start::From(source), &model, precision, stream)?;
     let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip: 1.0, weight_decay: 0.0 };
     let mut trainer = Trainer::new(drafter, recipe, None, stream)?;
     let rows: Vec<_> = request

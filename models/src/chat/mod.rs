@@ -12,8 +12,8 @@ use serde_json::{Map, Value, json};
 pub use template::Template;
 use tokenizers::{Encoding, Tokenizer};
 
-use crate::shape::token_ids;
-use crate::source::read_text;
+use crate::hub::read_text;
+use crate::keys::token_ids;
 use crate::{Error, Result, Source};
 
 /// A row's tokens, and which of them the model would generate.

@@ -7,7 +7,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{NormalizerWrapper, Tokenizer};
 
-use crate::source::read_text;
+use crate::hub::read_text;
 use crate::{Error, Result};
 
 /// For two values of `tokenizer_class`, transformers takes only the vocabulary from the file and splits text in that

@@ -1,38 +1,53 @@
 //! The passes that decoding is made of, each from token ids on the host to token ids on the host.
 
-use dflash_kernels::ops::{Gather, NO_ROW, RmsNorm, Run, Runs, Sample, Sampling};
+use dflash_kernels::ops::{NO_ROW, Run, Runs, Sample, Sampling};
 use dflash_kernels::{Arena, Dtype, Replays, Stream, Tensor};
 
-use super::Setup;
+use super::DecoderConfig;
 use crate::drafter::{Drafter, Drafting};
-use crate::matrix::{Matrix, Products};
-use crate::target::{Kept, Phase, Placed, Target};
-use crate::{Error, Precision, Result, column};
+use crate::layers::{Batch, CacheSize, DecodeStep, LayerCache, Norm, Phase};
+use crate::target::Target;
+use crate::weights::Matrix;
+use crate::workspace::Workspace;
+use crate::{Error, Precision, Result};
 
-/// What a recorded pass is known by.
+/// What a pass's CUDA graph is known by.
 #[derive(PartialEq, Eq, Hash)]
-enum Shape {
+enum GraphKey {
     /// The phase, each row's tokens, and whether the drafter takes the features.
     Target(Phase, Vec<usize>, bool),
     Drafter(Vec<usize>),
-    /// The rows, and the tokens that were guessed.
+    /// The rows, and the tokens that were drafted.
     Commit(usize, usize),
 }
 
 /// The rows of one pass.
 #[derive(Default)]
-pub(super) struct Batch {
+pub(super) struct HostBatch {
     pub(super) runs: Vec<Run>,
     pub(super) ids: Vec<u32>,
     /// For each token whose successor is picked: a prompt's last, and every other.
     pub(super) seeds: Vec<u64>,
 }
 
+impl HostBatch {
+    fn lengths(&self) -> Vec<usize> {
+        self.runs.iter().map(|run| run.count).collect()
+    }
+
+    /// The seeds on the device, and room for the tokens that they pick.
+    fn upload_seeds(&self, work: Workspace<'_>) -> Result<[Tensor; 2]> {
+        let halves: Vec<_> = self.seeds.iter().flat_map(|&seed| [seed as u32, (seed >> 32) as u32]).collect();
+        Ok([work.column(&halves)?.reshape(self.seeds.len(), 2), work.take_as(self.seeds.len(), 1, Dtype::U32)?])
+    }
+}
+
 struct Model {
     target: Target,
-    norm: Tensor,
-    head: Matrix,
-    cache: Vec<Kept>,
+    final_norm: Norm,
+    lm_head: Matrix,
+    logit_scale: f32,
+    kv_cache: Vec<LayerCache>,
     drafting: Option<Drafting>,
     sampling: Sampling,
 }
@@ -40,13 +55,7 @@ struct Model {
 pub(super) struct Passes {
     model: Model,
     pub(super) arena: Arena,
-    replays: Replays<Shape>,
-}
-
-fn upload_seeds(seeds: &[u64], stream: &Stream, arena: &Arena) -> Result<[Tensor; 2]> {
-    let (table, picked) = (arena.take_as(seeds.len(), 2, Dtype::U32)?, arena.take_as(seeds.len(), 1, Dtype::U32)?);
-    stream.write(&table, &seeds.iter().flat_map(|&seed| [seed as u32, (seed >> 32) as u32]).collect::<Vec<_>>())?;
-    Ok([table, picked])
+    graphs: Replays<GraphKey>,
 }
 
 fn read_tokens(picked: &Tensor, whose: &str, stream: &Stream) -> Result<Vec<u32>> {
@@ -59,125 +68,106 @@ fn read_tokens(picked: &Tensor, whose: &str, stream: &Stream) -> Result<Vec<u32>
 
 impl Model {
     /// The logits after the tokens that `last` picks, or after all.
-    fn logits(
-        &self,
-        layout: &crate::target::Batch<'_>,
-        placed: &Placed,
-        last: Option<&Tensor>,
-        drafts: bool,
-    ) -> Result<Tensor> {
-        let (products @ Products { stream, arena }, shape) = (layout.products(), &self.target.config().shape);
+    fn logits(&self, batch: &Batch<'_>, step: &DecodeStep, last: Option<&Tensor>, drafts: bool) -> Result<Tensor> {
+        let work = batch.work;
         let drafting = self.drafting.as_ref().filter(|_| drafts);
-        let features = drafting.map(|_| arena.take(placed.ids.rows(), self.target.feature_width())).transpose()?;
-        let mut x = self.target.run(&placed.ids, features.as_ref(), layout)?;
+        let features = drafting.map(|_| work.take(step.ids.rows(), self.target.feature_width())).transpose()?;
+        let x = self.target.run(&self.target.embed(&step.ids, work)?, features.as_ref(), &self.kv_cache, batch)?;
         if let Some((drafting, features)) = drafting.zip(features) {
-            arena.scope(|| drafting.absorb(&features, placed, stream, arena))?;
+            work.scope(|| drafting.extend_context(&features, step, work))?;
         }
-        if let Some(indices) = last {
-            let table = std::mem::replace(&mut x, arena.take(indices.rows(), shape.hidden)?);
-            stream.run(Gather { table: &table, indices, out: &x })?;
-        }
-        let (normed, logits) = (&arena.take(x.rows(), shape.hidden)?, arena.take(x.rows(), self.head.outputs())?);
-        stream.run(RmsNorm { x: &x, weight: &self.norm, eps: shape.eps, out: normed })?;
-        products.linear(normed, &self.head, None, &logits).map(|()| logits)
+        let x = &work.gather(&x, last)?;
+        let normed = &work.take_like(x)?;
+        work.run(self.final_norm.op(x, normed))?;
+        work.scale(normed, self.logit_scale)?;
+        let logits = work.take(x.rows(), self.lm_head.outputs())?;
+        work.linear(normed, &self.lm_head, None, &logits).map(|()| logits)
     }
 }
 
 impl Passes {
-    pub(super) fn new(setup: &Setup, arena: Arena, stream: &Stream) -> Result<Self> {
-        let Setup { model, precision, drafter, rows, cache_tokens, sampling, .. } = setup;
+    pub(super) fn new(config: &DecoderConfig, arena: Arena, stream: &Stream) -> Result<Self> {
+        let DecoderConfig { model, precision, drafter, rows, cache_tokens, sampling, .. } = config;
         stream.expect_decoding();
-        let taps = drafter.as_ref().map_or(&[][..], |(config, _)| &config.taps);
-        let target = Target::load_whole(model, taps, *precision, stream)?;
-        let drafting = drafter.as_ref().map(|(config, start)| {
-            Drafting::new(Drafter::new(config, start, model, Precision::Native, stream)?, *cache_tokens, stream)
+        let target = config.load_target(stream)?;
+        let drafting = drafter.as_ref().map(|(spec, start)| {
+            Drafting::new(Drafter::load(spec, start, model, Precision::Native, stream)?, *cache_tokens, stream)
         });
-        let guessed = drafter.as_ref().map_or(0, |(config, _)| rows * config.block_size);
+        let drafted = drafter.as_ref().map_or(0, |(spec, _)| rows * spec.block_size);
+        let size = CacheSize { tokens: *cache_tokens, rows: *rows, drafted };
         let model = Model {
             target,
-            norm: model.final_norm(stream)?,
-            head: model.head(*precision, false, stream)?,
-            cache: model.config.cache([*cache_tokens, *rows, guessed], stream)?,
+            final_norm: model.final_norm(stream)?,
+            lm_head: model.lm_head(*precision, false, stream)?,
+            logit_scale: model.spec.logit_scale,
+            kv_cache: model.spec.layers.iter().map(|layer| layer.mixer.cache(size, stream)).collect::<Result<_>>()?,
             drafting: drafting.transpose()?,
             sampling: *sampling,
         };
-        Ok(Self { model, arena, replays: Replays::default() })
+        Ok(Self { model, arena, graphs: Replays::default() })
     }
 
     /// The target's tokens after those of the batch that have seeds. If it `drafts`, the drafter takes their features.
-    pub(super) fn target(&mut self, phase: Phase, batch: &Batch, drafts: bool, stream: &Stream) -> Result<Vec<u32>> {
-        let (Self { model, arena, replays }, lengths) =
-            (self, batch.runs.iter().map(|run| run.count).collect::<Vec<_>>());
-        arena.scope(|| {
-            let (placed, [seeds, out]) = (
-                &Placed::new(phase, &batch.runs, &batch.ids, stream, arena)?,
-                &upload_seeds(&batch.seeds, stream, arena)?,
-            );
-            let last = (phase == Phase::Prefill).then(|| {
-                column(
-                    stream,
-                    arena,
-                    &batch.runs.iter().map(|run| (run.first + run.count - 1) as u32).collect::<Vec<_>>(),
-                )
-            });
-            let (last, layout) =
-                (last.transpose()?, model.target.lay_out(&lengths, Some((placed, &model.cache)), stream, arena)?);
-            let work = || -> Result<()> {
-                let logits = &model.logits(&layout, placed, last.as_ref(), drafts)?;
-                Ok(stream.run(Sample { logits, sampling: model.sampling, seeds, out })?)
+    pub(super) fn target(&mut self, phase: Phase, rows: &HostBatch, drafts: bool, stream: &Stream) -> Result<Vec<u32>> {
+        let Self { model, arena, graphs } = self;
+        let work = Workspace { stream, arena };
+        let lengths = rows.lengths();
+        work.scope(|| {
+            let step = &DecodeStep::new(phase, &rows.runs, &rows.ids, work)?;
+            let [seeds, out] = &rows.upload_seeds(work)?;
+            let batch = model.target.batch(&lengths, Some(step), work)?;
+            let pick = |last| {
+                let logits = &model.logits(&batch, step, last, drafts)?;
+                work.run(Sample { logits, sampling: model.sampling, seeds, out })
             };
             if phase == Phase::Prefill {
-                work()
+                let last: Vec<_> = rows.runs.iter().map(|run| (run.first + run.count - 1) as u32).collect();
+                pick(Some(&work.column(&last)?))?;
             } else {
-                replays.run(Shape::Target(phase, lengths, drafts), stream, work)
-            }?;
+                graphs.run(GraphKey::Target(phase, lengths.clone(), drafts), stream, || pick(None))?;
+            }
             read_tokens(out, "target", stream)
         })
     }
 
     /// The target's logits after one prompt, which takes the first slot.
     pub(super) fn logits_after(&self, ids: &[u32], stream: &Stream) -> Result<Vec<f32>> {
-        let (Self { model, arena, .. }, run) =
-            (self, Run { first: 0, count: ids.len(), position: 0, base: 0, slot: 0 });
-        arena.scope(|| {
-            let placed = &Placed::new(Phase::Prefill, &[run], ids, stream, arena)?;
-            let (last, past) = (column(stream, arena, &[ids.len() as u32 - 1])?, Some((placed, &model.cache[..])));
-            Ok(stream.read(&model.logits(
-                &model.target.lay_out(&[ids.len()], past, stream, arena)?,
-                placed,
-                Some(&last),
-                false,
-            )?)?)
+        let work = Workspace { stream, arena: &self.arena };
+        let run = Run { first: 0, count: ids.len(), position: 0, base: 0, slot: 0 };
+        let lengths = [ids.len()];
+        work.scope(|| {
+            let step = &DecodeStep::new(Phase::Prefill, &[run], ids, work)?;
+            let last = work.column(&[ids.len() as u32 - 1])?;
+            let batch = self.model.target.batch(&lengths, Some(step), work)?;
+            Ok(stream.read(&self.model.logits(&batch, step, Some(&last), false)?)?)
         })
     }
 
-    /// The drafter's guess in each slot of the batch's blocks.
-    pub(super) fn drafter(&mut self, batch: &Batch, stream: &Stream) -> Result<Vec<u32>> {
-        let Self { model: Model { drafting: Some(drafting), .. }, arena, replays } = self else {
-            return Ok(batch.ids.clone());
+    /// The drafted token in each slot of the batch's blocks.
+    pub(super) fn drafter(&mut self, rows: &HostBatch, stream: &Stream) -> Result<Vec<u32>> {
+        let Self { model: Model { drafting: Some(drafting), .. }, arena, graphs } = self else {
+            return Ok(rows.ids.clone());
         };
-        arena.scope(|| {
-            let placed = &Placed::new(Phase::Guess, &batch.runs, &batch.ids, stream, arena)?;
-            let [seeds, out] = &upload_seeds(&batch.seeds, stream, arena)?;
-            let slots =
-                &column(stream, arena, &batch.runs.iter().flat_map(|run| 0..run.count as u32).collect::<Vec<_>>())?;
-            let shape = Shape::Drafter(batch.runs.iter().map(|run| run.count).collect());
-            replays.run(shape, stream, || drafting.guess(placed, [slots, seeds, out], Products { stream, arena }))?;
+        let work = Workspace { stream, arena };
+        work.scope(|| {
+            let step = &DecodeStep::new(Phase::Verify, &rows.runs, &rows.ids, work)?;
+            let [seeds, out] = &rows.upload_seeds(work)?;
+            let slots = &work.column(&rows.runs.iter().flat_map(|run| 0..run.count as u32).collect::<Vec<_>>())?;
+            graphs.run(GraphKey::Drafter(rows.lengths()), stream, || drafting.draft(step, slots, seeds, out, work))?;
             read_tokens(out, "drafter", stream)
         })
     }
 
-    /// Moves the recurrent states over the tokens that are `kept` of those just `guessed`.
-    pub(super) fn commit(&mut self, kept: &[Run], guessed: usize, stream: &Stream) -> Result<()> {
-        let Self { model, arena, replays } = self;
-        if model.cache.iter().all(|kept| matches!(kept, Kept::Keys(_))) {
+    /// Moves the recurrent states over the tokens that are `accepted` of those just `drafted`.
+    pub(super) fn commit(&mut self, accepted: &[Run], drafted: usize, stream: &Stream) -> Result<()> {
+        let Self { model, arena, graphs } = self;
+        if model.kv_cache.iter().all(|cache| matches!(cache, LayerCache::Kv(_))) {
             return Ok(());
         }
         arena.scope(|| {
-            let runs = &Runs::new(stream, arena, kept)?;
-            replays.run(Shape::Commit(kept.len(), guessed), stream, || {
-                model.target.commit(runs, guessed, &model.cache, stream)
-            })
+            let runs = &Runs::new(stream, arena, accepted)?;
+            let key = GraphKey::Commit(accepted.len(), drafted);
+            graphs.run(key, stream, || model.target.commit(runs, drafted, &model.kv_cache, stream))
         })
     }
 }

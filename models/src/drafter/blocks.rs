@@ -65,7 +65,8 @@ impl Pass {
     /// bounded whatever the anchors; a row that is cut has its context projected twice.
     pub fn lay_out(rows: &[AnchoredRow<'_>], block_size: usize, most_blocks: usize) -> Vec<Self> {
         let positions: Vec<u32> = rows.iter().flat_map(|row| 0..row.ids.len() as u32).collect();
-        let (mut all, mut start) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut start = 0;
         for row in rows {
             all.extend(row.anchors.iter().map(|&anchor| (row, start, anchor)));
             start += row.ids.len();
@@ -138,7 +139,7 @@ impl Pass {
 
     /// For some of the counted slots, the distinct rows of the micro-batch's features whose logits predict their labels,
     /// and for each slot which of those is its own.
-    pub(super) fn lessons(&self, counted: Range<usize>) -> (Vec<u32>, Vec<u32>) {
+    pub(super) fn teacher_rows(&self, counted: Range<usize>) -> (Vec<u32>, Vec<u32>) {
         let mut distinct = self.sources[counted.clone()].to_vec();
         distinct.sort_unstable();
         distinct.dedup();

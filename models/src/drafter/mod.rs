@@ -1,35 +1,36 @@
 //! The DFlash drafter: its shape, its blocks, its forward and backward pass, its training and its export.
 
-mod architecture;
+mod backbone;
 mod blocks;
-mod check;
-mod config;
 mod drafting;
 mod echo;
 mod export;
-mod layer;
-mod layouts;
-mod loss;
+#[cfg(test)]
+mod gradient_check;
+mod heads;
+mod losses;
 mod mask_token;
 mod model;
-mod muon;
+mod optimizers;
 mod parameters;
-mod schedule;
 mod snapshot;
+mod spec;
 mod start;
-mod sublayer;
 mod trainer;
 
-pub use architecture::{Architecture, Dflash2};
 pub use blocks::{AnchoredRow, Pass, can_anchor, draw_anchors};
-pub use check::{Findings, check};
-pub use config::{DrafterConfig, LayerType, Overrides, default_gamma};
 pub(crate) use drafting::Drafting;
-pub use export::export;
-pub use loss::{Loss, Objective, Weighting};
-pub use mask_token::choose_mask_token;
+pub use export::{Findings, check_export, export};
+pub use heads::ArchitectureKind;
+pub use heads::dflash2::Dflash2;
+pub use losses::{Loss, Objective, Weighting, default_gamma};
 pub use model::Drafter;
-pub use schedule::Schedule;
-pub use snapshot::{HostState, Named, Snapshot};
+pub use optimizers::{Optimizer, Schedule};
+pub use parameters::Named;
+pub use snapshot::{HostState, Snapshot};
+pub use spec::{DrafterOverrides, DrafterSpec, LayerType};
 pub use start::Start;
-pub use trainer::{Optimizer, Recipe, StepMetrics, Trainer};
+pub use trainer::{Recipe, StepMetrics, Trainer};
+
+#[allow(deprecated)]
+pub use crate::compat::drafter::{Architecture, DrafterConfig, Overrides, check, choose_mask_token};

@@ -1,212 +1,196 @@
-//! The drafter's tensors as views of one flat row, so that the optimizer and the reduction each take one call.
+//! The table of a drafter's parameters, which allocation, the optimizer, checkpoints, the export and `check` all read.
+//!
+//! Parameters are views of one flat row, so that the optimizer and the all-reduce each take one call.
 
-use std::ops::Range;
+use std::ops::{Index, Range};
 
-use dflash_kernels::ops::Convolution;
-use dflash_kernels::{Dtype, Tensor};
+use dflash_kernels::Tensor;
 
-use super::DrafterConfig;
 use crate::Result;
+use crate::weights::Matrix;
 
 /// Tensors start at multiples of this many elements, which is 256 bytes in bf16.
 const ALIGNMENT: usize = 128;
+/// That of [`Init::Normal`].
+pub(super) const DEVIATION: f32 = 0.02;
 
-/// DFlash2's convolutions of a sublayer's input and output.
-pub(super) struct ConvTensors<M = Tensor, N = Tensor> {
-    /// A row for each side and tap.
-    pub(super) base: N,
-    pub(super) projection: M,
-}
-
-/// DFlash2's selector.
-pub(super) struct SelectorTensors<M = Tensor, N = Tensor> {
-    pub(super) projection: M,
-    /// The predecessors' and the successors'.
-    pub(super) codebooks: [N; 2],
-}
-
-/// One layer's tensors, or their places: the matrices `M` of products, which are (out, in), and the others `N`.
-pub(super) struct LayerTensors<M = Tensor, N = Tensor> {
-    pub(super) input_norm: N,
-    /// `q_proj`, `k_proj` and `v_proj`, one below the other.
-    pub(super) qkv: M,
-    pub(super) q_norm: N,
-    pub(super) k_norm: N,
-    pub(super) output: M,
-    pub(super) mlp_norm: N,
-    /// `gate_proj` above `up_proj`.
-    pub(super) gate_up: M,
-    pub(super) down: M,
-    /// Around the attention, and around the MLP.
-    pub(super) convs: [Option<ConvTensors<M, N>>; 2],
-}
-
-/// All the drafter's tensors, or their places: its weights, or just as well their gradients.
-pub(super) struct Tensors<M = Tensor, N = Tensor> {
-    pub(super) fc: M,
-    pub(super) hidden_norm: N,
-    pub(super) layers: Vec<LayerTensors<M, N>>,
-    pub(super) norm: N,
-    pub(super) selector: Option<SelectorTensors<M, N>>,
-}
-
-/// What a tensor is for.
+/// What a parameter is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     /// A factor of matrix products, which take it in their own precision.
     Matrix,
     /// Anything else, which is read in f32 on every device.
     Plain,
 }
 
-impl Role {
-    /// That of a tensor of z-lab's layout.
-    pub(super) fn of(name: &str) -> Self {
-        if name.ends_with(".weight") && !name.ends_with("norm.weight") { Self::Matrix } else { Self::Plain }
+/// A parameter's first value.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Init {
+    /// Seeded noise.
+    Normal,
+    Constant(f32),
+    /// A constant for each row, repeating.
+    Rows(&'static [f32]),
+}
+
+/// A tensor under its name, and in its shape, in the export.
+pub(crate) struct Parameter {
+    pub(crate) name: String,
+    pub(crate) shape: Vec<usize>,
+    pub(crate) role: Role,
+    pub(crate) init: Init,
+    place: Place,
+}
+
+impl Parameter {
+    /// Its part of a flat row, as a matrix as wide as its last dimension.
+    pub(crate) fn view(&self, flat: &Tensor) -> Tensor {
+        self.place.view(flat)
     }
 }
 
-impl<T> Tensors<T, T> {
-    /// Calls `make(role, elements, rows)` for each tensor in the order of the flat row, and returns its length too.
-    fn lay_out(config: &DrafterConfig, mut make: impl FnMut(Role, Range<usize>, usize) -> T) -> (Self, usize) {
-        use Role::{Matrix, Plain};
-        let (shape, mut end) = (&config.shape, 0usize);
-        let ((wide, narrow), hidden) = (shape.attention_widths(), shape.hidden);
-        let mut next = |role, rows: usize, cols: usize| {
-            let start = end;
-            end = (start + rows * cols).next_multiple_of(ALIGNMENT);
-            make(role, start..start + rows * cols, rows)
-        };
-        let (fc, hidden_norm) = (next(Matrix, hidden, config.feature_width()), next(Plain, 1, hidden));
-        let layer = |_| LayerTensors {
-            input_norm: next(Plain, 1, hidden),
-            qkv: next(Matrix, wide + 2 * narrow, hidden),
-            q_norm: next(Plain, 1, shape.head_dim),
-            k_norm: next(Plain, 1, shape.head_dim),
-            output: next(Matrix, hidden, wide),
-            mlp_norm: next(Plain, 1, hidden),
-            gate_up: next(Matrix, 2 * shape.intermediate, hidden),
-            down: next(Matrix, hidden, shape.intermediate),
-            convs: [config.dflash2; 2].map(|sizes| {
-                let taps = 2 * Convolution::TAPS;
-                let outputs = taps * hidden / sizes?.conv_group_size;
-                Some(ConvTensors { base: next(Plain, taps, hidden), projection: next(Matrix, outputs, hidden) })
-            }),
-        };
-        let layers = config.layer_types.iter().map(layer).collect();
-        let norm = next(Plain, 1, hidden);
-        let selector = config.dflash2.map(|sizes| SelectorTensors {
-            projection: next(Matrix, sizes.selector_rank, hidden),
-            codebooks: [(); 2].map(|()| next(Plain, shape.vocabulary, sizes.selector_rank)),
-        });
-        (Self { fc, hidden_norm, layers, norm, selector }, end)
+#[derive(Clone, Copy)]
+struct Place {
+    start: usize,
+    rows: usize,
+    cols: usize,
+}
+
+impl Place {
+    fn end(self) -> usize {
+        self.start + self.rows * self.cols
+    }
+
+    fn view(self, flat: &Tensor) -> Tensor {
+        flat.slice_cols(self.start..self.end()).reshape(self.rows, self.cols)
     }
 }
 
-/// The length of the flat row, and where each layer starts in it.
-pub(super) fn extent(config: &DrafterConfig) -> (usize, Vec<usize>) {
-    let (places, length) = Tensors::<usize, usize>::lay_out(config, |_, elements, _| elements.start);
-    (length, places.layers.iter().map(|layer| layer.input_norm).collect())
+/// An (out, in) matrix of the table, perhaps stacked from several parameters.
+#[derive(Clone, Copy)]
+pub(crate) struct MatrixId(usize);
+
+/// Any other parameter.
+#[derive(Clone, Copy)]
+pub(crate) struct PlainId(usize);
+
+/// The parameters in the order of the flat row. Each part of the drafter declares its own, and keeps their ids.
+#[derive(Default)]
+pub(crate) struct ParameterTable {
+    parameters: Vec<Parameter>,
+    matrices: Vec<Place>,
+    plain: Vec<Place>,
+    length: usize,
 }
 
-/// The parts of the flat row that hold no matrix, with their padding.
-pub(super) fn plain_parts(config: &DrafterConfig) -> Vec<Range<usize>> {
-    let mut parts = Vec::new();
-    Tensors::<(), ()>::lay_out(config, |role, Range { start, end }, _| {
-        parts.extend((role == Role::Plain).then_some(start..end.next_multiple_of(ALIGNMENT)));
-    });
-    parts
-}
-
-impl DrafterConfig {
-    /// The names and shapes of its tensors.
-    pub fn tensors(&self) -> Vec<(String, Vec<usize>)> {
-        let flat = Tensor::phantom(1, extent(self).0, Dtype::F32);
-        named(self, &flat).into_iter().map(|(name, shape, _)| (name, shape)).collect()
-    }
-
-    /// The number of its weights.
-    pub fn parameters(&self) -> usize {
-        self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
-    }
-}
-
-impl Tensors {
-    /// Views of the flat rows `matrices` and `plain`, each by its role.
-    pub(super) fn over(config: &DrafterConfig, matrices: &Tensor, plain: &Tensor) -> Self {
-        let view = |role, elements: Range<usize>, rows| {
-            let flat = if role == Role::Matrix { matrices } else { plain }.slice_cols(elements);
-            flat.reshape(rows, flat.cols() / rows)
-        };
-        Self::lay_out(config, view).0
-    }
-
-    /// The same, with something else for each matrix.
-    pub(super) fn map_matrices<M>(self, mut map: impl FnMut(Tensor) -> Result<M>) -> Result<Tensors<M>> {
-        let layer = |LayerTensors { input_norm, qkv, q_norm, k_norm, output, mlp_norm, gate_up, down, convs }| {
-            let (qkv, output, gate_up, down) = (map(qkv)?, map(output)?, map(gate_up)?, map(down)?);
-            let mut conv =
-                |ConvTensors { base, projection }| map(projection).map(|projection| ConvTensors { base, projection });
-            let [attention, mlp] = convs.map(|tensors| tensors.map(&mut conv).transpose());
-            Ok(LayerTensors {
-                input_norm,
-                qkv,
-                q_norm,
-                k_norm,
-                output,
-                mlp_norm,
-                gate_up,
-                down,
-                convs: [attention?, mlp?],
-            })
-        };
-        let layers = self.layers.into_iter().map(layer).collect::<Result<_>>()?;
-        let selector = self.selector.map(|SelectorTensors { projection, codebooks }| {
-            map(projection).map(|projection| SelectorTensors { projection, codebooks })
-        });
-        let selector = selector.transpose()?;
-        Ok(Tensors { fc: map(self.fc)?, hidden_norm: self.hidden_norm, layers, norm: self.norm, selector })
-    }
-}
-
-/// The tensors of a flat row under the names, and in the shapes, of z-lab's layout.
-pub(super) fn named(config: &DrafterConfig, flat: &Tensor) -> Vec<(String, Vec<usize>, Tensor)> {
-    let Tensors { fc, hidden_norm, layers, norm, selector } = Tensors::over(config, flat, flat);
-    let ((wide, narrow), width) = (config.shape.attention_widths(), config.shape.intermediate);
-    let matrix = |name: String, tensor: Tensor| (name, vec![tensor.rows(), tensor.cols()], tensor);
-    let weight = |name: &str, tensor: Tensor| {
-        let (name, mut shape, tensor) = matrix(format!("{name}.weight"), tensor);
-        shape.drain(..usize::from(Role::of(&name) == Role::Plain));
-        (name, shape, tensor)
-    };
-    let mut all = vec![weight("fc", fc), weight("hidden_norm", hidden_norm), weight("norm", norm)];
-    for (number, layer) in layers.into_iter().enumerate() {
-        let tensors = [
-            ("input_layernorm", layer.input_norm),
-            ("post_attention_layernorm", layer.mlp_norm),
-            ("self_attn.q_proj", layer.qkv.slice_rows(0..wide)),
-            ("self_attn.k_proj", layer.qkv.slice_rows(wide..wide + narrow)),
-            ("self_attn.v_proj", layer.qkv.slice_rows(wide + narrow..wide + 2 * narrow)),
-            ("self_attn.o_proj", layer.output),
-            ("self_attn.q_norm", layer.q_norm),
-            ("self_attn.k_norm", layer.k_norm),
-            ("mlp.gate_proj", layer.gate_up.slice_rows(0..width)),
-            ("mlp.up_proj", layer.gate_up.slice_rows(width..2 * width)),
-            ("mlp.down_proj", layer.down),
-        ];
-        all.extend(tensors.map(|(name, tensor)| weight(&format!("layers.{number}.{name}"), tensor)));
-        for (around, ConvTensors { base, projection }) in
-            ["attention", "mlp"].into_iter().zip(layer.convs.into_iter().flatten())
-        {
-            let prefix = format!("layers.{number}.{around}_conv");
-            all.push((format!("{prefix}.base_kernel"), vec![2, Convolution::TAPS, base.cols()], base));
-            all.push(weight(&format!("{prefix}.kernel_projection"), projection));
+impl ParameterTable {
+    /// Declares linear layers of (module, outputs) one below the other, so that one product serves them all.
+    pub(crate) fn linear(&mut self, prefix: &str, modules: &[(&str, usize)], inputs: usize, init: Init) -> MatrixId {
+        let start = self.length;
+        for &(module, outputs) in modules {
+            self.push(format!("{prefix}{module}.weight"), vec![outputs, inputs], Role::Matrix, init);
         }
+        self.matrices.push(Place { start, rows: (self.length - start) / inputs, cols: inputs });
+        self.length = self.length.next_multiple_of(ALIGNMENT);
+        MatrixId(self.matrices.len() - 1)
     }
-    if let Some(SelectorTensors { projection, codebooks }) = selector {
-        all.push(weight("candidate_selector.hidden_projection", projection));
-        let books = ["predecessor", "successor"].into_iter().zip(codebooks);
-        all.extend(books.map(|(whose, tensor)| matrix(format!("candidate_selector.{whose}_codebook"), tensor)));
+
+    /// Declares a parameter that no matrix product takes.
+    pub(crate) fn plain(&mut self, name: String, shape: Vec<usize>, init: Init) -> PlainId {
+        let place = self.push(name, shape, Role::Plain, init);
+        self.plain.push(place);
+        self.length = self.length.next_multiple_of(ALIGNMENT);
+        PlainId(self.plain.len() - 1)
     }
-    all
+
+    /// Declares the weight of an RMS norm.
+    pub(crate) fn norm(&mut self, prefix: &str, module: &str, width: usize) -> PlainId {
+        self.plain(format!("{prefix}{module}.weight"), vec![width], Init::Constant(1.0))
+    }
+
+    fn push(&mut self, name: String, shape: Vec<usize>, role: Role, init: Init) -> Place {
+        let (&cols, leading) = shape.split_last().expect("a parameter has a dimension");
+        let place = Place { start: self.length, rows: leading.iter().product(), cols };
+        self.parameters.push(Parameter { name, shape, role, init, place });
+        self.length = place.end();
+        place
+    }
+
+    /// The length of the flat row.
+    pub(crate) fn length(&self) -> usize {
+        self.length
+    }
+
+    pub(crate) fn iter(&self) -> std::slice::Iter<'_, Parameter> {
+        self.parameters.iter()
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.iter().any(|parameter| parameter.name == name)
+    }
+
+    /// The parts of the flat row that hold no matrix, with their padding.
+    pub(crate) fn plain_parts(&self) -> impl Iterator<Item = Range<usize>> {
+        self.plain.iter().map(|place| place.start..place.end().next_multiple_of(ALIGNMENT))
+    }
+
+    /// Views of one flat row, such as that of the gradients.
+    pub(crate) fn views(&self, flat: &Tensor) -> Views {
+        let all = |places: &[Place]| places.iter().map(|place| place.view(flat)).collect();
+        Views { matrices: all(&self.matrices), plain: all(&self.plain) }
+    }
+
+    /// Views of the f32 `master` row, but for the matrices, which `make` makes from their parts of `matrices`.
+    pub(crate) fn weights(
+        &self,
+        master: &Tensor,
+        matrices: &Tensor,
+        make: impl FnMut(Tensor) -> Result<Matrix>,
+    ) -> Result<Weights> {
+        let matrices = self.views(matrices).matrices.into_iter().map(make).collect::<Result<_>>()?;
+        Ok(Views { matrices, plain: self.views(master).plain })
+    }
+}
+
+/// A tensor for each id of a table.
+pub(crate) struct Views<M = Tensor> {
+    matrices: Vec<M>,
+    plain: Vec<Tensor>,
+}
+
+/// The parameters as the forward pass reads them.
+pub(crate) type Weights = Views<Matrix>;
+pub(crate) type Gradients = Views;
+
+impl Weights {
+    /// A matrix beside its gradient.
+    pub(crate) fn with_gradient<'a>(&'a self, id: MatrixId, gradients: &'a Gradients) -> (&'a Matrix, &'a Tensor) {
+        (&self[id], &gradients[id])
+    }
+}
+
+impl<M> Index<MatrixId> for Views<M> {
+    type Output = M;
+
+    fn index(&self, id: MatrixId) -> &M {
+        &self.matrices[id.0]
+    }
+}
+
+impl<M> Index<PlainId> for Views<M> {
+    type Output = Tensor;
+
+    fn index(&self, id: PlainId) -> &Tensor {
+        &self.plain[id.0]
+    }
+}
+
+/// One parameter in host memory.
+pub struct Named {
+    /// As in the export.
+    pub name: String,
+    /// Likewise.
+    pub shape: Vec<usize>,
+    /// Its elements.
+    pub values: Vec<f32>,
 }

@@ -4,27 +4,17 @@ use std::path::Path;
 
 use dflash_kernels::{Stream, Tensor};
 
-use super::parameters::named;
-use super::{DrafterConfig, Trainer};
+use super::parameters::Parameter;
+use super::{DrafterSpec, Named, Trainer};
 use crate::weights::{View, write_tensors};
 use crate::{Checkpoint, Error, Result};
 
 /// Tensors are stored under the names of the export, so that a checkpoint does not depend on their layout in memory.
 const FILES: [&str; 3] = ["weights.safetensors", "mean.safetensors", "square.safetensors"];
 
-/// One tensor in host memory.
-pub struct Named {
-    /// As in the export.
-    pub name: String,
-    /// Likewise.
-    pub shape: Vec<usize>,
-    /// Its elements.
-    pub values: Vec<f32>,
-}
-
 /// A trainer's weights and moments, still on its device. Any thread may read them until its next update.
 pub struct Snapshot {
-    config: DrafterConfig,
+    spec: DrafterSpec,
     rows: [Tensor; 3],
 }
 
@@ -33,8 +23,11 @@ pub struct HostState([Vec<Named>; 3]);
 
 impl Snapshot {
     fn read_row(&self, row: usize, stream: &Stream) -> Result<Vec<Named>> {
-        let read = |(name, shape, tensor)| Ok(Named { name, shape, values: stream.read(&tensor)? });
-        named(&self.config, &self.rows[row]).into_iter().map(read).collect()
+        let read = |parameter: &Parameter| {
+            let values = stream.read(&parameter.view(&self.rows[row]))?;
+            Ok(Named { name: parameter.name.clone(), shape: parameter.shape.clone(), values })
+        };
+        self.spec.structure().table.iter().map(read).collect()
     }
 
     /// The weights alone.
@@ -65,20 +58,19 @@ impl Trainer {
     /// The state after the last update.
     pub fn snapshot(&self) -> Snapshot {
         let [mean, square] = self.moments.clone();
-        Snapshot { config: self.drafter.config.clone(), rows: [self.drafter.master.clone(), mean, square] }
+        Snapshot { spec: self.drafter.spec.clone(), rows: [self.drafter.master.clone(), mean, square] }
     }
 
     /// Goes back to what [`HostState::write`] left in `folder` after that many updates.
     pub fn restore(&mut self, folder: &Path, updates: u64, stream: &Stream) -> Result<()> {
-        let Snapshot { config, rows } = self.snapshot();
-        for (file, row) in FILES.iter().zip(&rows) {
+        for (file, row) in FILES.iter().zip(&self.snapshot().rows) {
             let stored = Checkpoint::of_file(&folder.join(file))?;
-            for (name, shape, tensor) in named(&config, row) {
-                stored.copy(&name, &shape, &tensor, stream)?;
+            for parameter in self.drafter.structure.table.iter() {
+                stored.copy(&parameter.name, &parameter.shape, &parameter.view(row), stream)?;
             }
         }
         self.updates = updates;
-        self.drafter.round(stream)?;
+        self.drafter.refresh_copies(stream)?;
         Ok(stream.synchronize()?)
     }
 }

@@ -1,15 +1,14 @@
 //! A drafter's first weights.
 
-use dflash_kernels::ops::{Convolution, Fill};
+use dflash_kernels::ops::Fill;
 use dflash_kernels::{Stream, Tensor};
 
-use super::parameters::named;
-use super::{DrafterConfig, echo};
-use crate::target::TargetModel;
-use crate::{Checkpoint, Result, Source, seed_for};
-
-/// The deviation of the noise.
-pub(super) const DEVIATION: f32 = 0.02;
+use super::export::BORROWED;
+use super::parameters::{DEVIATION, Init, Parameter};
+use super::{ArchitectureKind, DrafterSpec, echo};
+use crate::model::TargetModel;
+use crate::weights::seed_for;
+use crate::{Checkpoint, Result, Source};
 
 /// Where the first weights come from.
 #[derive(Clone)]
@@ -20,48 +19,42 @@ pub enum Start {
     Echo(u64),
     /// A stored drafter.
     From(Source),
-    /// A stored plain drafter, with seeded noise for what DFlash2 adds. At first that changes next to nothing.
+    /// A stored plain drafter, with seeded noise for what its new architecture adds. At first that changes next to nothing.
     Extend(Source, u64),
 }
 
-/// Matrices and codebooks are normal, norms are 1, and convolutions pass their input through.
-///
 /// Master weights must not start on values of bf16. Their rounded copy would then lose every update under half a unit
 /// in the last place, all of them alike, where otherwise the roundings cancel.
-fn draw(name: &str, tensor: &Tensor, seed: u64, stream: &Stream) -> Result<()> {
-    if name.ends_with("base_kernel") {
-        let tap = |row: usize| {
-            stream
-                .run(Fill::constant(&tensor.slice_rows(row..row + 1), f32::from(row.is_multiple_of(Convolution::TAPS))))
-        };
-        return Ok((0..tensor.rows()).try_for_each(tap)?);
-    }
-    Ok(stream.run(match name {
-        _ if name.ends_with("norm.weight") => Fill::constant(tensor, 1.0),
-        _ if name.ends_with("kernel_projection.weight") => Fill::constant(tensor, 0.0),
-        _ => Fill::normal(tensor, seed_for(&format!("drafter {name}"), seed), DEVIATION).unrounded(),
-    })?)
+fn draw(parameter: &Parameter, flat: &Tensor, seed: u64, stream: &Stream) -> Result<()> {
+    let tensor = &parameter.view(flat);
+    let seed = seed_for(&format!("drafter {}", parameter.name), seed);
+    Ok(match parameter.init {
+        Init::Normal => stream.run(Fill::normal(tensor, seed, DEVIATION).unrounded()),
+        Init::Constant(value) => stream.run(Fill::constant(tensor, value)),
+        Init::Rows(values) => (0..tensor.rows())
+            .zip(values.iter().cycle())
+            .try_for_each(|(row, &value)| stream.run(Fill::constant(&tensor.slice_rows(row..row + 1), value))),
+    }?)
 }
 
-/// Reads all the tensors of `config` that are `stored`, and refuses a file with others.
-fn load(source: &Source, stored: &[(String, Vec<usize>, Tensor)], stream: &Stream) -> Result<()> {
+/// Reads the parameters that are `stored`, and refuses a file with others.
+fn load(source: &Source, stored: &[&Parameter], flat: &Tensor, stream: &Stream) -> Result<()> {
     if stream.is_dry_run() {
         return Ok(());
     }
     let checkpoint = Checkpoint::open(source)?;
-    let is_known =
-        |name: &str| stored.iter().any(|(known, ..)| known == name) || super::layouts::BORROWED.contains(&name);
+    let is_known = |name: &str| stored.iter().any(|known| known.name == name) || BORROWED.contains(&name);
     if let Some(name) = checkpoint.names().filter(|name| !is_known(name)).min() {
         return Err(
             source.missing(format!("the tensor {name} is no part of the drafter that its config.json describes"))
         );
     }
-    for (name, shape, tensor) in stored {
+    for parameter @ Parameter { name, shape, .. } in stored {
         let values = checkpoint.read(name, shape)?;
         if !values.iter().all(|value| value.is_finite()) {
             return Err(source.missing(format!("the tensor {name} holds values that are not finite")));
         }
-        stream.write(tensor, &values)?;
+        stream.write(&parameter.view(flat), &values)?;
         stream.pace()?;
     }
     Ok(())
@@ -77,22 +70,18 @@ impl Start {
     }
 
     /// Gives the flat f32 row its first values.
-    pub(super) fn fill(
-        &self,
-        config: &DrafterConfig,
-        target: &TargetModel,
-        flat: &Tensor,
-        stream: &Stream,
-    ) -> Result<()> {
-        let mut tensors = named(config, flat);
+    pub(super) fn fill(&self, spec: &DrafterSpec, target: &TargetModel, flat: &Tensor, stream: &Stream) -> Result<()> {
+        let table = spec.structure().table;
+        let mut stored: Vec<_> = table.iter().collect();
         if let Self::Random(seed) | Self::Echo(seed) | Self::Extend(_, seed) = self {
-            tensors.iter().try_for_each(|(name, _, tensor)| draw(name, tensor, *seed, stream))?;
-            let plain = DrafterConfig { dflash2: None, ..config.clone() }.tensors();
-            tensors.retain(|(name, ..)| plain.iter().any(|(known, _)| known == name));
+            table.iter().try_for_each(|parameter| draw(parameter, flat, *seed, stream))?;
+            let plain = DrafterSpec { architecture: ArchitectureKind::PLAIN.with_usual_sizes(), ..spec.clone() };
+            let plain = plain.structure().table;
+            stored.retain(|parameter| plain.has(&parameter.name));
         }
         if let Self::Echo(_) = self {
-            echo::arrange(config, target, flat, stream)?;
+            echo::arrange(spec, target, flat, stream)?;
         }
-        self.source().map_or(Ok(()), |source| load(source, &tensors, stream))
+        self.source().map_or(Ok(()), |source| load(source, &stored, flat, stream))
     }
 }

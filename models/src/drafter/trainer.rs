@@ -1,30 +1,18 @@
-//! One replica's share of training: accumulate over a step's passes, then reduce and update.
+//! One replica's share of training: accumulate over a step's passes, then all-reduce and update.
 
-use dflash_kernels::ops::{AdamW, Clipping, Fill, SumSquares, Totals};
+use dflash_kernels::ops::{Clipping, Fill, SumSquares, Totals};
 use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::model::Sinks;
-use super::muon::Muon;
-use super::parameters::{Tensors, extent, named, plain_parts};
-use super::{Drafter, Objective, Pass};
+use super::optimizers::Update;
+use super::parameters::{Gradients, Parameter};
+use super::spec::Structure;
+use super::{Drafter, Objective, Optimizer, Pass};
 use crate::Result;
-use crate::matrix::Products;
+use crate::workspace::Workspace;
 
-/// The totals stand before the gradients in one row, so that one reduction sums both. They keep its alignment.
+/// The totals stand before the gradients in one row, so that one all-reduce sums both. They keep its alignment.
 const TOTALS_ROOM: usize = 128;
-
-/// What updates the weights.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Optimizer {
-    /// AdamW for all.
-    #[default]
-    Adamw,
-    /// Muon for the matrices, and AdamW for the rest.
-    Muon,
-}
 
 /// The settings that stay the same over a run.
 #[derive(Clone, Copy, Debug)]
@@ -64,29 +52,31 @@ pub struct Trainer {
     recipe: Recipe,
     /// The totals, then the gradients.
     sums: Tensor,
-    gradients: Tensors,
+    gradients: Gradients,
     pub(super) moments: [Tensor; 2],
     partials: Tensor,
     pub(super) updates: u64,
     /// Where each layer's gradients start in `sums`.
     layer_starts: Vec<usize>,
     member: Option<Member>,
-    /// The part of `sums` before this has not been given to the reduction yet.
+    /// The part of `sums` before this has not been given to the all-reduce yet.
     unsent: usize,
 }
 
 impl Trainer {
     /// With a `member`, each step's gradients and metrics are summed over its group.
     pub fn new(drafter: Drafter, recipe: Recipe, member: Option<Member>, stream: &Stream) -> Result<Self> {
-        let ((length, layer_starts), row) = (extent(&drafter.config), |length| stream.alloc(1, length, Dtype::F32));
+        let Structure { table, backbone, .. } = &drafter.structure;
+        let length = table.length();
+        let row = |length| stream.alloc(1, length, Dtype::F32);
         let sums = row(TOTALS_ROOM + length)?;
         let flat = sums.slice_cols(TOTALS_ROOM..sums.cols());
         Ok(Self {
-            gradients: Tensors::over(&drafter.config, &flat, &flat),
+            gradients: table.views(&flat),
             moments: [row(length)?, row(length)?],
             partials: row(SumSquares::PARTIALS)?,
             updates: 0,
-            layer_starts: layer_starts.iter().map(|start| TOTALS_ROOM + start).collect(),
+            layer_starts: backbone.layer_starts().map(|start| TOTALS_ROOM + start).collect(),
             unsent: sums.cols(),
             drafter,
             recipe,
@@ -95,16 +85,17 @@ impl Trainer {
         })
     }
 
-    /// Goes through the largest pass of these sizes on a rehearsal stream, and returns the bytes of arena that it takes.
-    pub fn rehearse(&mut self, tokens: usize, blocks: usize, stream: &Stream) -> Result<usize> {
-        let (config, arena) = (&self.drafter.config, Arena::measuring(stream));
-        let features = Arena::measuring(stream).take(tokens, config.feature_width() + config.shape.hidden)?;
-        self.accumulate(&Pass::largest(tokens, blocks, config.block_size), &features, false, stream, &arena)?;
+    /// Goes through the largest pass of these sizes in a dry run, and returns the bytes of arena that it takes.
+    pub fn dry_run_pass(&mut self, tokens: usize, blocks: usize, stream: &Stream) -> Result<usize> {
+        let spec = &self.drafter.spec;
+        let arena = Arena::measuring(stream);
+        let features = Tensor::phantom(tokens, spec.feature_width() + spec.shape.hidden, stream.dtype());
+        self.accumulate(&Pass::largest(tokens, blocks, spec.block_size), &features, false, stream, &arena)?;
         Ok(arena.peak())
     }
 
     /// The same for an update.
-    pub fn rehearse_update(&mut self, stream: &Stream) -> Result<usize> {
+    pub fn dry_run_update(&mut self, stream: &Stream) -> Result<usize> {
         let arena = Arena::measuring(stream);
         self.optimise(0.0, stream, &arena).map(|()| arena.peak())
     }
@@ -114,7 +105,7 @@ impl Trainer {
         &self.drafter
     }
 
-    /// Adds a pass to the step. If it `is_last`, each layer's reduction starts as soon as that layer is done.
+    /// Adds a pass to the step. If it `is_last`, each layer's all-reduce starts as soon as that layer is done.
     pub fn accumulate(
         &mut self,
         pass: &Pass,
@@ -134,14 +125,17 @@ impl Trainer {
             _ => Ok(()),
         };
         let sinks = Sinks { gradients, totals, layer_done };
-        arena.scope(|| drafter.learn(pass, features, self.recipe.objective, sinks, stream, arena))
+        arena.scope(|| drafter.learn(pass, features, self.recipe.objective, sinks, Workspace { stream, arena }))
     }
 
     /// The gradients of the step's loss so far, under the names of the export.
     pub fn gradients(&self, stream: &Stream) -> Result<Vec<(String, Vec<f32>)>> {
         let weight = stream.read(&Totals::weight_in(&self.totals()))?[0];
-        let read = |(name, _, tensor)| Ok((name, stream.read(&tensor)?.iter().map(|sum| sum / weight).collect()));
-        named(&self.drafter.config, &self.flat_gradients()).into_iter().map(read).collect()
+        let read = |parameter: &Parameter| {
+            let sums = stream.read(&parameter.view(&self.flat_gradients()))?;
+            Ok((parameter.name.clone(), sums.iter().map(|sum| sum / weight).collect()))
+        };
+        self.drafter.structure.table.iter().map(read).collect()
     }
 
     /// Ends the step: sums over the replicas, clips and updates. This is where the host waits for the device.
@@ -170,7 +164,8 @@ impl Trainer {
 
     /// Adds a pass of held-out rows to the figures that [`Trainer::scores`] gives.
     pub fn score(&self, pass: &Pass, features: &Tensor, stream: &Stream, arena: &Arena) -> Result<()> {
-        arena.scope(|| self.drafter.score(pass, features, self.recipe.objective, &self.totals(), stream, arena))
+        let work = Workspace { stream, arena };
+        work.scope(|| self.drafter.score(pass, features, self.recipe.objective, &self.totals(), work).map(drop))
     }
 
     /// The figures of the passes scored, over all replicas. They have no gradient.
@@ -192,7 +187,7 @@ impl Trainer {
         let metrics = StepMetrics {
             loss: ratio(totals.loss, totals.weight),
             accuracy: ratio(totals.correct, totals.counted),
-            slot_accuracy: (1..self.drafter.config.block_size).map(of_slot).collect(),
+            slot_accuracy: (1..self.drafter.spec.block_size).map(of_slot).collect(),
             acceptance: 1.0 + ratio(totals.accepted, totals.blocks),
             grad_norm: f64::NAN,
             rows: totals.rows as u64,
@@ -210,35 +205,22 @@ impl Trainer {
     }
 
     fn optimise(&mut self, lr: f32, stream: &Stream, arena: &Arena) -> Result<()> {
-        let (gradients, divisor) = (&self.flat_gradients(), &Totals::weight_in(&self.totals()));
-        let Self { drafter, partials, moments: [mean, square], member, .. } = self;
-        let (Recipe { optimizer, clip, weight_decay, .. }, update) = (self.recipe, self.updates + 1);
+        let gradients = &self.flat_gradients();
+        let divisor = &Totals::weight_in(&self.totals());
+        let Self { drafter, partials, moments, member, recipe, .. } = self;
         stream.run(SumSquares { x: gradients, minus: None, partials })?;
-        let clipping = Clipping { partials, divisor, clip };
-        let adamw = |part: std::ops::Range<usize>| {
-            let [weights, gradients, mean, square] =
-                &[&drafter.master, gradients, mean, square].map(|flat| flat.slice_cols(part.clone()));
-            let rounded = drafter.rounded.as_ref().map(|flat| flat.slice_cols(part));
-            stream.run(AdamW {
-                weights,
-                gradients,
-                mean,
-                square,
-                rounded: rounded.as_ref(),
-                clipping,
-                lr,
-                weight_decay,
-                update,
-            })
+        let update = Update {
+            table: &drafter.structure.table,
+            master: &drafter.master,
+            bf16: drafter.bf16.as_ref(),
+            gradients,
+            moments,
+            clipping: Clipping { partials, divisor, clip: recipe.clip },
+            lr,
+            weight_decay: recipe.weight_decay,
+            number: self.updates + 1,
         };
-        match optimizer {
-            Optimizer::Adamw => adamw(0..gradients.cols())?,
-            Optimizer::Muon => {
-                plain_parts(&drafter.config).into_iter().try_for_each(adamw)?;
-                let muon = Muon { drafter, gradients, mean, clipping, lr, weight_decay };
-                muon.update(member.as_mut(), Products { stream, arena })?;
-            }
-        }
-        drafter.refresh(stream)
+        update.run(recipe.optimizer, member.as_mut(), Workspace { stream, arena })?;
+        drafter.refresh_fp8(stream)
     }
 }

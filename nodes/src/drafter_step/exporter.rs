@@ -6,7 +6,7 @@ use dflash_engine::NodeResult;
 use dflash_models::drafter::{Named, export};
 use parking_lot::Mutex;
 
-use crate::card::Card;
+use crate::model_card::ModelCard;
 
 /// How far the weights have come.
 #[derive(Clone, Copy)]
@@ -19,13 +19,13 @@ pub(super) struct Standing {
 pub(super) struct Exporter {
     folder: PathBuf,
     config: String,
-    card: Card,
+    card: ModelCard,
     /// The step that the export holds, so that a slow checkpoint does not put an older one back.
     written: Mutex<u64>,
 }
 
 impl Exporter {
-    pub(super) fn new(folder: PathBuf, card: Card) -> Self {
+    pub(super) fn new(folder: PathBuf, card: ModelCard) -> Self {
         Self { folder, config: format!("{:#}\n", card.config), card, written: Mutex::new(0) }
     }
 

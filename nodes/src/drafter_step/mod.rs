@@ -11,24 +11,22 @@ use dflash_engine::{
 };
 
 use dflash_kernels::{Arena, Device, DeviceCopier, Group, Member, Ranks, Stream};
-use dflash_models::drafter::{
-    Drafter, DrafterConfig, Objective, Recipe, Start, Trainer, choose_mask_token, default_gamma,
-};
+use dflash_models::drafter::{Drafter, DrafterSpec, Objective, Recipe, Start, Trainer, default_gamma};
 use exporter::Exporter;
 use params::{Fresh, Params};
 use replica::{Keeper, Replica};
 use serde_json::{Value, json};
 
-use crate::card::Card;
-use crate::devices::{self, HELD_PER_REPLICA, Rehearsed};
+use crate::devices::{self, DryRun, HELD_PER_REPLICA};
 use crate::forecast::Forecast;
 use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, need};
+use crate::model_card::ModelCard;
 
 /// What is settled once the nodes upstream have described themselves.
 struct Setup {
-    config: DrafterConfig,
+    config: DrafterSpec,
     recipe: Recipe,
-    card: Card,
+    card: ModelCard,
     features: FeaturesInfo,
     upstream: Description,
     most_tokens: usize,
@@ -45,9 +43,9 @@ pub struct DrafterStep {
     bootstrap_id: OnceLock<Result<Vec<u8>, String>>,
     start: Start,
     /// The config of `init`.
-    given: Option<DrafterConfig>,
+    given: Option<DrafterSpec>,
     setup: Option<Setup>,
-    rehearsed: Vec<Rehearsed>,
+    dry_runs: Vec<DryRun>,
 }
 
 impl DrafterStep {
@@ -58,7 +56,7 @@ impl DrafterStep {
     fn trainer(&self, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
         let Setup { config, recipe, features, .. } = self.setup();
         Trainer::new(
-            Drafter::new(config, &self.start, &features.model, self.params.precision.of_products(), stream)?,
+            Drafter::load(config, &self.start, &features.model, self.params.precision.of_products(), stream)?,
             *recipe,
             member,
             stream,
@@ -78,7 +76,7 @@ impl DrafterStep {
     }
 
     /// The config of `init`, unless a parameter contradicts it.
-    fn warm_config(&self, given: &DrafterConfig) -> NodeResult<DrafterConfig> {
+    fn warm_config(&self, given: &DrafterSpec) -> NodeResult<DrafterSpec> {
         let given = given.clone().grown_to(self.params.architecture)?;
         let (asked, has) =
             (serde_json::to_value(self.params.overrides())?, serde_json::to_value(given.as_overrides())?);
@@ -118,7 +116,7 @@ impl Node for DrafterStep {
         let to_abort = group.clone();
         context.on_stop(move || to_abort.abort());
         let init = params.init.as_ref().map(|name| devices::source(name, &context)).transpose()?;
-        let given = init.as_ref().map(|source| DrafterConfig::load(source, None)).transpose()?;
+        let given = init.as_ref().map(|source| DrafterSpec::load(source, None)).transpose()?;
         let start = match (init, params.start) {
             (Some(source), _) => Start::From(source),
             (None, Fresh::Random) => Start::Random(context.seed),
@@ -133,7 +131,7 @@ impl Node for DrafterStep {
             start,
             given,
             setup: None,
-            rehearsed: vec![],
+            dry_runs: vec![],
         })
     }
 
@@ -150,21 +148,21 @@ impl Node for DrafterStep {
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
         let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?.clone());
         let (&BlocksInfo { block_size, most_blocks, anchors }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
-        let (target, overrides) = (&features.model.config, self.params.overrides());
+        let (target, overrides) = (&features.model.spec, self.params.overrides());
         if self.params.loss.distils() && !features.tapped.final_state {
             return Err("its loss needs the target's final hidden state, and its features come without; set loss to ce, or final_state on the node that stores or makes them".into());
         }
         if let Some(source) = self.start.source() {
-            self.given = Some(DrafterConfig::load(source, Some(target))?);
+            self.given = Some(DrafterSpec::load(source, Some(target))?);
         }
         let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id).or(rows.mask_token);
-        let mask_token = choose_mask_token(wanted, target, rows.chat.as_deref())?;
+        let mask_token = target.mask_token(wanted, rows.chat.as_deref())?;
         let config = match &self.given {
             Some(given) => self.warm_config(given)?,
-            None => DrafterConfig::for_target(target, &features.tapped.taps, block_size, mask_token, &overrides)?,
+            None => DrafterSpec::for_target(target, &features.tapped.taps, block_size, mask_token, &overrides)?,
         };
         if let (Start::From(source), Some(given)) = (&self.start, &self.given)
-            && given.dflash2 != config.dflash2
+            && given.architecture() != config.architecture()
         {
             self.start = Start::Extend(source.clone(), self.context.seed);
         }
@@ -177,7 +175,7 @@ impl Node for DrafterStep {
         let mut facts =
             crate::identity(&self.params, &["max_skipped"], [run])?.as_object().cloned().unwrap_or_default();
         facts.retain(|_, value| !value.is_null());
-        let card = Card::new(&features.model, &config, facts);
+        let card = ModelCard::new(&features.model, &config, facts);
         self.setup = Some(Setup {
             config,
             recipe,
@@ -204,10 +202,10 @@ impl Node for DrafterStep {
         self.devices
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
-        self.rehearsed = Rehearsed::all(&self.devices, &self.context, |stream| {
+        self.dry_runs = DryRun::all(&self.devices, &self.context, |stream| {
             Member::dry_run(stream)?;
             let mut trainer = self.trainer(None, stream)?;
-            Ok(trainer.rehearse_update(stream)?.max(trainer.rehearse(most_tokens, most_blocks, stream)?))
+            Ok(trainer.dry_run_update(stream)?.max(trainer.dry_run_pass(most_tokens, most_blocks, stream)?))
         })?;
         let upstream = &self.setup().upstream;
         Forecast::enter(&self.context, &self.devices, upstream, |typical, rows| {
@@ -218,9 +216,13 @@ impl Node for DrafterStep {
             let (passes, mut trainer) =
                 ((tokens / most_tokens as f64).max(blocks / most_blocks as f64).ceil(), self.trainer(None, &stream)?);
             stream.take_cost();
-            trainer.rehearse((tokens / passes).ceil() as usize, (blocks / passes).ceil().max(1.0) as usize, &stream)?;
+            trainer.dry_run_pass(
+                (tokens / passes).ceil() as usize,
+                (blocks / passes).ceil().max(1.0) as usize,
+                &stream,
+            )?;
             let pass = stream.take_cost();
-            trainer.rehearse_update(&stream)?;
+            trainer.dry_run_update(&stream)?;
             Ok((vec![(pass, passes)], stream.take_cost()))
         })
     }
@@ -235,7 +237,7 @@ impl Node for DrafterStep {
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {
-        self.rehearsed[replica].warm_up(&self.context)
+        self.dry_runs[replica].warm_up(&self.context)
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
@@ -243,7 +245,7 @@ impl Node for DrafterStep {
         let (stream, copier) = (device.stream()?, DeviceCopier::new(device, &setup.features.devices));
         let trainer = self.trainer(Some(self.join(replica)?), &stream)?;
         copier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
-        let arena = Arena::new(&stream, self.rehearsed[replica].arena_bytes)?;
+        let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;
         stream.synchronize()?;
         let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), setup.card.clone()));
         let copies = (replica == 0 && self.context.rank.index == 0).then(|| device.stream()).transpose()?;

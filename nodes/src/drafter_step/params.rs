@@ -1,6 +1,10 @@
 //! The parameters of `drafter-step`.
 
-use dflash_models::drafter::{Architecture, DrafterConfig, LayerType, Loss, Optimizer, Overrides, Schedule, Weighting};
+use std::mem::swap;
+
+use dflash_models::drafter::{
+    ArchitectureKind, DrafterOverrides, DrafterSpec, LayerType, Loss, Optimizer, Schedule, Weighting,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +21,7 @@ pub(super) enum Fresh {
 #[serde(default)]
 pub struct Params {
     /// dflash2 adds convolutions along the block and a selector. By default that of init, or dflash.
-    pub(super) architecture: Option<Architecture>,
+    pub(super) architecture: Option<ArchitectureKind>,
     /// A slot learns the row's token (ce), the target's likeliest (target-argmax) or its whole distribution (kl).
     pub(super) loss: Loss,
     /// Slots weigh by their place in the block (decay), or by what they add to the acceptance length (dpace).
@@ -124,7 +128,7 @@ impl Params {
     pub(super) fn free(&self) -> Vec<&'static str> {
         let keys = [
             ("max_skipped", true),
-            ("architecture", self.architecture == Some(Architecture::Dflash)),
+            ("architecture", self.architecture == Some(ArchitectureKind::PLAIN)),
             ("start", self.start == Fresh::Random || self.init.is_some()),
             ("loss", self.loss == Loss::Ce),
             ("weighting", self.weighting == Weighting::Decay),
@@ -133,44 +137,26 @@ impl Params {
         keys.into_iter().filter_map(|(key, is_free)| is_free.then_some(key)).collect()
     }
 
-    pub(super) fn overrides(&self) -> Overrides {
-        let Self {
-            architecture,
-            layers,
-            layer_types,
-            sliding_window,
-            heads,
-            kv_heads,
-            head_dim,
-            intermediate_size,
-            mask_token_id,
-            ..
-        } = self.clone();
-        Overrides {
-            architecture,
-            layers,
-            layer_types,
-            sliding_window,
-            heads,
-            kv_heads,
-            head_dim,
-            intermediate_size,
-            mask_token_id,
-        }
+    pub(super) fn overrides(&self) -> DrafterOverrides {
+        let mut overrides = DrafterOverrides::default();
+        self.clone().swap_shape(&mut overrides);
+        overrides
     }
 
     /// Fills in the shape that the drafter turned out to have.
-    pub(super) fn adopt(&mut self, config: &DrafterConfig) {
-        Overrides {
-            architecture: self.architecture,
-            layers: self.layers,
-            layer_types: self.layer_types,
-            sliding_window: self.sliding_window,
-            heads: self.heads,
-            kv_heads: self.kv_heads,
-            head_dim: self.head_dim,
-            intermediate_size: self.intermediate_size,
-            mask_token_id: self.mask_token_id,
-        } = config.as_overrides();
+    pub(super) fn adopt(&mut self, spec: &DrafterSpec) {
+        self.swap_shape(&mut spec.as_overrides());
+    }
+
+    fn swap_shape(&mut self, other: &mut DrafterOverrides) {
+        swap(&mut self.architecture, &mut other.architecture);
+        swap(&mut self.layers, &mut other.layers);
+        swap(&mut self.layer_types, &mut other.layer_types);
+        swap(&mut self.sliding_window, &mut other.sliding_window);
+        swap(&mut self.heads, &mut other.heads);
+        swap(&mut self.kv_heads, &mut other.kv_heads);
+        swap(&mut self.head_dim, &mut other.head_dim);
+        swap(&mut self.intermediate_size, &mut other.intermediate_size);
+        swap(&mut self.mask_token_id, &mut other.mask_token_id);
     }
 }

@@ -4,16 +4,13 @@ mod score;
 mod trial;
 
 use std::path::Path;
-use std::sync::Arc;
 
 use dflash_engine::{
     Context, Declaration, Description, DeviceName, Event, Mark, Needs, Node, NodeResult, Outputs, Placement, Port,
     Work, Worker,
 };
-use dflash_kernels::{Cost, Device};
-use dflash_models::decode::Setup;
-use dflash_models::drafter::{DrafterConfig, Start};
-use dflash_models::target::TargetModel;
+use dflash_kernels::Cost;
+use dflash_models::drafter::{DrafterSpec, Start};
 use dflash_models::{Checkpoint, Source};
 use parking_lot::Mutex;
 use schemars::JsonSchema;
@@ -22,11 +19,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 pub use trial::{Examiner, Trial, Trials};
 
-use crate::card::{Card, check_export};
 use crate::decoding::{self, Planned, SamplingParams};
-use crate::devices::{self, Precision, Weights};
+use crate::devices::{self, Precision};
 use crate::forecast::Forecast;
 use crate::items::{Rows, RowsInfo};
+use crate::model_card::{ModelCard, check_drafter};
+use crate::model_on_devices::{ModelOnDevices, Weights};
 
 /// The parameters of `evaluate`.
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -70,8 +68,7 @@ struct Entrant {
 pub struct Evaluate {
     params: Params,
     context: Context,
-    model: Arc<TargetModel>,
-    devices: Vec<Device>,
+    target: ModelOnDevices,
     upstream: Description,
     /// The drafter, then the baseline.
     entrants: Vec<Entrant>,
@@ -93,14 +90,12 @@ impl Node for Evaluate {
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
-        let devices = devices::open_devices(&context)?;
-        params.precision = params.precision.on(&devices)?;
-        let model = params.weights.open(&params.model, &context)?;
-        Ok(Self { params, context, model, devices, upstream: Description::default(), entrants: Vec::new() })
+        let target = ModelOnDevices::open(&params.model, params.weights, &mut params.precision, &context)?;
+        Ok(Self { params, context, target, upstream: Description::default(), entrants: Vec::new() })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        decoding::ask_for_prompts(&self.model, needs)
+        decoding::ask_for_prompts(&self.target.model, needs)
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
@@ -113,34 +108,30 @@ impl Node for Evaluate {
     }
 
     fn devices(&self) -> Option<Vec<DeviceName>> {
-        Some(devices::names(&self.devices))
+        Some(devices::names(&self.target.devices))
     }
 
     fn plan(&mut self) -> NodeResult {
-        let (Params { max_new_tokens, sampling, rows, precision, .. }, target) =
-            (self.params.clone(), &self.model.config);
+        let Params { max_new_tokens, sampling, rows, .. } = self.params;
+        let target = &self.target.model.spec;
         for name in [&self.params.drafter].into_iter().chain(&self.params.baseline) {
             let (config, source) = if self.context.is_to_come(name.as_ref()) {
                 // What an earlier stage has yet to train is planned as the default drafter. A plan reads no weights.
-                let config = DrafterConfig::for_target(target, &target.default_taps(), 16, 0, &Default::default())?;
+                let config = DrafterSpec::for_target(target, &target.default_taps(), 16, 0, &Default::default())?;
                 (config, devices::source(&self.params.model, &self.context)?)
             } else {
                 let source = devices::source(name, &self.context)?;
-                (DrafterConfig::load(&source, Some(target))?, source)
+                (DrafterSpec::load(&source, Some(target))?, source)
             };
-            let drafter = Some((config, Start::From(source.clone())));
-            let setup = Setup {
-                sampling: sampling.into(),
-                drafter,
-                ..decoding::setup(&self.model, precision, rows.unwrap_or(1), &self.upstream)?
-            };
+            let mut setup = decoding::config(&self.target, rows.unwrap_or(1), sampling, &self.upstream)?;
+            setup.drafter = Some((config, Start::From(source.clone())));
             self.entrants.push(Entrant {
                 source,
-                planned: Planned::new(setup, &self.devices, &self.context)?,
+                planned: Planned::new(setup, &self.target.devices, &self.context)?,
                 trials: Mutex::default(),
             });
         }
-        Forecast::enter(&self.context, &self.devices, &self.upstream, |typical, rows| {
+        Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
             // At worst a round gives one token, and plain decoding takes as long again.
             let costs =
                 self.entrants.iter().flat_map(|entrant| entrant.planned.costs(typical, 2.0 * rows, max_new_tokens));
@@ -149,32 +140,33 @@ impl Node for Evaluate {
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
-        let model = devices::model_identity(&self.model, usize::MAX, &self.context)?;
+        let target = self.target.identity(usize::MAX, &self.context)?;
         let checksum = |entrant: &Entrant| Checkpoint::open(&entrant.source)?.checksum(|_| true);
         let drafters = json!({"drafters": self.entrants.iter().map(checksum).collect::<Result<Vec<_>, _>>()?});
         crate::identity(
             &self.params,
             &["model", "drafter", "baseline", "weights"],
-            [model, drafters, self.params.precision.identity()],
+            target.into_iter().chain([drafters]),
         )
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {
-        self.entrants.iter().try_for_each(|entrant| entrant.planned.rehearsed[replica].warm_up(&self.context))
+        self.entrants.iter().try_for_each(|entrant| entrant.planned.dry_runs[replica].warm_up(&self.context))
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let drafter = &self.entrants[0].source;
-        if replica == 0 && !self.model.is_random() && Card::read(drafter.name().as_ref()).is_some() {
+        if replica == 0 && !self.target.model.is_random() && ModelCard::read(drafter.name().as_ref()).is_some() {
             let faults =
-                check_export(drafter, &self.model.config, self.upstream.get::<RowsInfo>()?.chat.as_deref()).faults;
+                check_drafter(drafter, &self.target.model.spec, self.upstream.get::<RowsInfo>()?.chat.as_deref())
+                    .faults;
             if !faults.is_empty() {
                 return Err(format!("{} would not be served correctly: {}", drafter.name(), faults.join("; ")).into());
             }
         }
-        let examiner = |Entrant { planned: Planned { setup, rehearsed, .. }, .. }: &Entrant| {
-            let stream = self.devices[replica].stream()?;
-            Examiner::new(setup, rehearsed[replica].arena_bytes, stream, self.params.max_new_tokens, self.context.seed)
+        let examiner = |Entrant { planned: Planned { setup, dry_runs, .. }, .. }: &Entrant| {
+            let stream = self.target.devices[replica].stream()?;
+            Examiner::load(setup, dry_runs[replica].arena_bytes, stream, self.params.max_new_tokens, self.context.seed)
         };
         Ok(Box::new(Replica {
             node: self,
@@ -222,7 +214,7 @@ impl Worker for Replica<'_> {
     }
 
     fn conclude(&mut self) -> NodeResult {
-        let Evaluate { params, context, entrants, devices, .. } = self.node;
+        let Evaluate { params, context, entrants, target, .. } = self.node;
         if !self.leads || context.rank.index > 0 {
             return Ok(());
         }
@@ -238,7 +230,7 @@ impl Worker for Replica<'_> {
         let mut verdict = format!(
             "{overall} in real decoding at temperature {}, with a speed-up of {speedup:.2} on {}",
             params.sampling.temperature,
-            devices[0].model()
+            target.devices[0].model()
         );
         if let Some(before) = scores.get(1) {
             lines.push(format!(
@@ -247,7 +239,7 @@ impl Worker for Replica<'_> {
             ));
             verdict += &format!("; the baseline has {:.2}", before.overall.acceptance);
         }
-        if let Some(mut card) = Card::read(export) {
+        if let Some(mut card) = ModelCard::read(export) {
             if let Some(warning) = card.held_out.and_then(|(_, promised)| disagreement(overall, promised)) {
                 tracing::warn!("{warning}");
                 verdict += &format!(". {warning}");

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use dflash_engine::NodeResult;
 use dflash_kernels::{Dtype, Stream};
-use dflash_models::decode::{Answer, Decoder, Request, Setup};
+use dflash_models::decode::{Answer, Decoder, DecoderConfig, Request};
 use dflash_models::{Error, Precision};
 use serde::Serialize;
 
@@ -50,7 +50,7 @@ impl Trials {
 pub struct Examiner {
     decoder: Decoder<usize>,
     stream: Stream,
-    setup: Setup,
+    setup: DecoderConfig,
     most: usize,
     seed: u64,
     is_warm: bool,
@@ -58,9 +58,9 @@ pub struct Examiner {
 
 impl Examiner {
     /// Loads both, for replies of at `most` so many tokens.
-    pub fn new(setup: &Setup, arena_bytes: usize, stream: Stream, most: usize, seed: u64) -> NodeResult<Self> {
+    pub fn load(setup: &DecoderConfig, arena_bytes: usize, stream: Stream, most: usize, seed: u64) -> NodeResult<Self> {
         Ok(Self {
-            decoder: Decoder::new(setup, arena_bytes, &stream)?,
+            decoder: Decoder::load(setup, arena_bytes, &stream)?,
             stream,
             setup: setup.clone(),
             most,

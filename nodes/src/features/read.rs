@@ -191,7 +191,7 @@ impl Reader<'_> {
     fn open(&self, shard: Shard) -> NodeResult<(Rows, Outputs)> {
         let FeatureRead { params, manifest, model, .. } = self.node;
         let path = Path::new(&params.folder).join(shard.name());
-        let (file, shape) = (Checkpoint::of_file(&path)?, &model.config.shape);
+        let (file, shape) = (Checkpoint::of_file(&path)?, &model.spec);
         let numbers = |name| {
             let read = |stored, _: &[usize], bytes: &[u8]| {
                 (stored == Stored::U32).then(|| bytemuck::pod_collect_to_vec(bytes))
@@ -220,7 +220,8 @@ impl Reader<'_> {
             Row { epoch: u64::from(epoch) + pass * EPOCHS_PER_PASS, number: number.into(), tokens, prompt: None }
         };
         let rows = Rows(lengths.iter().zip(&rows).zip(&epochs).map(row).collect());
-        let (size, room, kept) = ((ids.len(), manifest.tapped().width(&model.config)), self.room.clone(), rows.clone());
+        let (size, room, kept) =
+            ((ids.len(), model.spec.feature_width(&manifest.tapped())), self.room.clone(), rows.clone());
         let outputs = Outputs::later(move || {
             let values = file.raw("features", |stored, shape, bytes| -> NodeResult<_> {
                 let dtype = match stored {

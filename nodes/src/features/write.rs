@@ -8,7 +8,6 @@ use dflash_engine::{
     Resume, Work, Worker,
 };
 use dflash_kernels::DeviceCopier;
-use dflash_models::drafter::choose_mask_token;
 use dflash_models::{View, write_tensors};
 
 use schemars::JsonSchema;
@@ -150,7 +149,7 @@ impl Worker for Writer<'_> {
             foreign: model.origin().1.cloned(),
             taps: tapped.taps.clone(),
             final_state: tapped.final_state,
-            mask_token: choose_mask_token(rows.mask_token, &model.config, rows.chat.as_deref()).ok(),
+            mask_token: model.spec.mask_token(rows.mask_token, rows.chat.as_deref()).ok(),
             max_length: rows.max_length,
             most_tokens: rows.most_tokens,
             most_rows: rows.most_rows,

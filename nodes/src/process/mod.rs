@@ -198,7 +198,7 @@ impl Node for Process {
             let passed = output.get::<FeaturesInfo>().ok().map(|info| (info.model.clone(), info.tapped.clone()));
             match self.target.clone().or(passed) {
                 Some((model, tapped)) => {
-                    let most_bytes = Dtype::F32.bytes(rows.most_tokens, tapped.width(&model.config));
+                    let most_bytes = Dtype::F32.bytes(rows.most_tokens, model.spec.feature_width(&tapped));
                     output = output.with(FeaturesInfo {
                         model,
                         tapped,
@@ -230,7 +230,7 @@ impl Node for Process {
             |word: &String| Path::new(word).file_name().map_or(word.clone(), |name| name.to_string_lossy().into());
         let arguments: Vec<_> = self.params.command[1..].iter().map(word).collect();
         let of_target =
-            self.target.as_ref().map(|(model, tapped)| model.identity(tapped.depth(&model.config))).transpose()?;
+            self.target.as_ref().map(|(model, tapped)| model.identity(model.spec.depth(tapped))).transpose()?;
         let own = json!({"arguments": arguments, "identity": self.described.identity, "taps": self.target.as_ref().map(|(_, tapped)| &tapped.taps)});
         identity(&self.params, &["command", "timeout"], [own, of_target.unwrap_or_default()])
     }
@@ -242,10 +242,10 @@ impl Node for Process {
         let start = json!({
             "steps": self.output.get::<Steps>().ok().map(|steps| steps.0),
             "rows": rows.map(|rows| json!({"model": rows.model, "most_tokens": rows.most_tokens, "most_rows": rows.most_rows})),
-            "features": features.map(|FeaturesInfo { model, tapped, .. }| json!({"model": model.source.name(), "taps": tapped.taps, "final_state": tapped.final_state, "hidden_size": model.config.shape.hidden})),
+            "features": features.map(|FeaturesInfo { model, tapped, .. }| json!({"model": model.source.name(), "taps": tapped.taps, "final_state": tapped.final_state, "hidden_size": model.spec.hidden})),
         });
         child.call::<IgnoredAny>("start", start)?;
-        let vocabulary = self.vocabulary.or(features.map(|info| info.model.config.shape.vocabulary as u32));
+        let vocabulary = self.vocabulary.or(features.map(|info| info.model.spec.vocabulary as u32));
         let limits = Limits { rows, features, vocabulary };
         let wire = Wire::new(memory, limits, &devices::host(&self.context)?, &self.origins)?;
         Ok(Box::new(replica::Replica::new(self, child, wire, replica)))

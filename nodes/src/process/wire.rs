@@ -244,7 +244,7 @@ impl<'a> Wire<'a> {
     /// Read with system calls and not mapped, so that nothing the plugin does to the file can crash this process.
     fn features(&self, shared: &Shared, rows: &Rows) -> NodeResult<Transfer> {
         let FeaturesInfo { model, tapped, .. } = self.limits.features.ok_or("it has not described its features")?;
-        let size = (rows.tokens(), tapped.width(&model.config));
+        let size = (rows.tokens(), model.spec.feature_width(tapped));
         let dtype = [("f32", Dtype::F32), ("bf16", Dtype::Bf16)].into_iter().find(|(name, _)| *name == shared.dtype);
         let Some((_, dtype)) = dtype.filter(|_| shared.shape == [size.0 as u64, size.1 as u64]) else {
             return Err(format!(

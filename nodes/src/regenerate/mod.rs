@@ -4,21 +4,21 @@ mod journal;
 mod replica;
 
 use std::path::PathBuf;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
-use std::sync::{Arc, OnceLock};
 
 use dflash_engine::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Worker};
-use dflash_kernels::{Cost, Device};
-use dflash_models::decode::{Decoder, Setup};
-use dflash_models::target::TargetModel;
+use dflash_kernels::Cost;
+use dflash_models::decode::Decoder;
 use journal::{Finished, Journal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::decoding::{self, Planned, SamplingParams};
-use crate::devices::{self, Precision, Weights};
+use crate::devices::{self, Precision};
 use crate::forecast::{Forecast, Typical};
 use crate::items::Rows;
+use crate::model_on_devices::{ModelOnDevices, Weights};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 pub struct Params {
@@ -33,7 +33,7 @@ pub struct Params {
     /// The most rows that a replica has in flight. By default 256 on a GPU and 64 on a CPU; fewer if they do not fit.
     #[schemars(range(min = 1, max = 1024))]
     rows: Option<usize>,
-    /// The most tokens that a replica caches. By default as many as its rows can need and its memory holds.
+    /// The most tokens in a replica's KV cache. By default as many as its rows can need and its memory holds.
     cache_tokens: Option<usize>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
     #[serde(default)]
@@ -52,8 +52,7 @@ pub struct Regenerate {
     params: Params,
     context: Context,
     folder: PathBuf,
-    model: Arc<TargetModel>,
-    devices: Vec<Device>,
+    target: ModelOnDevices,
     upstream: Description,
     planned: Option<Planned>,
     /// The rows that were answered before the run was resumed.
@@ -84,15 +83,14 @@ impl Node for Regenerate {
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
-        let devices = devices::open_devices(&context)?;
-        params.precision = params.precision.on(&devices)?;
-        let (model, folder) = (params.weights.open(&params.model, &context)?, context.output().join(&context.name));
+        let target = ModelOnDevices::open(&params.model, params.weights, &mut params.precision, &context)?;
+        let folder = context.output().join(&context.name);
         let (upstream, finished, tokens) = Default::default();
-        Ok(Self { params, context, folder, model, devices, upstream, planned: None, finished, tokens })
+        Ok(Self { params, context, folder, target, upstream, planned: None, finished, tokens })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        decoding::ask_for_prompts(&self.model, needs)
+        decoding::ask_for_prompts(&self.target.model, needs)
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
@@ -105,17 +103,17 @@ impl Node for Regenerate {
     }
 
     fn devices(&self) -> Option<Vec<DeviceName>> {
-        Some(devices::names(&self.devices))
+        Some(devices::names(&self.target.devices))
     }
 
     fn plan(&mut self) -> NodeResult {
-        let Params { max_new_tokens, sampling, rows, cache_tokens, precision, .. } = self.params;
-        let rows = rows.unwrap_or(if self.devices[0].is_gpu() { 256 } else { 64 });
-        let (sampling, cache_tokens) = (sampling.into(), cache_tokens.unwrap_or(usize::MAX));
-        let setup = Setup { sampling, cache_tokens, ..decoding::setup(&self.model, precision, rows, &self.upstream)? };
-        let planned = self.planned.insert(Planned::new(setup, &self.devices, &self.context)?);
+        let Params { max_new_tokens, sampling, rows, cache_tokens, .. } = self.params;
+        let rows = rows.unwrap_or(if self.target.devices[0].is_gpu() { 256 } else { 64 });
+        let mut setup = decoding::config(&self.target, rows, sampling, &self.upstream)?;
+        setup.cache_tokens = cache_tokens.unwrap_or(usize::MAX);
+        let planned = self.planned.insert(Planned::new(setup, &self.target.devices, &self.context)?);
         (self.params.rows, self.params.cache_tokens) = (Some(planned.setup.rows), Some(planned.setup.cache_tokens));
-        Forecast::enter(&self.context, &self.devices, &self.upstream, |typical, rows| {
+        Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
             let reply = |prompt: usize| max_new_tokens.min(planned.setup.max_length.saturating_sub(prompt));
             let sample = typical.sample.iter().map(|&(prompt, _)| (prompt + reply(prompt), reply(prompt))).collect();
             let written = Typical { rows: typical.rows, sample };
@@ -128,24 +126,20 @@ impl Node for Regenerate {
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
-        let model = devices::model_identity(&self.model, usize::MAX, &self.context)?;
-        crate::identity(
-            &self.params,
-            &["model", "weights", "rows", "cache_tokens"],
-            [model, self.params.precision.identity()],
-        )
+        let target = self.target.identity(usize::MAX, &self.context)?;
+        crate::identity(&self.params, &["model", "weights", "rows", "cache_tokens"], target)
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {
-        self.planned().rehearsed[replica].warm_up(&self.context)
+        self.planned().dry_runs[replica].warm_up(&self.context)
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let finished = self.finished.get_or_init(|| Finished::scan(&self.folder)).as_ref();
         let finished = finished.map_err(|error| format!("cannot read {}: {error}", self.folder.display()))?;
-        let (Planned { setup, rehearsed, .. }, stream) = (self.planned(), self.devices[replica].stream()?);
+        let (Planned { setup, dry_runs, .. }, stream) = (self.planned(), self.target.devices[replica].stream()?);
         let (decoder, journal) =
-            (Decoder::new(setup, rehearsed[replica].arena_bytes, &stream)?, Journal::create(&self.folder)?);
+            (Decoder::load(setup, dry_runs[replica].arena_bytes, &stream)?, Journal::create(&self.folder)?);
         let started = std::time::Instant::now();
         Ok(Box::new(replica::Replica { node: self, finished, stream, decoder, journal, leads: replica == 0, started }))
     }

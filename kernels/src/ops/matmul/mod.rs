@@ -60,6 +60,11 @@ impl<'a> Matmul<'a> {
         Self { factors: [own, other], ..self.plus(term) }
     }
 
+    /// Multiplies the product by a constant.
+    pub fn scaled(self, factor: f32) -> Self {
+        Self { factors: [factor, self.factors[1]], ..self }
+    }
+
     /// Adds `term`, such as the residual stream, to the product. It may be the output itself.
     pub fn plus(self, term: &'a Tensor) -> Self {
         Self { add: Some(term), ..self }

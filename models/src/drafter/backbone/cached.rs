@@ -1,0 +1,72 @@
+//! The context in decoding: a KV cache for each layer, in which a token lies where it does in the target's.
+
+use dflash_kernels::ops::{DecodeAttention, Scatter};
+use dflash_kernels::{Dtype, Tensor};
+
+use super::{Backbone, Context, Layer, Slots};
+use crate::drafter::parameters::Weights;
+use crate::layers::DecodeStep;
+use crate::workspace::Workspace;
+use crate::{Result, Shape};
+
+pub(crate) struct CachedContext<'a> {
+    /// For each layer, a row per token: its keys, then its values.
+    pub(crate) kv_cache: &'a [Tensor],
+    pub(crate) step: &'a DecodeStep,
+    /// Those of the step's positions.
+    pub(crate) angles: Tensor,
+}
+
+impl CachedContext<'_> {
+    /// Adds the step's tokens by their taps. Rejected ones are overwritten before a slot sees them.
+    pub(crate) fn extend(
+        &self,
+        backbone: &Backbone,
+        taps: &Tensor,
+        weights: &Weights,
+        work: Workspace<'_>,
+    ) -> Result<()> {
+        let context = backbone.context(taps, weights, work)?.normed;
+        let kv = &work.take(taps.rows(), self.kv_cache[0].cols())?;
+        backbone.layers.iter().try_for_each(|layer| {
+            work.linear(&context, &weights[layer.qkv].slice(layer.kv_rows()), None, kv)?;
+            self.store(layer, kv, weights, work)
+        })
+    }
+
+    /// Norms and rotates a layer's new keys, and caches them with the values beside them.
+    fn store(&self, layer: &Layer, kv: &Tensor, weights: &Weights, work: Workspace<'_>) -> Result<()> {
+        let k = &kv.slice_cols(0..kv.cols() / 2);
+        work.run(layer.rope(layer.k_norm, weights, [k, &self.angles, k]))?;
+        work.run(Scatter { x: kv, indices: &self.step.cache_rows, table: &self.kv_cache[layer.number] })
+    }
+}
+
+impl Context for CachedContext<'_> {
+    type Saved = ();
+
+    /// A block's own keys go into the cache after its context, until that grows over them.
+    fn attend(
+        &self,
+        layer: &Layer,
+        Slots { work, weights, .. }: Slots<'_>,
+        project: impl FnOnce(&Tensor) -> Result<()>,
+    ) -> Result<(Tensor, ())> {
+        let Shape { heads, kv_heads, head_dim, .. } = layer.shape;
+        let (q_width, kv_width) = layer.shape.attention_widths();
+        let qkv = work.take(self.angles.rows(), q_width + 2 * kv_width)?;
+        project(&qkv)?;
+        let [q, kv] = &qkv.split([q_width, 2 * kv_width]);
+        work.run(layer.rope(layer.q_norm, weights, [q, &self.angles, q]))?;
+        self.store(layer, kv, weights, work)?;
+
+        let runs = &self.step.runs;
+        let [k, v] = &self.kv_cache[layer.number].split([kv_width; 2]);
+        let width = DecodeAttention::working_width(runs, heads, kv_heads, head_dim);
+        let partials = &work.take_as(q.rows(), width, Dtype::F32)?;
+        let out = work.take_like(q)?;
+        let attention = DecodeAttention::new([q, k, v], head_dim, runs, partials, &out);
+        work.run(attention.masked(layer.mask.window, layer.mask.causal))?;
+        Ok((out, ()))
+    }
+}

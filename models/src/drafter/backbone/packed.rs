@@ -1,0 +1,141 @@
+//! The context in training: the packed rows of a pass, projected anew in each layer, with the gradient's way back.
+//!
+//! Tensors with a row per key hold the context's tokens first and then the slots.
+
+use dflash_kernels::ops::{FlashAttention, FlashAttentionBackward, RotaryBackward, Visibility};
+use dflash_kernels::{Dtype, Tensor};
+
+use super::{Backbone, Context, ContextStates, Layer, Mask, Slots};
+use crate::drafter::blocks::Pass;
+use crate::drafter::parameters::{Gradients, Weights};
+use crate::layers::Frequencies;
+use crate::workspace::Workspace;
+use crate::{Result, Shape};
+
+pub(crate) struct PackedContext {
+    pub(super) states: ContextStates,
+    /// A row per key.
+    angles: Tensor,
+    /// For each mask that a layer has.
+    visibility: Vec<(Mask, Visibility)>,
+}
+
+/// What attention leaves for its backward pass.
+pub(crate) struct Saved {
+    projected: Qkv,
+    /// Queries and keys after their norms and RoPE.
+    rotated: [Tensor; 2],
+    out: Tensor,
+    logsumexps: Tensor,
+}
+
+/// One tensor of queries, keys and values with a row per key, in the parts that attention works on.
+struct Qkv {
+    /// The slots' queries, keys and values.
+    of_slots: Tensor,
+    /// The context's keys and values. It has no queries.
+    of_context: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+}
+
+impl PackedContext {
+    /// Computes the context from the taps of the pass's own tokens, and uploads what each slot sees.
+    pub(crate) fn new(
+        backbone: &Backbone,
+        pass: &Pass,
+        taps: &Tensor,
+        frequencies: &Frequencies,
+        weights: &Weights,
+        work: Workspace<'_>,
+    ) -> Result<Self> {
+        let states = backbone.context(taps, weights, work)?;
+        let angles = frequencies.angles(&work.column(&pass.positions)?, work)?;
+        let mut visibility = Vec::<(Mask, _)>::new();
+        for &Layer { mask, .. } in &backbone.layers {
+            if visibility.iter().all(|(known, _)| *known != mask) {
+                let spans = pass.spans(mask.window, mask.causal);
+                visibility.push((mask, Visibility::new(work.stream, work.arena, &spans, angles.rows())?));
+            }
+        }
+        Ok(Self { states, angles, visibility })
+    }
+
+    fn take_qkv(&self, shape: &Shape, work: Workspace<'_>) -> Result<Qkv> {
+        let (q_width, kv_width) = shape.attention_widths();
+        let all = work.take(self.angles.rows(), q_width + 2 * kv_width)?;
+        let tokens = self.states.normed.rows();
+        let [q, k, v] = all.split([q_width, kv_width, kv_width]);
+        Ok(Qkv {
+            of_slots: all.slice_rows(tokens..all.rows()),
+            of_context: all.slice_rows(0..tokens).slice_cols(q_width..all.cols()),
+            q: q.slice_rows(tokens..all.rows()),
+            k,
+            v,
+        })
+    }
+
+    /// The angles for a tensor with a row per key, or per slot.
+    fn angles_of(&self, x: &Tensor) -> Tensor {
+        self.angles.slice_rows(self.angles.rows() - x.rows()..self.angles.rows())
+    }
+
+    fn attention<'t>(&'t self, layer: &Layer, saved: &'t Saved) -> FlashAttention<'t> {
+        let Saved { projected, rotated: [q, k], out, logsumexps } = saved;
+        let (_, visibility) =
+            self.visibility.iter().find(|(mask, _)| *mask == layer.mask).expect("every layer's mask was uploaded");
+        FlashAttention::new([q, k, &projected.v], layer.shape.head_dim, visibility, out).saving(logsumexps)
+    }
+
+    /// From the gradient of attention's result to that of the slots' queries, keys and values. The context's share is
+    /// added to `d_context` and to the weights' gradients.
+    pub(super) fn attend_backward(
+        &self,
+        layer: &Layer,
+        saved: &Saved,
+        d_out: &Tensor,
+        d_context: &Tensor,
+        Slots { work, weights, .. }: Slots<'_>,
+        gradients: &Gradients,
+    ) -> Result<Tensor> {
+        let d = self.take_qkv(&layer.shape, work)?;
+        let offsets = &work.take_like(&saved.logsumexps)?;
+        work.run(FlashAttentionBackward::new(self.attention(layer, saved), d_out, offsets, [&d.q, &d.k, &d.v]))?;
+        for (x, norm, gradient) in [(&saved.projected.q, layer.q_norm, &d.q), (&saved.projected.k, layer.k_norm, &d.k)]
+        {
+            let (weight, d_weight) = (&weights[norm], &gradients[norm]);
+            let angles = &self.angles_of(x);
+            work.run(RotaryBackward { x, weight, eps: layer.shape.eps, angles, gradient, d_weight })?;
+        }
+        let weight = weights[layer.qkv].slice(layer.kv_rows());
+        let d_weight = gradients[layer.qkv].slice_rows(layer.kv_rows());
+        work.linear_backward(&d.of_context, &self.states.normed, (&weight, &d_weight), Some(d_context), d_context)?;
+        Ok(d.of_slots)
+    }
+}
+
+impl Context for PackedContext {
+    type Saved = Saved;
+
+    fn attend(
+        &self,
+        layer: &Layer,
+        Slots { work, weights, .. }: Slots<'_>,
+        project: impl FnOnce(&Tensor) -> Result<()>,
+    ) -> Result<(Tensor, Saved)> {
+        let Shape { heads, kv_heads, .. } = layer.shape;
+        let projected = self.take_qkv(&layer.shape, work)?;
+        project(&projected.of_slots)?;
+        work.linear(&self.states.normed, &weights[layer.qkv].slice(layer.kv_rows()), None, &projected.of_context)?;
+        let rotated = [work.take_like(&projected.q)?, work.take_like(&projected.k)?];
+        for ((x, norm), out) in [(&projected.q, layer.q_norm), (&projected.k, layer.k_norm)].into_iter().zip(&rotated) {
+            work.run(layer.rope(norm, weights, [x, &self.angles_of(x), out]))?;
+        }
+        let out = work.take_like(&projected.q)?;
+        let logsumexps = work.take_as(kv_heads, out.rows() * heads / kv_heads, Dtype::F32)?;
+        let saved = Saved { projected, rotated, out, logsumexps };
+        work.run(self.attention(layer, &saved))?;
+        Ok((saved.out.clone(), saved))
+    }
+}

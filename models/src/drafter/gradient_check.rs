@@ -1,0 +1,124 @@
+//! The backward pass against finite differences of the forward pass, for every architecture, loss and weighting.
+
+use dflash_kernels::ops::{Fill, Outcome, Totals};
+use dflash_kernels::{Dtype, Tensor};
+use rand::{RngExt, SeedableRng};
+use rand_chacha::ChaCha8Rng;
+
+use super::*;
+use crate::Precision;
+use crate::target::Tapped;
+use crate::testing::Fixture;
+
+const BLOCK: usize = 4;
+/// The length of a difference's step in weight space.
+const STEP: f32 = 1e-2;
+/// Of the gradient's length.
+const TOLERANCE: f64 = 2e-3;
+
+/// The values that a choice takes in a pipeline file.
+fn choices<T: schemars::JsonSchema + serde::de::DeserializeOwned>() -> Vec<T> {
+    let schema = schemars::schema_for!(T).to_value();
+    schema["oneOf"].as_array().unwrap().iter().map(|one| T::deserialize(&one["const"]).unwrap()).collect()
+}
+
+fn norm(values: &[f32]) -> f32 {
+    values.iter().map(|value| value * value).sum::<f32>().sqrt()
+}
+
+/// Each counted slot's weight over the step's divisor, from the definitions. No gradient flows through these.
+fn slot_weights(objective: Objective, pass: &Pass, outcomes: &[Outcome], rows: usize) -> Vec<f64> {
+    let slots = || pass.counted.iter().map(|&slot| slot as usize);
+    if objective.weighting == Weighting::Decay {
+        let weights: Vec<_> = slots().map(|slot| (-((slot % BLOCK - 1) as f64) / objective.gamma).exp()).collect();
+        return weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect();
+    }
+    let smoothed = |outcome: &Outcome| (f64::from(outcome.of_label - outcome.log_sum).exp() + 1.0) / 2.0;
+    let block_of = |slot: usize| slots().zip(outcomes).filter(move |(other, _)| other / BLOCK == slot / BLOCK);
+    let reach = |last| block_of(last).filter(|(slot, _)| *slot <= last).map(|(_, of)| smoothed(of)).product::<f64>();
+    let weight = |first| block_of(first).filter(|(slot, _)| *slot >= first).map(|(slot, _)| reach(slot)).sum::<f64>();
+    slots().map(|slot| weight(slot) / rows as f64).collect()
+}
+
+fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
+    // With a vocabulary of 16 every token is a selector's candidate, so the loss has no jumps.
+    let fixture = Fixture::new("qwen3");
+    let work = fixture.work();
+    let stream = work.stream;
+    let given = DrafterOverrides {
+        architecture: Some(architecture),
+        layers: Some(layers),
+        sliding_window: Some(6),
+        ..DrafterOverrides::default()
+    };
+    let spec = DrafterSpec::for_target(&fixture.model.spec, &[1, 3], BLOCK, 15, &given).unwrap();
+    let drafter = Drafter::load(&spec, &Start::Random(3), &fixture.model, Precision::Native, stream).unwrap();
+    let ids: Vec<u32> = (0..23).map(|i| (i * i + 3 * i) % 15).collect();
+    let mask: Vec<_> = (0..23).map(|i| i != 12).collect();
+    let rows = [(0..16, vec![0, 7, 10, 14]), (16..23, vec![1, 3])].map(|(range, anchors)| AnchoredRow {
+        ids: &ids[range.clone()],
+        mask: &mask[range],
+        anchors,
+    });
+    let pass = &Pass::lay_out(&rows, BLOCK, 100)[0];
+    let features = &fixture.features(&Tapped { taps: vec![1, 3], final_state: true }, &[rows[0].ids, rows[1].ids]);
+
+    // At their usual sizes and first values, many terms would be too small to show.
+    [features, &drafter.embedding].into_iter().for_each(|x| work.run(Fill::normal(x, 1, 1.0)).unwrap());
+    work.scale(&drafter.embedding, 0.5).unwrap();
+    let mut random = ChaCha8Rng::seed_from_u64(0);
+    let mut noise = |count| (0..count).map(|_| random.random_range(-1f32..1.0)).collect::<Vec<_>>();
+    let views: Vec<Tensor> = drafter.structure.table.iter().map(|parameter| parameter.view(&drafter.master)).collect();
+    let moved =
+        |from: &[f32], along: &[f32], by: f32| from.iter().zip(along).map(|(x, d)| x + by * d).collect::<Vec<_>>();
+    for view in &views {
+        stream.write(view, &moved(&stream.read(view).unwrap(), &noise(view.count()), 0.25)).unwrap();
+    }
+
+    let recipe = Recipe { objective, optimizer: Optimizer::Adamw, clip: 1.0, weight_decay: 0.0 };
+    let mut trainer = Trainer::new(drafter, recipe, None, stream).unwrap();
+    trainer.accumulate(pass, features, false, stream, work.arena).unwrap();
+    let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
+    let outcomes = || -> Vec<Outcome> {
+        let scored =
+            work.scope(|| Ok(stream.read(&trainer.drafter().score(pass, features, objective, totals, work)?)?));
+        bytemuck::cast_slice(&scored.unwrap()).into()
+    };
+    let weights = slot_weights(objective, pass, &outcomes(), rows.len());
+    let loss =
+        || outcomes().iter().zip(&weights).map(|(outcome, weight)| f64::from(outcome.loss) * weight).sum::<f64>();
+
+    for ((name, gradient), view) in trainer.gradients(stream).unwrap().iter().zip(&views) {
+        let at = stream.read(view).unwrap();
+        // Along the gradient a wrong size shows, and along noise a missing part.
+        for direction in [gradient.clone(), noise(at.len()), noise(at.len())] {
+            let step = STEP / norm(&direction);
+            let [ahead, behind] = [step, -step].map(|by| {
+                stream.write(view, &moved(&at, &direction, by)).unwrap();
+                loss()
+            });
+            let measured = (ahead - behind) / f64::from(2.0 * STEP);
+            let claimed = gradient.iter().zip(&direction).map(|(g, d)| g * d).sum::<f32>() / norm(&direction);
+            let error = (measured - f64::from(claimed)).abs() / f64::from(norm(gradient));
+            assert!(
+                error < TOLERANCE,
+                "{architecture:?}, {objective:?}, {name}: {measured} against {claimed}, {error}"
+            );
+        }
+        stream.write(view, &at).unwrap();
+    }
+}
+
+#[test]
+fn every_gradient_is_the_slope_of_the_loss() {
+    for architecture in ArchitectureKind::all() {
+        for loss in choices::<Loss>() {
+            for weighting in choices::<Weighting>() {
+                // One layer is first and last at once, and of three one is neither.
+                for layers in [1, 3] {
+                    check(architecture, Objective { loss, weighting, gamma: 3.0 }, layers);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! An architecture by its name, as pipeline files and configs give it.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{ARCHITECTURES, Architecture, Registration};
+
+/// One of the drafter architectures, without its sizes.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+#[serde(try_from = "String", into = "String")]
+#[non_exhaustive]
+pub struct ArchitectureKind(pub(super) &'static Registration);
+
+impl ArchitectureKind {
+    /// The paper's, from which any other can be grown.
+    pub const PLAIN: Self = Self(&super::dflash::REGISTRATION);
+
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        ARCHITECTURES.iter().map(Self)
+    }
+
+    /// The one that a config names first.
+    pub(crate) fn of(config: &Value) -> Option<Self> {
+        Self::all().find(|kind| config["architectures"][0] == kind.class())
+    }
+
+    /// Its name under `architectures`.
+    pub(crate) fn class(self) -> &'static str {
+        self.0.class
+    }
+
+    /// The keys that it adds to `dflash_config`.
+    pub(crate) fn keys(self) -> &'static [&'static str] {
+        self.0.keys
+    }
+
+    pub(crate) fn with_usual_sizes(self) -> Arc<dyn Architecture> {
+        (self.0.usual)()
+    }
+
+    pub(crate) fn with_sizes_of(self, config: &Value) -> Result<Arc<dyn Architecture>, String> {
+        (self.0.read)(config)
+    }
+}
+
+impl PartialEq for ArchitectureKind {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.name == other.0.name
+    }
+}
+
+impl fmt::Debug for ArchitectureKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.name)
+    }
+}
+
+impl TryFrom<String> for ArchitectureKind {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        let unknown = || format!("unknown architecture {name:?}; use one of {:?}", Vec::from_iter(Self::all()));
+        Self::all().find(|kind| kind.0.name == name).ok_or_else(unknown)
+    }
+}
+
+impl From<ArchitectureKind> for String {
+    fn from(kind: ArchitectureKind) -> Self {
+        kind.0.name.into()
+    }
+}
+
+impl JsonSchema for ArchitectureKind {
+    fn schema_name() -> Cow<'static, str> {
+        "Architecture".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({"type": "string", "enum": Vec::from_iter(Self::all())})
+    }
+}

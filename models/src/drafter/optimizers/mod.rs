@@ -1,0 +1,65 @@
+//! One update of a drafter's master weights, and the learning rate over a run.
+
+mod muon;
+mod schedule;
+
+use std::ops::Range;
+
+use dflash_kernels::ops::{AdamW, Clipping};
+use dflash_kernels::{Member, Tensor};
+pub use schedule::Schedule;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::parameters::ParameterTable;
+use crate::Result;
+use crate::workspace::Workspace;
+
+/// What updates the weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Optimizer {
+    /// AdamW for all.
+    #[default]
+    Adamw,
+    /// Muon for the matrices, and AdamW for the rest.
+    Muon,
+}
+
+/// All that an update works on. The tensors are flat rows in the order of the table.
+pub(super) struct Update<'a> {
+    pub(super) table: &'a ParameterTable,
+    pub(super) master: &'a Tensor,
+    /// Receives the new weights, where the products take bf16.
+    pub(super) bf16: Option<&'a Tensor>,
+    /// Cleared by the update.
+    pub(super) gradients: &'a Tensor,
+    /// The running means of the gradients and of their squares.
+    pub(super) moments: &'a [Tensor; 2],
+    pub(super) clipping: Clipping<'a>,
+    pub(super) lr: f32,
+    pub(super) weight_decay: f32,
+    /// Which update this is, from 1.
+    pub(super) number: u64,
+}
+
+impl Update<'_> {
+    /// With a `member`, work that all would repeat is shared out over its group.
+    pub(super) fn run(&self, optimizer: Optimizer, member: Option<&mut Member>, work: Workspace<'_>) -> Result<()> {
+        match optimizer {
+            Optimizer::Adamw => self.adamw(0..self.table.length(), work),
+            Optimizer::Muon => {
+                self.table.plain_parts().try_for_each(|part| self.adamw(part, work))?;
+                self.muon(member, work)
+            }
+        }
+    }
+
+    fn adamw(&self, part: Range<usize>, work: Workspace<'_>) -> Result<()> {
+        let Self { clipping, lr, weight_decay, number: update, moments: [mean, square], .. } = *self;
+        let [weights, gradients, mean, square] =
+            &[self.master, self.gradients, mean, square].map(|flat| flat.slice_cols(part.clone()));
+        let bf16 = self.bf16.map(|flat| flat.slice_cols(part));
+        work.run(AdamW { weights, gradients, mean, square, rounded: bf16.as_ref(), clipping, lr, weight_decay, update })
+    }
+}

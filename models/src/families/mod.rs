@@ -1,0 +1,95 @@
+//! From a `config.json` to a [`ModelSpec`], with a file for each family. Nothing here computes, and nothing elsewhere
+//! asks which family a model is.
+
+mod decoder;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use decoder::{Biases, Decoder};
+use serde_json::Value;
+
+use crate::hub::read_json;
+use crate::spec::{DrafterDefaults, ModelSpec};
+use crate::{Error, Result, Source};
+
+register!(FAMILIES: Family = FAMILY in [
+    llama,
+    mistral,
+    qwen2,
+    qwen3,
+    qwen3_5,
+]);
+
+const BY_PLUGIN: &str = "run it through transformers, as pipelines/transformers-target.yaml does";
+
+/// The models that share a `model_type`.
+struct Family {
+    model_types: &'static [&'static str],
+    /// Reads a config, and refuses what cannot be run.
+    describe: fn(Config<'_>) -> Result<ModelSpec, String>,
+    /// Adjusts the drafter that the target's own sizes suggest. It applies also where a plugin runs the target.
+    drafter: fn(&mut DrafterDefaults),
+}
+
+/// A `config.json`.
+#[derive(Clone, Copy)]
+struct Config<'a> {
+    top: &'a Value,
+    /// The language model's keys, which a multimodal config nests.
+    text: &'a Value,
+}
+
+impl<'a> Config<'a> {
+    fn new(top: &'a Value) -> Self {
+        Self { top, text: if top["text_config"].is_object() { &top["text_config"] } else { top } }
+    }
+}
+
+fn find(model_type: &str) -> Option<&'static Family> {
+    FAMILIES.iter().find(|family| family.model_types.contains(&model_type))
+}
+
+impl ModelSpec {
+    /// Reads a model's config. Architectures and quantisations that cannot be run are refused here, by name.
+    pub fn load(source: &Source) -> Result<Self> {
+        let path = source.require("config.json")?;
+        Self::from_json(&read_json(&path)?).map_err(Error::in_file(path))
+    }
+
+    /// Like [`ModelSpec::load`], for a config in memory.
+    pub fn from_json(top: &Value) -> Result<Self, String> {
+        let config = Config::new(top);
+        let name = top["model_type"].as_str().ok_or("model_type is missing")?;
+        let Some(family) = find(name) else {
+            decoder::refuse_experts(config)?;
+            let known: Vec<_> = FAMILIES.iter().flat_map(|family| family.model_types).copied().collect();
+            return Err(format!(
+                "model_type {name:?} is not supported; these are: {}. Or {BY_PLUGIN}",
+                known.join(", ")
+            ));
+        };
+        Ok((family.describe)(config)?.of_type(name))
+    }
+
+    /// Like [`ModelSpec::load`], for a target that need not be run: any config with a Llama's keys will do.
+    pub fn load_for_drafter(source: &Source) -> Result<Self> {
+        Self::load(source).or_else(|refusal| {
+            let top: Value = read_json(&source.require("config.json")?)?;
+            Self::from_sizes(Config::new(&top).text).map_err(|_| refusal)
+        })
+    }
+
+    /// What a drafter needs to know of a target that a plugin runs, from sizes under the keys of a Llama's config.
+    pub(crate) fn from_sizes(sizes: &Value) -> Result<Self, String> {
+        let mut keys = sizes.as_object().cloned().ok_or("it must be an object")?;
+        keys.retain(|key, _| !key.contains("expert") && !["quantization_config", "hidden_act"].contains(&key.as_str()));
+        let spec = llama::describe(Config::new(&keys.into()))?;
+        Ok(spec.of_type(sizes["model_type"].as_str().unwrap_or_default()))
+    }
+
+    /// Names it, and gives it the drafter of that family if there is one.
+    pub(crate) fn of_type(mut self, model_type: &str) -> Self {
+        find(model_type).iter().for_each(|family| (family.drafter)(&mut self.drafter));
+        Self { model_type: model_type.into(), ..self }
+    }
+}

@@ -1,0 +1,8 @@
+//! Models and data sets by name: a folder, or the Hugging Face Hub by way of its usual cache.
+
+mod dataset;
+mod source;
+
+pub use dataset::Dataset;
+pub use source::{Progress, Source};
+pub(crate) use source::{read_json, read_text};

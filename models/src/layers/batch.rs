@@ -1,0 +1,70 @@
+//! What all layers share for one micro-batch. Each layer adds what it needs, unless another has.
+
+use std::collections::hash_map::{Entry, HashMap};
+
+use dflash_kernels::Tensor;
+use dflash_kernels::ops::{Segments, Span, Visibility};
+
+use super::rope::Frequencies;
+use super::{DecodeStep, RopeSpec};
+use crate::Result;
+use crate::workspace::Workspace;
+
+const PREPARED: &str = "a layer adds what it needs before it runs";
+
+pub(crate) struct Batch<'a> {
+    pub(crate) work: Workspace<'a>,
+    /// Set in decoding, where the rows go on from a KV cache.
+    pub(super) step: Option<&'a DecodeStep>,
+    pub(super) positions: Tensor,
+    lengths: &'a [usize],
+    angles: Vec<(RopeSpec, Tensor)>,
+    /// By window.
+    visibility: HashMap<Option<usize>, Visibility>,
+    segments: Option<Segments>,
+}
+
+impl<'a> Batch<'a> {
+    /// Rows of these lengths, packed one after another.
+    pub(crate) fn new(lengths: &'a [usize], step: Option<&'a DecodeStep>, work: Workspace<'a>) -> Result<Self> {
+        let positions = match step {
+            Some(step) => step.positions.clone(),
+            None => work.column(&lengths.iter().flat_map(|&length| 0..length as u32).collect::<Vec<_>>())?,
+        };
+        Ok(Self { work, step, positions, lengths, angles: Vec::new(), visibility: HashMap::new(), segments: None })
+    }
+
+    pub(super) fn add_angles(&mut self, rope: &RopeSpec, frequencies: &Frequencies) -> Result<()> {
+        if self.angles.iter().all(|(known, _)| known != rope) {
+            self.angles.push((rope.clone(), frequencies.angles(&self.positions, self.work)?));
+        }
+        Ok(())
+    }
+
+    pub(super) fn angles(&self, rope: &RopeSpec) -> &Tensor {
+        &self.angles.iter().find(|(known, _)| known == rope).expect(PREPARED).1
+    }
+
+    pub(super) fn add_visibility(&mut self, window: Option<usize>) -> Result<()> {
+        if let Entry::Vacant(entry) = self.visibility.entry(window) {
+            let spans = Span::causal(self.lengths, window);
+            entry.insert(Visibility::new(self.work.stream, self.work.arena, &spans, spans.len())?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn visibility(&self, window: Option<usize>) -> &Visibility {
+        self.visibility.get(&window).expect(PREPARED)
+    }
+
+    pub(super) fn add_segments(&mut self, heads: usize) -> Result<()> {
+        if self.segments.is_none() {
+            self.segments = Some(Segments::new(self.work.stream, self.work.arena, self.lengths, heads)?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn segments(&self) -> &Segments {
+        self.segments.as_ref().expect(PREPARED)
+    }
+}

@@ -1,0 +1,129 @@
+//! Tensors by name from a model's safetensors files, sharded or not.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use dflash_kernels::{Stream, Tensor};
+use parking_lot::Mutex;
+use safetensors::tensor::Dtype as Stored;
+use serde::Deserialize;
+
+use super::shard::{Shard, StoredTensor};
+use crate::{Error, Result, Source};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// A checksum reads this many pieces of each tensor, of this many bytes.
+const SAMPLES: (usize, usize) = (4, 64 << 10);
+
+/// What a config says of its checkpoint's formats, beyond what the tensors show.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Quantisation {
+    /// The rows and columns that share a scale.
+    pub(crate) block: Option<[usize; 2]>,
+}
+
+/// A model's weight files. A shard is fetched and mapped when a tensor of it is first read, so those that hold only
+/// layers past the last tap, or a vision tower, never are.
+pub struct Checkpoint {
+    source: Source,
+    /// Each tensor's file.
+    files: HashMap<String, String>,
+    shards: Mutex<HashMap<String, Arc<Shard>>>,
+    pub(super) quantisation: Quantisation,
+}
+
+impl Checkpoint {
+    /// Reads the list of tensors.
+    pub fn open(source: &Source) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: HashMap<String, String>,
+        }
+        let mut checkpoint = Self {
+            source: source.clone(),
+            files: HashMap::new(),
+            shards: Mutex::default(),
+            quantisation: Quantisation::default(),
+        };
+        checkpoint.files = if source.find(SINGLE)?.is_some() {
+            checkpoint.shard(SINGLE)?.names().map(|name| (name, SINGLE.into())).collect()
+        } else {
+            let reason = format!(
+                "it has neither {SINGLE} nor {INDEX}; convert other formats to safetensors, or set \
+                 `weights: random` to time it"
+            );
+            source.json::<Index>(INDEX)?.ok_or_else(|| source.missing(reason))?.weight_map
+        };
+        Ok(checkpoint)
+    }
+
+    /// The tensors of one file.
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let shard = Shard::open(path.into())?;
+        let file = path.display().to_string();
+        let files = shard.names().map(|name| (name, file.clone())).collect();
+        let source = Source::unchecked(&file);
+        Ok(Self {
+            source,
+            files,
+            shards: Mutex::new([(file, Arc::new(shard))].into()),
+            quantisation: Quantisation::default(),
+        })
+    }
+
+    /// Tells these tensors from another model's, by a few pieces of each. It is the same wherever the files lie.
+    pub fn checksum(&self, is_used: impl Fn(&str) -> bool) -> Result<String> {
+        let mut names: Vec<_> = self.names().filter(|name| is_used(name)).collect();
+        let mut hash = crc32fast::Hasher::new();
+        names.sort_unstable();
+        for name in &names {
+            self.raw(name, |_, _, bytes| {
+                let spacing = bytes.len().div_ceil(SAMPLES.0).max(1);
+                bytes.chunks(spacing).for_each(|part| hash.update(&part[..part.len().min(SAMPLES.1)]));
+            })?;
+        }
+        Ok(format!("{} tensors with the checksum {:08x}", names.len(), hash.finalize()))
+    }
+
+    /// Calls `with` on a tensor's stored type, shape and bytes, whatever they are.
+    pub fn raw<T>(&self, name: &str, with: impl FnOnce(Stored, &[usize], &[u8]) -> T) -> Result<T> {
+        self.tensor(name).map(|tensor| with(tensor.dtype(), tensor.shape(), tensor.bytes()))
+    }
+
+    pub(super) fn tensor(&self, name: &str) -> Result<StoredTensor> {
+        let absent = format!("the tensor {name} is missing, although config.json calls for it");
+        let shard = self.shard(self.files.get(name).ok_or_else(|| self.source.missing(&absent))?)?;
+        shard.tensor(name).ok_or_else(|| Error::in_file(&shard.path)(absent))
+    }
+
+    /// Whether it has a tensor of this name.
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name)
+    }
+
+    /// The names of all its tensors.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
+    fn shard(&self, file: &str) -> Result<Arc<Shard>> {
+        let mut shards = self.shards.lock();
+        if !shards.contains_key(file) {
+            shards.insert(file.into(), Arc::new(Shard::open(self.source.require(file)?)?));
+        }
+        Ok(shards[file].clone())
+    }
+
+    /// Streams a whole f32 tensor into `to`.
+    pub(crate) fn copy(&self, name: &str, shape: &[usize], to: &Tensor, stream: &Stream) -> Result<()> {
+        stream.write_bytes(to, self.tensor(name)?.shaped(&[shape])?.bytes())?;
+        Ok(stream.pace()?)
+    }
+
+    /// All of a tensor's values.
+    pub fn read(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        self.tensor(name)?.shaped(&[shape])?.floats()
+    }
+}

@@ -1,0 +1,22 @@
+//! Weights on their way from safetensors files, in any stored format, to matrices on a device.
+
+mod checkpoint;
+mod formats;
+mod loader;
+mod matrix;
+mod shard;
+
+pub use checkpoint::Checkpoint;
+pub(crate) use checkpoint::Quantisation;
+pub(crate) use formats::read_quantisation;
+pub(crate) use loader::{FrozenWeights, Loader, Part, TensorNames};
+pub(crate) use matrix::Matrix;
+pub use matrix::Precision;
+pub use shard::{View, write_tensors};
+
+/// A seed for the tensor of this name (FNV-1a), the same in every version.
+pub(crate) fn seed_for(name: &str, seed: u64) -> u64 {
+    name.bytes()
+        .chain(seed.to_le_bytes())
+        .fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}

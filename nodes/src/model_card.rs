@@ -1,0 +1,141 @@
+//! What a user is told about a drafter: how it was made, how well it does, and the commands that serve it.
+
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use dflash_engine::NodeResult;
+use dflash_models::Source;
+use dflash_models::chat::Chat;
+use dflash_models::drafter::{DrafterSpec, Findings, check_export};
+use dflash_models::target::{ModelSpec, TargetModel};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+const FACTS: &str = "training.json";
+const README: &str = "README.md";
+
+/// The facts of a model card. They lie beside it, so that a later measurement can be added.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct ModelCard {
+    /// The target's id, or its absolute path.
+    target: String,
+    is_random: bool,
+    sglang_serves: bool,
+    block_size: usize,
+    recipe: Map<String, Value>,
+    /// The config that it was trained with.
+    pub(crate) config: Value,
+    pub(crate) step: u64,
+    /// The last acceptance on held-out rows during training, with its step.
+    pub(crate) held_out: Option<(u64, f64)>,
+    /// What real decoding gave, as a sentence.
+    pub(crate) decoded: Option<String>,
+}
+
+/// Whether the servers would serve this drafter correctly. One trained here is also held against its record.
+pub fn check_drafter(drafter: &Source, target: &ModelSpec, chat: Option<&Chat>) -> Findings {
+    let card = drafter.json::<ModelCard>(FACTS).ok().flatten();
+    let mut findings = check_export(drafter, card.as_ref().map(|card| &card.config), target, chat);
+    findings.faults.extend(card.filter(|card| card.is_random).map(|_| "it was trained for random weights".into()));
+    findings
+}
+
+/// The settings that an export of this program was trained with.
+pub fn recipe_of(export: &Path) -> Option<Map<String, Value>> {
+    let ModelCard { mut recipe, block_size, .. } = ModelCard::read(export)?;
+    recipe.insert("block_size".into(), block_size.into());
+    Some(recipe)
+}
+
+fn absolute(path: &Path) -> String {
+    std::path::absolute(path).unwrap_or_else(|_| path.into()).to_string_lossy().into_owned()
+}
+
+/// Lines that Markdown shows as they are, whatever they hold.
+fn verbatim(text: &str) -> String {
+    text.split(['\n', '\r']).map(|line| format!("    {line}\n")).collect()
+}
+
+impl ModelCard {
+    pub(crate) fn new(target: &TargetModel, config: &DrafterSpec, recipe: Map<String, Value>) -> Self {
+        let name = target.source.name();
+        Self {
+            target: if Path::new(name).is_dir() { absolute(name.as_ref()) } else { name.into() },
+            is_random: target.is_random(),
+            sglang_serves: target.spec.sglang_serves(),
+            block_size: config.block_size,
+            recipe,
+            config: config.to_json(&target.spec),
+            step: 0,
+            held_out: None,
+            decoded: None,
+        }
+    }
+
+    /// The card of an export that this program wrote.
+    pub(crate) fn read(folder: &Path) -> Option<Self> {
+        serde_json::from_slice(&fs::read(folder.join(FACTS)).ok()?).ok()
+    }
+
+    /// Replaces the card in an export.
+    pub(crate) fn write(&self, folder: &Path) -> NodeResult {
+        self.files()?
+            .into_iter()
+            .try_for_each(|(name, text)| crate::write_whole(&folder.join(name), |file| file.write_all(text.as_bytes())))
+    }
+
+    /// The names and texts of its files.
+    pub(crate) fn files(&self) -> NodeResult<Vec<(&'static str, String)>> {
+        Ok(vec![(FACTS, serde_json::to_string_pretty(self)? + "\n"), (README, self.markdown())])
+    }
+
+    fn markdown(&self) -> String {
+        // JSON is YAML, and the Hub takes only its own ids as a base model.
+        let base =
+            if self.target.starts_with('/') { String::new() } else { format!("base_model: {}\n", json!(self.target)) };
+        let recipe: String = self.recipe.iter().map(|(key, value)| verbatim(&format!("{key}: {value}"))).collect();
+        let held_out = self
+            .held_out
+            .map(|(step, acceptance)| format!("{acceptance:.2} on held-out rows, at step {step} of training."));
+        let measured: String =
+            [self.decoded.clone(), held_out].into_iter().flatten().map(|line| format!("- {line}\n")).collect();
+        format!(
+            "---\n{base}tags: [dflash, speculative-decoding]\n---\n# A DFlash drafter\n\nIt guesses blocks of {} tokens \
+             for speculative decoding, and works only together with this target:\n\n{}\n## Acceptance length\n\n{}\n\
+             ## Serving\n\nWith this folder in place of `DRAFTER`:\n\n{}\n## Recipe\n\nTrained by dflash-flow {}, up to \
+             step {}.\n\n{recipe}",
+            self.block_size,
+            verbatim(&self.target),
+            if measured.is_empty() { "Not measured; `dflash-flow eval` does that.\n" } else { &measured },
+            verbatim(&self.commands("DRAFTER")),
+            env!("CARGO_PKG_VERSION"),
+            self.step,
+        )
+    }
+
+    /// Names are quoted for a POSIX shell.
+    fn commands(&self, drafter: &str) -> String {
+        if self.is_random {
+            return "Its target had random weights, so it is of no use for serving.".into();
+        }
+        let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
+        let (model, block_size) = (quote(&self.target), self.block_size);
+        let settings = json!({"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1});
+        let vllm = format!("vllm serve {model} --speculative-config {}", quote(&settings.to_string()));
+        let sglang = match self.sglang_serves {
+            false => "SGLang does not take a target of this family with DFlash.".into(),
+            true => format!(
+                "or with SGLang:\n  python -m sglang.launch_server --model-path {model} --speculative-algorithm DFLASH \
+                 --speculative-draft-model-path {} --speculative-num-draft-tokens {block_size}",
+                quote(drafter)
+            ),
+        };
+        format!("Serve it with vLLM:\n  {vllm}\n{sglang}")
+    }
+
+    /// Where the drafter is, and the commands that serve it.
+    pub(crate) fn instructions(&self, folder: &Path) -> String {
+        format!("The drafter is in {}\n{}", absolute(folder), self.commands(&absolute(folder)))
+    }
+}
