@@ -25,20 +25,37 @@ fn takes(parameter: &Parameter) -> String {
     }
 }
 
-pub(crate) fn describe(Kind { declaration, parameters, .. }: &Kind) -> String {
-    let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
-    let parameters: String =
-        parameters.iter().map(|p| format!("\n    {} ({})\n        {}", p.name, takes(p), p.about)).collect();
-    let parameters = if parameters.is_empty() { " none" } else { &parameters };
-    format!("{kind}: {about}\n  inputs: {inputs}\n  outputs: {outputs}\n  devices: {devices}\n  params:{parameters}")
+/// A parameter's help, with the artifacts that it may name.
+fn help(parameter: &Parameter, kind: &Kind) -> String {
+    let content = kind.reads.iter().find(|(key, _)| *key == parameter.name).map(|(_, content)| content);
+    let reference = content.map(|content| format!(" `{{from: NODE}}` takes {content} from an earlier stage."));
+    parameter.about.clone() + &reference.unwrap_or_default()
 }
 
-pub(crate) fn markdown(Kind { declaration, parameters, .. }: &Kind) -> String {
+/// What it leaves for later stages, between `before` and `after`, if anything.
+fn artifacts(kind: &Kind, [before, after]: [&str; 2]) -> String {
+    let each: Vec<_> = kind.writes.iter().map(|written| format!("{} ({})", written.name, written.content)).collect();
+    if each.is_empty() { String::new() } else { format!("{before}{}{after}", each.join(", ")) }
+}
+
+pub(crate) fn describe(of @ Kind { declaration, parameters, .. }: &Kind) -> String {
+    let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
+    let parameters: String =
+        parameters.iter().map(|p| format!("\n    {} ({})\n        {}", p.name, takes(p), help(p, of))).collect();
+    let parameters = if parameters.is_empty() { " none" } else { &parameters };
+    let writes = artifacts(of, ["\n  artifacts: ", ""]);
+    format!(
+        "{kind}: {about}\n  inputs: {inputs}\n  outputs: {outputs}{writes}\n  devices: {devices}\n  params:{parameters}"
+    )
+}
+
+pub(crate) fn markdown(of @ Kind { declaration, parameters, .. }: &Kind) -> String {
     let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
     let row = |p: &Parameter| {
-        format!("\n| `{}` | {} | {} |", p.name, takes(p).replace(" |", ","), p.about.replace('|', "\\|"))
+        format!("\n| `{}` | {} | {} |", p.name, takes(p).replace(" |", ","), help(p, of).replace('|', "\\|"))
     };
     let rows: String = parameters.iter().map(row).collect();
     let head = if rows.is_empty() { "" } else { "\n\n| Parameter | Takes | Meaning |\n|---|---|---|" };
-    format!("## {kind}\n\n{about}\n\nInputs: {inputs}. Outputs: {outputs}. Devices: {devices}.{head}{rows}")
+    let writes = artifacts(of, [" Artifacts: ", "."]);
+    format!("## {kind}\n\n{about}\n\nInputs: {inputs}. Outputs: {outputs}.{writes} Devices: {devices}.{head}{rows}")
 }

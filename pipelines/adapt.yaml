@@ -39,7 +39,7 @@ nodes:
     after: regenerate
     params:
       model: ${model}
-      data: ${output}/regenerate/answers.jsonl
+      data: {from: regenerate}
       max_length: ${max_length}
       holdout: ${holdout}
       batch_size: ${batch_size}
@@ -67,7 +67,7 @@ nodes:
     after: drafter
     params:
       model: ${model}
-      data: ${output}/regenerate/answers.jsonl
+      data: {from: regenerate}
       max_length: ${max_length}
       holdout: ${holdout}
       split: holdout
@@ -77,7 +77,7 @@ nodes:
     params:
       model: ${model}
       precision: ${precision}
-      drafter: ${output}/drafter
+      drafter: {from: drafter}
       baseline: ${init}
       max_new_tokens: ${eval_tokens}
 

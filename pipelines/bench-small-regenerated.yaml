@@ -21,7 +21,7 @@ nodes:
     after: regenerate
     params:
       model: ${model}
-      data: ${output}/regenerate/answers.jsonl
+      data: {from: regenerate}
       batch_size: 4
       steps: 150
       shuffle: false

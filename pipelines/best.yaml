@@ -46,7 +46,7 @@ nodes:
     after: regenerate
     params:
       model: ${model}
-      data: ${output}/regenerate/answers.jsonl
+      data: {from: regenerate}
       max_length: ${max_length}
       holdout: ${holdout}
       batch_size: ${batch_size}
@@ -78,7 +78,7 @@ nodes:
     after: drafter
     params:
       model: ${model}
-      data: ${output}/regenerate/answers.jsonl
+      data: {from: regenerate}
       max_length: ${max_length}
       holdout: ${holdout}
       split: holdout
@@ -88,7 +88,7 @@ nodes:
     params:
       model: ${model}
       precision: ${precision}
-      drafter: ${output}/drafter
+      drafter: {from: drafter}
       max_new_tokens: ${eval_tokens}
 
 edges:

@@ -30,7 +30,7 @@ nodes:
     kind: feature-read
     after: features
     params:
-      folder: ${output}/features
+      folder: {from: features}
       epochs: ${epochs}
   pack:
     kind: pack

@@ -78,3 +78,30 @@ fn tuning_ahead_leaves_a_run_nothing_to_tune() {
             .contains("6 passed, 0 failed")
     );
 }
+
+#[test]
+fn a_reference_to_another_stage_is_checked_before_anything_runs() {
+    let project = Project::new(0);
+    let validate = |settings: &[&str]| {
+        let settings = settings.iter().map(|setting| format!("--set=nodes.{setting}"));
+        Ran::of(project.program(&["validate", shipped("dflash.yaml").to_str().unwrap()]).args(settings))
+    };
+    validate(&["evaluate.params.baseline={from: drafter.best}", "loader.params.data=[a.jsonl, {from: regenerate}]"])
+        .succeeded();
+    for (setting, message) in [
+        ("loader.params.data={from: regenrate}", "did you mean \"regenerate\""),
+        (
+            "loader.params.data=[a.jsonl, {from: drafter}]",
+            "data.1: this takes data, which drafter (a drafter-step) does not",
+        ),
+        ("evaluate.params.drafter={from: drafter.bets}", "did you mean \"best\""),
+        ("evaluate.params.drafter={from: drafter, to: 1}", "write it as {from: node}"),
+        ("drafter.params.init={from: drafter}", "drafter runs in the same stage"),
+        ("prompts.params.data={from: regenerate}", "regenerate runs in the same stage"),
+        ("prompts.after=evaluate", "would wait for ever"),
+    ] {
+        validate(&[setting]).failed(2, &[message]);
+    }
+    validate(&["loader.after=null", "prompts.after=drafter"])
+        .failed(2, &["1 fault", "give this node `after: regenerate`"]);
+}

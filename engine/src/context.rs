@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::registry::Annotate;
 use crate::run::Run;
 use crate::{Bounds, DeviceName, Measurements, NodeResult, Rank, StageReport};
 
@@ -57,14 +58,19 @@ pub struct Outlet {
 pub(crate) struct Commons {
     resources: Mutex<HashMap<TypeId, Arc<dyn Any + Send + Sync>>>,
     pub(crate) notes: Mutex<BTreeMap<String, Value>>,
+    /// For every node of the pipeline, by its name.
+    annotators: HashMap<String, Annotate>,
     /// When a node last said that its long work is getting on.
     pub(crate) advanced: Mutex<Instant>,
 }
 
 impl Commons {
-    pub(crate) fn new(resource: Option<Arc<dyn Any + Send + Sync>>) -> Arc<Self> {
+    pub(crate) fn new(
+        resource: Option<Arc<dyn Any + Send + Sync>>,
+        annotators: HashMap<String, Annotate>,
+    ) -> Arc<Self> {
         let resources = Mutex::new(resource.into_iter().map(|value| ((*value).type_id(), value)).collect());
-        Arc::new(Self { resources, notes: Mutex::default(), advanced: Mutex::new(Instant::now()) })
+        Arc::new(Self { resources, annotators, notes: Mutex::default(), advanced: Mutex::new(Instant::now()) })
     }
 
     pub(crate) fn advance(&self) {
@@ -93,6 +99,13 @@ impl Context {
     /// The run's folder. A node writes only in the folder of its own name there.
     pub fn output(&self) -> &Path {
         self.run.folder.path()
+    }
+
+    /// Hands a finding about a path to the kind of node that wrote it, which may record it there. Nothing happens for a
+    /// path that no node of this run owns.
+    pub fn annotate(&self, artifact: &Path, note: &Value) -> NodeResult {
+        let owner = artifact.strip_prefix(self.output()).ok().and_then(|inside| inside.iter().next()?.to_str());
+        owner.and_then(|name| self.commons.annotators.get(name)).map_or(Ok(()), |annotate| annotate(artifact, note))
     }
 
     /// The stage's one value of type `T`, made by the first node that asks and dropped when the stage ends.

@@ -21,7 +21,7 @@ pub use file::spec::{Bounds, DeviceName, Span};
 pub use graph::Pipeline;
 pub use graph::outline::{EdgeOutline, NodeOutline, Outline};
 pub use message::{Counts, Item, Mark, MarkKind, Outputs, Step, Work};
-pub use node::{Declaration, NoParams, Node, Placement, Port, Resume, Worker, to_json};
+pub use node::{Artifact, Declaration, NoParams, Node, Placement, Port, Resume, Worker, to_json};
 pub use registry::{Kind, Registry};
 pub use run::control::Interrupt;
 pub use run::folder::{read_metrics, read_rejected};

@@ -1,6 +1,6 @@
 //! The traits that a kind of node implements, built in or not.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -22,6 +22,25 @@ impl Port {
     /// A port for items of type `T`.
     pub fn of<T: Item>(name: &str) -> Self {
         Self { name: name.into(), item: T::TYPE.into() }
+    }
+}
+
+/// A file or folder that a node leaves in its own folder, for later stages to name as `{from: node}`.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Artifact {
+    /// Its name, as in `{from: node.name}`.
+    pub name: &'static str,
+    /// What it holds. A parameter takes only artifacts of its own type.
+    pub content: &'static str,
+    /// Its path within the node's folder; empty for the folder itself.
+    pub path: &'static str,
+}
+
+impl Artifact {
+    /// An artifact of that name, type and path.
+    pub const fn new(name: &'static str, content: &'static str, path: &'static str) -> Self {
+        Self { name, content, path }
     }
 }
 
@@ -60,6 +79,12 @@ pub trait Node: Sized + Send + Sync + 'static {
     /// What to change if a node of this kind limits its stage.
     const ADVICE: &'static str = "list more devices for it, or give it less to do";
 
+    /// What it leaves for later stages. `{from: node}` means the first of the type that is wanted.
+    const WRITES: &'static [Artifact] = &[];
+
+    /// The parameters that take a path and may name an [`Artifact`] in its place, as (key, type of content).
+    const READS: &'static [(&'static str, &'static str)] = &[];
+
     /// The kind's name and ports.
     fn declare() -> Declaration;
 
@@ -71,6 +96,11 @@ pub trait Node: Sized + Send + Sync + 'static {
     /// Faults that the schema cannot express, as (key, message). Must not touch files, devices or the network.
     fn check(_params: &Self::Params) -> Vec<(&'static str, String)> {
         Vec::new()
+    }
+
+    /// Takes what a later stage has found out about one of its artifacts. See [`Context::annotate`].
+    fn annotate(_artifact: &Path, _note: &Value) -> NodeResult {
+        Ok(())
     }
 
     /// Makes the node. It may read small files, such as configs.

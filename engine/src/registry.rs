@@ -1,12 +1,15 @@
 //! The kinds of node that a program knows.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
 
 use crate::file::report::{KeyPath, Report};
 use crate::file::schema;
-use crate::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Parameter, Port, Worker};
+use crate::{
+    Artifact, Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Parameter, Port, Worker,
+};
 
 /// [`Node`] without its types.
 pub(crate) trait AnyNode: Send + Sync {
@@ -52,6 +55,9 @@ impl<N: Node> AnyNode for N {
 /// Makes a node from parameters that were checked.
 pub(crate) type Maker = Arc<dyn Fn(Context) -> NodeResult<Box<dyn AnyNode>> + Send + Sync>;
 
+/// [`Node::annotate`].
+pub(crate) type Annotate = fn(&Path, &Value) -> NodeResult;
+
 /// A node's maker, and its ports if its parameters name them.
 type Parsed = (Maker, Option<[Vec<Port>; 2]>);
 
@@ -61,6 +67,11 @@ pub struct Kind {
     pub declaration: Declaration,
     /// Its parameters.
     pub parameters: Vec<Parameter>,
+    /// What it leaves for later stages.
+    pub writes: &'static [Artifact],
+    /// The parameters that may name such an artifact, each with the type that it takes.
+    pub reads: &'static [(&'static str, &'static str)],
+    pub(crate) annotate: Annotate,
     pub(crate) schema: Value,
     pub(crate) advice: &'static str,
     pub(crate) parse: fn(&Value, &KeyPath, &mut Report) -> Option<Parsed>,
@@ -76,7 +87,16 @@ impl Registry {
         let declaration = N::declare();
         self.0.retain(|kind| kind.declaration.kind != declaration.kind);
         let (parameters, schema) = (schema::parameters::<N::Params>(), schema::of::<N::Params>());
-        self.0.push(Kind { declaration, parameters, schema, advice: N::ADVICE, parse: parse::<N> });
+        self.0.push(Kind {
+            declaration,
+            parameters,
+            schema,
+            writes: N::WRITES,
+            reads: N::READS,
+            annotate: N::annotate,
+            advice: N::ADVICE,
+            parse: parse::<N>,
+        });
         self
     }
 

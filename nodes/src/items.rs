@@ -28,6 +28,16 @@ pub mod need {
     pub const OUTLETS: &str = "outlets";
 }
 
+/// The types of what stages leave for later ones, as [`Artifact`](dflash_engine::Artifact)s.
+pub mod content {
+    /// A data file that a loader reads.
+    pub const DATA: &str = "data";
+    /// A drafter's export.
+    pub const DRAFTER: &str = "a drafter";
+    /// A folder of stored features.
+    pub const FEATURES: &str = "stored features";
+}
+
 /// One usable row of data.
 #[derive(Clone)]
 pub struct Row {

@@ -29,12 +29,27 @@ fn with_variables(mut schema: Value) -> Value {
     json!({"anyOf": [schema, {"type": "string", "pattern": "\\$\\{"}]})
 }
 
+/// Lets the parameters that take artifacts name them.
+fn with_references(mut schema: Value, kind: &Kind) -> Value {
+    let reference = json!({
+        "type": "object", "properties": {"from": {"type": "string"}}, "required": ["from"], "additionalProperties": false,
+    });
+    for &(key, _) in kind.reads {
+        let takes_list = kind.parameters.iter().any(|p| p.name == key && p.types.iter().any(|name| name == "array"));
+        let list = json!({"type": "array", "items": {"anyOf": [{"type": "string"}, reference]}});
+        if let Some(forms) = schema["properties"][key]["anyOf"].as_array_mut() {
+            forms.extend([reference.clone()].into_iter().chain(takes_list.then_some(list)));
+        }
+    }
+    schema
+}
+
 impl Registry {
     /// The schema of a pipeline file that may name these kinds.
     pub fn schema(&self) -> Value {
         let name = |kind: &Kind| kind.declaration.kind;
         let of_kind = |kind: &Kind| {
-            let params = json!({"properties": {"params": as_written(kind.schema.clone())}});
+            let params = json!({"properties": {"params": with_references(as_written(kind.schema.clone()), kind)}});
             json!({"if": {"properties": {"kind": {"const": name(kind)}}, "required": ["kind"]}, "then": params})
         };
         let choice = |kind: &Kind| json!({"const": name(kind), "description": kind.declaration.about});

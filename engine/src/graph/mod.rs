@@ -2,6 +2,7 @@
 
 mod order;
 pub(crate) mod outline;
+mod references;
 mod wiring;
 
 use std::io::Read;
@@ -13,7 +14,7 @@ use serde_json::Value;
 use crate::file::report::{KeyPath, Report};
 use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
 use crate::file::{schema, variables, yaml};
-use crate::registry::Maker;
+use crate::registry::{Annotate, Maker};
 use crate::run::folder::CHECKPOINTS;
 use crate::{Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
 
@@ -25,6 +26,8 @@ pub(crate) struct Vertex {
     pub(crate) spec: NodeSpec,
     pub(crate) declaration: Declaration,
     pub(crate) advice: &'static str,
+    pub(crate) annotate: Annotate,
+    references: Vec<references::Reference>,
     /// `None` only in a graph with faults.
     pub(crate) maker: Option<Maker>,
 }
@@ -88,7 +91,9 @@ impl Pipeline {
             let place = KeyPath::default().key("checkpoint");
             let checkpoint = schema::parse(&file.checkpoint, &place, &mut report).unwrap_or_default();
             let graph = wiring::build(&file, registry, &mut report);
-            Self { stages: order::stages(&graph, &mut report), graph, file, checkpoint }
+            let stages = order::stages(&graph, &mut report);
+            references::check_order(&graph, &stages, &mut report);
+            Self { stages, graph, file, checkpoint }
         });
         pipeline.filter(|_| report.is_clean()).ok_or_else(|| report.into_error(&path.to_string_lossy(), text))
     }

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use petgraph::graph::NodeIndex;
 use serde_json::Value;
 
-use super::{Graph, Vertex, Wire};
+use super::{Graph, Vertex, Wire, references};
 use crate::file::report::{KeyPath, Report};
 use crate::file::schema::{self, nearest, unknown};
 use crate::file::spec::{EdgeSpec, File, NodeSpec};
@@ -72,11 +72,12 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
             "a node's name is also a folder's: use up to 100 letters, digits, - and _, and not \"checkpoints\"",
         );
     }
-    let spec: NodeSpec = schema::parse(value, &path, report)?;
+    let mut spec: NodeSpec = schema::parse(value, &path, report)?;
     if let Some(after) = spec.after.as_ref().filter(|after| !file.nodes.contains_key(*after)) {
         report.add(path.key("after"), unknown("node", after, file.nodes.keys().map(String::as_str)));
     }
     let kind = registry.find(&spec.kind).map_err(|message| report.add(path.key("kind"), message)).ok()?;
+    let references = references::resolve(&mut spec.params, &path.key("params"), kind, (file, registry), report);
     let mut declaration = kind.declaration.clone();
     let maker = (kind.parse)(&spec.params, &path.key("params"), report).map(|(maker, ports)| {
         ports.into_iter().for_each(|ports| [declaration.inputs, declaration.outputs] = ports);
@@ -95,7 +96,15 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
         _ => None,
     };
     problem.into_iter().for_each(|message: String| report.add(path.key("devices"), message));
-    Some(Vertex { name: name.into(), spec, declaration, advice: kind.advice, maker })
+    Some(Vertex {
+        name: name.into(),
+        spec,
+        declaration,
+        advice: kind.advice,
+        annotate: kind.annotate,
+        references,
+        maker,
+    })
 }
 
 /// The node and port that `node` or `node.port` names; `None` for a node that was left out.

@@ -49,7 +49,9 @@ pub(super) fn prepare(
     run: &Arc<Run>,
     resource: Option<Arc<dyn Any + Send + Sync>>,
 ) -> Result<Prepared, Error> {
-    let (graph, commons, mut nodes) = (&pipeline.graph, Commons::new(resource), Vec::new());
+    let graph = &pipeline.graph;
+    let commons = Commons::new(resource, graph.node_weights().map(|node| (node.name.clone(), node.annotate)).collect());
+    let mut nodes = Vec::new();
     for &index in stage {
         let vertex = &graph[index];
         let outlet = |edge: petgraph::graph::EdgeReference<'_, crate::graph::Wire>| Outlet {

@@ -8,6 +8,9 @@ use parking_lot::Mutex;
 
 use crate::model_card::ModelCard;
 
+/// The folder within an export that has the weights with the best held-out acceptance.
+pub(super) const BEST: &str = "best";
+
 /// How far the weights have come.
 #[derive(Clone, Copy)]
 pub(super) struct Standing {
@@ -40,7 +43,7 @@ impl Exporter {
             export(&self.folder, weights, &files)?;
             *written = step;
         }
-        Ok(if is_best { export(&self.folder.join("best"), weights, &files) } else { Ok(()) }?)
+        Ok(if is_best { export(&self.folder.join(BEST), weights, &files) } else { Ok(()) }?)
     }
 
     pub(super) fn instructions(&self) -> String {

@@ -4,22 +4,23 @@ mod exporter;
 mod params;
 mod replica;
 
+use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use dflash_engine::{
-    Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Steps, Worker,
+    Artifact, Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Steps, Worker,
 };
 
 use dflash_kernels::{Arena, Device, DeviceCopier, Group, Member, Ranks, Stream};
 use dflash_models::drafter::{Drafter, DrafterSpec, Objective, Recipe, Start, Trainer, default_gamma};
-use exporter::Exporter;
+use exporter::{BEST, Exporter};
 use params::{Fresh, Params};
 use replica::{Keeper, Replica};
 use serde_json::{Value, json};
 
 use crate::devices::{self, DryRun, HELD_PER_REPLICA};
 use crate::forecast::Forecast;
-use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, need};
+use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, content, need};
 use crate::model_card::ModelCard;
 
 /// What is settled once the nodes upstream have described themselves.
@@ -95,6 +96,11 @@ impl Node for DrafterStep {
     const ADVICE: &'static str =
         "list more devices for it, use fp8 if it runs in bf16, or lower the anchors of the pack node";
 
+    const WRITES: &'static [Artifact] =
+        &[Artifact::new("last", content::DRAFTER, ""), Artifact::new("best", content::DRAFTER, BEST)];
+
+    const READS: &'static [(&'static str, &'static str)] = &[("init", content::DRAFTER)];
+
     fn declare() -> Declaration {
         Declaration {
             kind: "drafter-step",
@@ -107,6 +113,13 @@ impl Node for DrafterStep {
 
     fn check(params: &Params) -> Vec<(&'static str, String)> {
         params.faults()
+    }
+
+    /// Adds to the model card what real decoding gave.
+    fn annotate(export: &Path, note: &Value) -> NodeResult {
+        let Some((mut card, decoded)) = ModelCard::read(export).zip(note["decoded"].as_str()) else { return Ok(()) };
+        card.decoded = Some(decoded.into());
+        card.write(export)
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {

@@ -22,7 +22,7 @@ pub use trial::{Examiner, Trial, Trials};
 use crate::decoding::{self, Planned, SamplingParams};
 use crate::devices::{self, Precision};
 use crate::forecast::Forecast;
-use crate::items::{Rows, RowsInfo};
+use crate::items::{Rows, RowsInfo, content};
 use crate::model_card::{ModelCard, check_drafter};
 use crate::model_on_devices::{ModelOnDevices, Weights};
 
@@ -31,7 +31,7 @@ use crate::model_on_devices::{ModelOnDevices, Weights};
 pub struct Params {
     /// The target: a folder or a Hugging Face id.
     model: String,
-    /// The drafter, likewise. One that an earlier stage trained is in ${output}, under its node's name.
+    /// The drafter, likewise.
     drafter: String,
     /// Another drafter to measure on the same prompts, such as the one that training started from.
     baseline: Option<String>,
@@ -78,6 +78,9 @@ impl Node for Evaluate {
     type Params = Params;
 
     const ADVICE: &'static str = "raise its rows, lower its max_new_tokens, or hold out fewer rows";
+
+    const READS: &'static [(&'static str, &'static str)] =
+        &[("drafter", content::DRAFTER), ("baseline", content::DRAFTER)];
 
     fn declare() -> Declaration {
         Declaration {
@@ -239,17 +242,13 @@ impl Worker for Replica<'_> {
             ));
             verdict += &format!("; the baseline has {:.2}", before.overall.acceptance);
         }
-        if let Some(mut card) = ModelCard::read(export) {
-            if let Some(warning) = card.held_out.and_then(|(_, promised)| disagreement(overall, promised)) {
-                tracing::warn!("{warning}");
-                verdict += &format!(". {warning}");
-                lines.push(warning);
-            }
-            card.decoded = Some(format!("{verdict}."));
-            if export.starts_with(context.output()) {
-                card.write(export)?;
-            }
+        let held_out = ModelCard::read(export).and_then(|card| card.held_out);
+        if let Some(warning) = held_out.and_then(|(_, promised)| disagreement(overall, promised)) {
+            tracing::warn!("{warning}");
+            verdict += &format!(". {warning}");
+            lines.push(warning);
         }
+        context.annotate(export, &json!({"decoded": format!("{verdict}.")}))?;
         context.note(&context.name, verdict.into());
         context.notify(Event::Result(&lines.join("\n")));
         Ok(())

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use super::{FORMAT, MANIFEST, Manifest, Shard};
 use crate::data::steps::{Purpose, generator};
-use crate::items::{Features, FeaturesInfo, Row, Rows, RowsInfo, need};
+use crate::items::{Features, FeaturesInfo, Row, Rows, RowsInfo, content, need};
 use crate::{devices, identity};
 
 /// Each further pass adds this to the rows' epochs, so that it draws other anchors.
@@ -50,6 +50,8 @@ impl Node for FeatureRead {
     type Params = Params;
 
     const ADVICE: &'static str = "put its folder on a faster disk, or train online";
+
+    const READS: &'static [(&'static str, &'static str)] = &[("folder", content::FEATURES)];
 
     fn declare() -> Declaration {
         Declaration {

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::path::PathBuf;
 
 use dflash_engine::{
-    Context, Declaration, Description, Event, Mark, MarkKind, Needs, Node, NodeResult, Outputs, Placement, Port,
-    Resume, Work, Worker,
+    Artifact, Context, Declaration, Description, Event, Mark, MarkKind, Needs, Node, NodeResult, Outputs, Placement,
+    Port, Resume, Work, Worker,
 };
 use dflash_kernels::DeviceCopier;
 use dflash_models::{View, write_tensors};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::{FORMAT, MANIFEST, Manifest, Shard};
 use crate::devices;
-use crate::items::{Features, FeaturesInfo, Row, RowsInfo, need};
+use crate::items::{Features, FeaturesInfo, Row, RowsInfo, content, need};
 
 #[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
@@ -37,6 +37,8 @@ impl Node for FeatureWrite {
     type Params = Params;
 
     const ADVICE: &'static str = "put `output` on a faster disk, or list more CPU devices for it";
+
+    const WRITES: &'static [Artifact] = &[Artifact::new("features", content::FEATURES, "")];
 
     fn declare() -> Declaration {
         Declaration {

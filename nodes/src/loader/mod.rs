@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::data::steps::{Dealer, Purpose, generator};
 use crate::data::{Corpus, Files, Verdict};
 use crate::forecast::{Forecast, Typical};
-use crate::items::{Row, Rows, RowsInfo, need};
+use crate::items::{Row, Rows, RowsInfo, content, need};
 use crate::{devices, identity};
 
 /// The length of a synthetic epoch.
@@ -54,6 +54,8 @@ impl Node for Loader {
 
     const ADVICE: &'static str = "give the process more cores, put the data on a faster disk, or tokenise it \
                                   beforehand with `dflash-flow data --json`";
+
+    const READS: &'static [(&'static str, &'static str)] = &[("data", content::DATA)];
 
     fn declare() -> Declaration {
         Declaration {

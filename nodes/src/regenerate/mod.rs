@@ -7,7 +7,9 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
-use dflash_engine::{Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Worker};
+use dflash_engine::{
+    Artifact, Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Worker,
+};
 use dflash_kernels::Cost;
 use dflash_models::decode::Decoder;
 use journal::{Finished, Journal};
@@ -17,8 +19,11 @@ use serde::{Deserialize, Serialize};
 use crate::decoding::{self, Planned, SamplingParams};
 use crate::devices::{self, Precision};
 use crate::forecast::{Forecast, Typical};
-use crate::items::Rows;
+use crate::items::{Rows, content};
 use crate::model_on_devices::{ModelOnDevices, Weights};
+
+/// The file in its folder that has the answers.
+const ANSWERS: &str = "answers.jsonl";
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 pub struct Params {
@@ -71,6 +76,8 @@ impl Node for Regenerate {
     type Params = Params;
 
     const ADVICE: &'static str = "list more devices for it, raise its rows, or lower its max_new_tokens";
+
+    const WRITES: &'static [Artifact] = &[Artifact::new("answers", content::DATA, ANSWERS)];
 
     fn declare() -> Declaration {
         Declaration {
