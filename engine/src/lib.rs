@@ -24,7 +24,7 @@ pub use message::{Counts, Item, Mark, MarkKind, Outputs, Step, Work};
 pub use node::{Artifact, Declaration, NoParams, Node, Placement, Port, Resume, Worker, to_json};
 pub use registry::{Kind, Registry};
 pub use run::control::Interrupt;
-pub use run::folder::{read_metrics, read_rejected};
+pub use run::folder::{read_metrics, read_rejected, write_atomically};
 pub use run::ranks::Rank;
 pub use run::saves::Save;
 pub use run::summary::{EdgeReport, Measurements, NodeReport, ReplicaReport, StageReport, Status, Summary};

@@ -17,15 +17,14 @@ mod process;
 mod regenerate;
 mod target_forward;
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter};
+use std::io;
 use std::path::Path;
 
 #[allow(deprecated)]
 pub use compat::{Rehearsed, check_export};
 pub use decoding::SamplingParams;
 pub use devices::{DryRun, KERNELS, device_id, open_devices, stage_devices};
-use dflash_engine::{NodeResult, Registry};
+use dflash_engine::{NodeResult, Registry, write_atomically};
 pub use drafter_step::DrafterStep;
 pub use evaluate::Evaluate;
 pub use features::{FeatureRead, FeatureWrite};
@@ -59,13 +58,7 @@ fn identity(params: &impl serde::Serialize, free: &[&str], more: impl IntoIterat
     Ok(all.into())
 }
 
-/// Writes a file that appears whole or not at all.
-fn write_whole(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> NodeResult {
-    let partial = path.with_added_extension("partial");
-    let written = File::create(&partial).map(BufWriter::new).and_then(|mut file| {
-        write(&mut file)?;
-        file.into_inner()?.sync_all()?;
-        fs::rename(&partial, path)
-    });
-    Ok(written.map_err(|error| format!("cannot write {}: {error}", path.display()))?)
+/// [`write_atomically`], with an error that names the file.
+fn write_whole(path: &Path, write: impl FnOnce(&mut dyn io::Write) -> io::Result<()>) -> NodeResult {
+    Ok(write_atomically(path, write).map_err(|error| format!("cannot write {}: {error}", path.display()))?)
 }

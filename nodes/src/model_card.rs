@@ -1,7 +1,6 @@
 //! What a user is told about a drafter: how it was made, how well it does, and the commands that serve it.
 
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 
 use dflash_engine::NodeResult;

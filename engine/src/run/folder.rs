@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use atomic_write_file::AtomicWriteFile;
 use parking_lot::Mutex;
 use serde_json::Value;
 
@@ -35,17 +36,11 @@ pub(crate) struct Folder {
     logs: Mutex<Option<Logs>>,
 }
 
-/// Writes by rename, so that a reader never sees half a file.
-pub(super) fn replace(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> io::Result<()> {
-    let partial = path.with_extension("partial");
-    let mut file = BufWriter::new(File::create(&partial)?);
-    let written = write(&mut file).and_then(|()| file.flush()).and_then(|()| fs::rename(&partial, path));
-    written.inspect_err(|_| drop(fs::remove_file(partial)))
-}
-
-/// Like [`replace`], and safe against a loss of power too.
-fn replace_for_good(path: &Path, write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) -> io::Result<()> {
-    replace(path, |file| write(file).and_then(|()| file.flush()).and_then(|()| file.get_ref().sync_all()))
+/// Writes a file that appears whole or not at all, also across a loss of power.
+pub fn write_atomically(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let mut file = BufWriter::new(AtomicWriteFile::open(path)?);
+    write(&mut file)?;
+    file.into_inner()?.commit()
 }
 
 /// The first of `path.1`, `path.2` and so on that is free.
@@ -143,7 +138,7 @@ impl Folder {
         let is_kept = |line: &Value| line["node"].as_str().zip(line["step"].as_u64()).is_some_and(|(n, s)| keep(n, s));
         let trimmed = |name| {
             let path = self.path.join(name);
-            replace_for_good(&path, |file| lines(&path).filter(is_kept).try_for_each(|line| writeln!(file, "{line}")))?;
+            write_atomically(&path, |file| lines(&path).filter(is_kept).try_for_each(|line| writeln!(file, "{line}")))?;
             File::options().append(true).open(path)
         };
         let open = || {
@@ -180,7 +175,7 @@ impl Folder {
     }
 
     fn write_summary_now(&self, summary: &Summary) -> io::Result<()> {
-        replace_for_good(&self.path.join(SUMMARY), |file| writeln!(file, "{:#}", serde_json::json!(summary)))
+        write_atomically(&self.path.join(SUMMARY), |file| writeln!(file, "{:#}", serde_json::json!(summary)))
     }
 
     pub(super) fn write_summary(&self, summary: &Summary) -> Result<(), Error> {
@@ -191,7 +186,9 @@ impl Folder {
         let mut settings = settings.clone();
         variables::escape_all(&mut settings);
         let text = yaml::to_text(&settings);
-        self.as_writer(PIPELINE, |_| replace(&self.path.join(PIPELINE), |file| file.write_all(text.as_bytes())))
+        self.as_writer(PIPELINE, |_| {
+            write_atomically(&self.path.join(PIPELINE), |file| file.write_all(text.as_bytes()))
+        })
     }
 
     pub(super) fn release(&self) {

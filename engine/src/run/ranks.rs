@@ -4,7 +4,9 @@
 //! the others. A file is believed only if it holds the reader's own number, so one left by an earlier run never is.
 
 use std::collections::BTreeMap;
+use std::fs::Permissions;
 use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::control::Control;
-use super::folder::replace;
 use super::summary::Status;
 use crate::Error;
 
@@ -133,7 +134,11 @@ impl Peers {
         board.own.beat += 1;
         let (path, text) = (self.file(self.rank.index), serde_json::json!(board.own).to_string());
         std::fs::create_dir_all(&self.folder)
-            .and_then(|()| replace(&path, |file| file.write_all(text.as_bytes())))
+            .and_then(|()| {
+                tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.folder)
+            })
+            // Not synced: behind a checkpoint's writes that could take longer than the timeout.
+            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| Ok(file.persist(&path)?)))
             .map_err(Error::writing(path))?;
 
         let (patience, span) = (self.timeout.saturating_mul(PATIENCE_AT_START), humantime::format_duration);

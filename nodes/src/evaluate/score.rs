@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
+use statrs::distribution::{ContinuousCDF, StudentsT};
 
 use super::{Trial, Trials};
 
 /// Student's t at 97.5%, by degrees of freedom.
 fn quantile(freedom: usize) -> f64 {
-    let small = [12.706, 4.303, 3.182, 2.776, 2.571].get(freedom - 1).copied();
-    small.unwrap_or(1.96 + 2.373 / freedom as f64 + 3.2 / (freedom as f64).powi(2))
+    StudentsT::new(0.0, 1.0, freedom as f64).map_or(f64::INFINITY, |t| t.inverse_cdf(0.975))
 }
 
 /// Tokens per round, over all rounds.
@@ -122,5 +122,14 @@ impl fmt::Display for Score {
                 prompts.len()
             ),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_quantiles_are_those_of_the_tables() {
+        let found = [1, 2, 5, 30, 1000, 1_000_000].map(|freedom| (super::quantile(freedom) * 1e3).round() / 1e3);
+        assert_eq!(found, [12.706, 4.303, 2.571, 2.042, 1.962, 1.96]);
     }
 }

@@ -30,21 +30,27 @@ pub fn export(folder: &Path, weights: &[Named], files: &[(&str, String)]) -> Res
         is_finite.then_some(rounded).ok_or_else(fault)
     };
     let rounded = weights.par_iter().map(round).collect::<Result<Vec<_>>>()?;
-    let partial = folder.with_added_extension("partial");
     let write = || -> std::io::Result<()> {
-        let _ = fs::remove_dir_all(&partial);
-        fs::create_dir_all(&partial)?;
-        let views = weights.iter().zip(&rounded).map(|(named, values)| View::of(&named.name, &named.shape, values));
-        write_tensors(&partial.join(WEIGHTS), views.collect())?;
-        files.iter().try_for_each(|(name, text)| fs::write(partial.join(name), text))?;
-        let names = || [WEIGHTS].into_iter().chain(files.iter().map(|(name, _)| *name));
-        names().try_for_each(|name| File::open(partial.join(name))?.sync_all())?;
-        if !folder.exists() {
-            return fs::rename(&partial, folder);
+        let parent = folder.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
+        let prefix = format!(".{}.partial-", folder.file_name().unwrap_or_default().display());
+        fs::create_dir_all(parent)?;
+        // What a killed run left.
+        for stale in
+            parent.read_dir()?.flatten().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        {
+            let _ = fs::remove_dir_all(stale.path());
         }
-        names().try_for_each(|name| fs::rename(partial.join(name), folder.join(name)))
+        let staging = tempfile::Builder::new().prefix(&prefix).tempdir_in(parent)?;
+        let staged = |name: &str| staging.path().join(name);
+        let views = weights.iter().zip(&rounded).map(|(named, values)| View::of(&named.name, &named.shape, values));
+        write_tensors(&staged(WEIGHTS), views.collect())?;
+        files.iter().try_for_each(|(name, text)| fs::write(staged(name), text))?;
+        let names = || [WEIGHTS].into_iter().chain(files.iter().map(|(name, _)| *name));
+        names().try_for_each(|name| File::open(staged(name))?.sync_all())?;
+        if !folder.exists() {
+            return fs::rename(staging.path(), folder);
+        }
+        names().try_for_each(|name| fs::rename(staged(name), folder.join(name)))
     };
-    let written = write();
-    let _ = fs::remove_dir_all(&partial);
-    written.map_err(|error| format!("the export could not be written: {error}")).map_err(Error::in_file(folder))
+    write().map_err(|error| format!("the export could not be written: {error}")).map_err(Error::in_file(folder))
 }
