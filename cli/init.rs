@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
-use dflash_engine::{Pipeline, Registry};
+use dflash_engine::{Pipeline, Registry, from_yaml, to_yaml};
 use dflash_kernels::GpuModel;
 use dflash_models::Source;
 use dflash_models::target::ModelSpec;
@@ -16,19 +16,34 @@ use crate::terminal::Terminal;
 
 const FIRST_RUN: &str = include_str!("../pipelines/dflash.yaml");
 const SAMPLE: &str = include_str!("../pipelines/data/sample.jsonl");
-/// A GPU gets the paper's sizes, for the user's own data.
-const PAPER: [(&str, &str); 10] = [
-    ("max_length", "4096"),
-    ("max_new_tokens", "2048"),
-    ("holdout", "64"),
-    ("batch_size", "32"),
-    ("layers", "5"),
-    ("block_size", "16"),
-    ("anchors", "512"),
-    ("lr", "6.0e-4"),
-    ("eval_tokens", "512"),
-    ("steps", "null"),
+const HEADER: &str = "\
+# From a model and prompts to a proven drafter: the target answers the prompts, a drafter learns from those answers,
+# and its export is measured by real speculative decoding of rows that it never saw.
+";
+const ABOUT_SAMPLE: &str =
+    "# The sample prompts are model-written and few, so their drafter shows that everything works and no more.\n";
+/// The comments beside variables.
+const HINTS: [(&str, &str); 6] = [
+    ("precision", "auto or fp8"),
+    ("max_length", "of a prompt with its reply"),
+    ("holdout", "rows kept for the evaluation"),
+    ("steps", "null for six epochs"),
+    ("architecture", "dflash2 accepts more; dflash is what older servers load"),
+    ("weighting", "decay, or dpace, which gains in longer runs"),
 ];
+
+/// The recipe for the user's own data.
+fn own_data() -> Value {
+    json!({"steps": null, "architecture": "dflash2", "weighting": "dpace"})
+}
+
+/// The paper's sizes, which that data gets on a GPU.
+fn paper_sizes() -> Value {
+    json!({
+        "max_length": 4096, "max_new_tokens": 2048, "holdout": 64, "batch_size": 32, "layers": 5, "block_size": 16,
+        "anchors": 512, "lr": 6.0e-4, "eval_tokens": 512,
+    })
+}
 
 #[derive(Args)]
 pub(crate) struct InitCommand {
@@ -46,18 +61,31 @@ pub(crate) struct InitCommand {
     gpus: Option<(usize, GpuModel)>,
 }
 
-/// Gives a variable of the file another value.
-fn set(text: &mut String, name: &str, value: &str) {
-    let start = text.find(&format!("\n  {name}: ")).expect("the first pipeline has that variable") + name.len() + 5;
-    let end = start + text[start..].find(" #").into_iter().chain(text[start..].find('\n')).min().unwrap_or(0);
-    text.replace_range(start..end, value);
+fn set_variables(pipeline: &mut Value, values: Value) {
+    for (name, value) in values.as_object().into_iter().flatten() {
+        pipeline["vars"][name] = value.clone();
+    }
 }
 
-/// A name as YAML that means the same from any working directory, and in which nothing is a variable.
-fn quoted(name: &str) -> String {
+/// A name that means the same from any working directory, and in which nothing is a variable.
+fn literal(name: &str) -> String {
     let is_local = Path::new(name).exists() || name.contains(['*', '?']) && !name.contains("://");
     let path = std::path::absolute(name).ok().filter(|_| is_local);
-    json!(path.map_or(name.into(), |path| path.display().to_string()).replace("${", "$${")).to_string()
+    path.map_or(name.into(), |path| path.display().to_string()).replace("${", "$${")
+}
+
+/// The pipeline as YAML, with the hints beside its variables.
+fn with_hints(pipeline: &Value) -> String {
+    let variable = |(name, value): (&String, &Value)| {
+        let line = format!("  {name}: {value}");
+        HINTS.iter().find(|(of, _)| of == name).map_or(format!("{line}\n"), |(_, hint)| format!("{line} # {hint}\n"))
+    };
+    let section = |(key, value): (&String, &Value)| match value.as_object().filter(|_| key == "vars") {
+        // JSON is YAML, and keeps each value on its line.
+        Some(variables) => format!("vars:\n{}", variables.iter().map(variable).collect::<String>()),
+        None => to_yaml(&json!({key: value})),
+    };
+    pipeline.as_object().into_iter().flatten().map(section).collect()
 }
 
 fn create(path: &Path, text: &str) -> Result<(), Failure> {
@@ -74,22 +102,21 @@ impl InitCommand {
                 format!("{} is there already; move it, or name another folder", taken.display()).into(),
             ));
         }
-        let cards = self.gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
-        let mut text = FIRST_RUN.to_owned();
+        let gpus = self.gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
+        let mut pipeline = from_yaml(FIRST_RUN).expect("the first pipeline is YAML");
         if let Some(model) = &self.model {
             ModelSpec::load(&Source::new(model)?)?;
-            set(&mut text, "model", &quoted(model));
+            pipeline["vars"]["model"] = literal(model).into();
         }
         if let Some(data) = &self.data {
-            set(&mut text, "data", &quoted(data));
-            set(&mut text, "steps", "null");
-            set(&mut text, "architecture", "dflash2");
-            set(&mut text, "weighting", "dpace");
-            text =
-                text.lines().filter(|line| !line.starts_with("# The sample")).map(|line| format!("{line}\n")).collect();
-            PAPER.iter().filter(|_| cards > 0).for_each(|(name, value)| set(&mut text, name, value));
+            pipeline["vars"]["data"] = literal(data).into();
+            set_variables(&mut pipeline, own_data());
+            if gpus > 0 {
+                set_variables(&mut pipeline, paper_sizes());
+            }
         }
-        let text = self.place(text, cards, registry, terminal)?;
+        let pipeline = self.place(pipeline, gpus, registry, terminal)?;
+        let text = [HEADER, if self.data.is_none() { ABOUT_SAMPLE } else { "" }, &with_hints(&pipeline)].concat();
         if writes_sample {
             create(&sample, SAMPLE)?;
         }
@@ -100,33 +127,34 @@ impl InitCommand {
         Ok(())
     }
 
-    /// Spreads the nodes over the cards: sharing each if they fit, else apart, and in FP8 only if they must be.
-    fn place(&self, text: String, cards: usize, registry: &Registry, terminal: &Terminal) -> Result<String, Failure> {
-        if cards == 0 || self.model.is_none() {
-            return Ok(text);
+    /// Spreads the nodes over the GPUs: sharing each if they fit, else apart, and in FP8 only if they must be.
+    fn place(&self, pipeline: Value, gpus: usize, registry: &Registry, terminal: &Terminal) -> Result<Value, Failure> {
+        if gpus == 0 || self.model.is_none() {
+            return Ok(pipeline);
         }
-        let names =
-            |cards: std::ops::Range<usize>| Value::from_iter(cards.map(|card| format!("cuda:{card}"))).to_string();
-        let splits = [Some((0..cards, 0..cards)), (cards > 1).then_some((0..cards / 2, cards / 2..cards))];
-        for (precision, (targets, drafters)) in
-            ["auto", "fp8"].into_iter().flat_map(|p| splits.clone().into_iter().flatten().map(move |s| (p, s)))
-        {
-            let mut placed = text.clone();
-            set(&mut placed, "precision", precision);
-            // In the order of the file: regenerate, target, drafter. The evaluation stays on one card.
-            for cards in [0..cards, targets, drafters].into_iter().filter(|_| cards > 1) {
-                placed = placed.replacen("[\"${device}\"]", &names(cards), 1);
-            }
-            // Memory is planned for the longest rows, so the data need not be read.
-            let timing = ["nodes.prompts.params.synthetic=2".into()];
-            let pipeline = Pipeline::parse(&placed, Path::new(""), &timing, registry)?;
-            if crate::plan::stages(&pipeline, self.gpus).is_ok_and(|stages| stages.iter().all(crate::plan::Stage::fits))
-            {
-                return Ok(placed);
+        let splits = [Some((0..gpus, 0..gpus)), (gpus > 1).then_some((0..gpus / 2, gpus / 2..gpus))];
+        for precision in ["auto", "fp8"] {
+            for (targets, drafters) in splits.clone().into_iter().flatten() {
+                let mut placed = pipeline.clone();
+                placed["vars"]["precision"] = precision.into();
+                // The evaluation stays on one GPU.
+                let spread = [("regenerate", 0..gpus), ("target", targets), ("drafter", drafters)];
+                for (node, ordinals) in spread.into_iter().filter(|_| gpus > 1) {
+                    placed["nodes"][node]["devices"] = ordinals.map(|ordinal| format!("cuda:{ordinal}")).collect();
+                }
+                if self.fits(placed.clone(), registry)? {
+                    return Ok(placed);
+                }
             }
         }
-        terminal
-            .note("No arrangement that was tried fits these cards; `dflash-flow plan` shows what takes the memory.");
-        Ok(text)
+        terminal.note("No layout that was tried fits these GPUs; `dflash-flow plan` shows what takes the memory.");
+        Ok(pipeline)
+    }
+
+    fn fits(&self, mut pipeline: Value, registry: &Registry) -> Result<bool, Failure> {
+        // Memory is planned for the longest rows, so the data need not be read.
+        pipeline["nodes"]["prompts"]["params"]["synthetic"] = 2.into();
+        let pipeline = Pipeline::parse(&to_yaml(&pipeline), Path::new(""), &[], registry)?;
+        Ok(crate::plan::stages(&pipeline, self.gpus).is_ok_and(|stages| stages.iter().all(crate::plan::Stage::fits)))
     }
 }

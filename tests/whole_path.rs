@@ -188,18 +188,16 @@ fn a_plan_needs_neither_weights_nor_the_cards() {
 #[test]
 fn init_spreads_the_papers_recipe_over_the_cards_in_a_way_that_fits() {
     let project = eight_billion();
+    let both = json!(["cuda:0", "cuda:1"]);
     for (gpus, targets, drafters) in
-        [("2xH200", "cuda:0\",\"cuda:1", "cuda:0\",\"cuda:1"), ("2xA100-40GB", "cuda:0", "cuda:1")]
+        [("2xH200", both.clone(), both), ("2xA100-40GB", json!(["cuda:0"]), json!(["cuda:1"]))]
     {
         Ran::of(&mut project.program(&["init", gpus, "--model", "model", "--data", "rows.jsonl", "--gpus", gpus]))
             .succeeded();
         let text = String::from_utf8(project.read(&format!("{gpus}/dflash.yaml"))).unwrap();
-        assert!(
-            text.contains(&format!("target-forward\n    devices: [\"{targets}\"]"))
-                && text.contains("  anchors: 512\n"),
-            "{text}"
-        );
-        assert!(text.contains(&format!("drafter-step\n    devices: [\"{drafters}\"]")), "{text}");
+        let nodes = &dflash_flow::engine::from_yaml(&text).unwrap()["nodes"];
+        assert!(nodes["target"]["devices"] == targets && nodes["drafter"]["devices"] == drafters, "{text}");
+        assert!(text.contains("  anchors: 512\n") && text.contains("  steps: null # null for six epochs\n"), "{text}");
         let planned =
             Ran::of(&mut project.program(&["plan", &format!("{gpus}/dflash.yaml"), "--gpus", gpus])).succeeded();
         assert!(planned.out.contains("Stage 3") && planned.out.contains("Time to finish"), "{}", planned.out);

@@ -18,6 +18,7 @@ pub use contract::{Description, Needs, Steps};
 pub use error::{Error, Fault, Faults, NodeResult};
 pub use file::schema::{Parameter, nearest};
 pub use file::spec::{Bounds, DeviceName, Span};
+pub use file::yaml::{from_yaml, to_yaml};
 pub use graph::Pipeline;
 pub use graph::outline::{EdgeOutline, NodeOutline, Outline};
 pub use message::{Counts, Item, Mark, MarkKind, Outputs, Step, Work};

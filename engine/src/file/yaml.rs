@@ -25,7 +25,13 @@ pub(crate) fn parse(text: &str, report: &mut Report) -> Result<Value, Syntax> {
         .map_err(|error| (error.to_string(), position(&error)))
 }
 
-pub(crate) fn to_text(value: &Value) -> String {
+/// The tree of a pipeline file as it is written, for a program that makes one from another.
+pub fn from_yaml(text: &str) -> Result<Value, String> {
+    parse(text, &mut Report::default()).map_err(|(message, _)| message)
+}
+
+/// A tree as YAML.
+pub fn to_yaml(value: &Value) -> String {
     serde_yaml::to_string(value).expect("every JSON value is YAML")
 }
 

@@ -185,7 +185,7 @@ impl Folder {
     pub(super) fn write_pipeline(&self, settings: &Value) -> Result<(), Error> {
         let mut settings = settings.clone();
         variables::escape_all(&mut settings);
-        let text = yaml::to_text(&settings);
+        let text = yaml::to_yaml(&settings);
         self.as_writer(PIPELINE, |_| {
             write_atomically(&self.path.join(PIPELINE), |file| file.write_all(text.as_bytes()))
         })
