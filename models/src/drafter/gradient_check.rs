@@ -9,6 +9,7 @@ use super::*;
 use crate::Precision;
 use crate::target::Tapped;
 use crate::testing::Fixture;
+use crate::weights::Matrix;
 
 const BLOCK: usize = 4;
 /// The length of a difference's step in weight space.
@@ -65,7 +66,8 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
 
     // At their usual sizes and first values, many terms would be too small to show.
     [features, &drafter.embedding].into_iter().for_each(|x| work.run(Fill::normal(x, 1, 1.0)).unwrap());
-    work.scale(&drafter.embedding, 0.5).unwrap();
+    let Matrix::Native(lm_head, _) = &drafter.lm_head else { unreachable!("the precision is native") };
+    work.run(Fill::normal(lm_head, 2, 0.3)).unwrap();
     let mut random = ChaCha8Rng::seed_from_u64(0);
     let mut noise = |count| (0..count).map(|_| random.random_range(-1f32..1.0)).collect::<Vec<_>>();
     let views: Vec<Tensor> = drafter.structure.table.iter().map(|parameter| parameter.view(&drafter.master)).collect();

@@ -12,7 +12,7 @@ use dflash_engine::{
 };
 use dflash_kernels::Cost;
 use dflash_models::decode::Decoder;
-use journal::{Finished, Journal};
+use journal::{ANSWERS, Finished, Journal};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -21,9 +21,6 @@ use crate::devices::{self, Precision};
 use crate::forecast::{Forecast, Typical};
 use crate::items::{Rows, content};
 use crate::model_on_devices::{ModelOnDevices, Weights};
-
-/// The file in its folder that has the answers.
-const ANSWERS: &str = "answers.jsonl";
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 pub struct Params {

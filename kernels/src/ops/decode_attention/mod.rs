@@ -179,7 +179,7 @@ fn case(
     causal: bool,
 ) -> Case {
     let name = format!(
-        "decode attention {} x {:?}, {heads}/{kv_heads} of {head_dim}, window {window:?}, causal {causal}",
+        "cached attention (decode) {} x {:?}, {heads}/{kv_heads} of {head_dim}, window {window:?}, causal {causal}",
         rows.len(),
         rows[0]
     );

@@ -215,7 +215,7 @@ fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
 }
 
 fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, normed: bool) -> Case {
-    Case::new(format!("rope {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
+    Case::new(format!("rotary (RoPE) {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
         let (x, angles) = (&harness.random(rows, heads * head_dim)?, &far_angles(harness, rows, rotary)?);
         let weight = harness.random_as(1, head_dim, Dtype::F32, 2.0)?;
         let out = &if normed { harness.output(rows, x.cols())? } else { x.clone() };
@@ -226,7 +226,7 @@ fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, norme
 }
 
 fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
-    Case::new(format!("rope backward {rows} x {heads} heads of {head_dim}"), ROUNDED, move |harness| {
+    Case::new(format!("rotary (RoPE) backward {rows} x {heads} heads of {head_dim}"), ROUNDED, move |harness| {
         let (x, gradient) = (&harness.random(rows, heads * head_dim)?, &harness.random(rows, heads * head_dim)?);
         let (weight, d_weight) =
             (&harness.random_as(1, head_dim, Dtype::F32, 1.0)?, &harness.random_as(1, head_dim, Dtype::F32, 9.0)?);
@@ -240,7 +240,9 @@ fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
 pub(super) fn suite() -> Suite {
     Suite {
         checks: vec![
-            Case::new("rope angles at position 32,000", PRECISE, |harness| Ok(vec![far_angles(harness, 20, 128)?])),
+            Case::new("rotary (RoPE) angles at position 32,000", PRECISE, |harness| {
+                Ok(vec![far_angles(harness, 20, 128)?])
+            }),
             forward_case(20, 9, 64, 64, false),
             forward_case(20, 11, 128, 128, true),
             forward_case(20, 5, 256, 64, true),

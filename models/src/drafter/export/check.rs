@@ -54,7 +54,7 @@ impl Findings {
             ArchitectureKind::of(config).filter(|known| config["architectures"] == json!([known.class()]));
         self.fault_if(
             architecture.is_none(),
-            format!("architectures must list just {}, not {}", known_classes(), config["architectures"]),
+            format!("architectures must be a list of just {}, not {}", known_classes(), config["architectures"]),
         );
         for key in architecture.map_or(&[][..], ArchitectureKind::keys) {
             self.fault_if(own[key].is_null(), format!("dflash_config.{key} is missing"));
