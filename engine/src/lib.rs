@@ -5,6 +5,7 @@
 
 mod context;
 mod contract;
+mod editor_schema;
 mod error;
 mod file;
 mod graph;

@@ -1,6 +1,5 @@
 //! From the text of a pipeline file to typed settings, with every fault on the way noted.
 
-mod editor;
 pub(crate) mod report;
 pub(crate) mod schema;
 pub(crate) mod spec;

@@ -15,9 +15,10 @@ use crate::file::report::{KeyPath, Report};
 use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
 use crate::file::{schema, variables, yaml};
 use crate::registry::{Annotate, Maker};
-use crate::run::folder::CHECKPOINTS;
 use crate::{Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
 
+/// The folder of checkpoints within the output, which no node may be named after.
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
 /// The largest pipeline file, in bytes.
 const LARGEST_FILE: u64 = 1 << 20;
 

@@ -13,12 +13,12 @@ use super::summary::Summary;
 use super::tensorboard;
 use crate::Error;
 use crate::file::{variables, yaml};
+use crate::graph::CHECKPOINTS;
 
 const METRICS: &str = "metrics.jsonl";
 const REJECTED: &str = "rejected.jsonl";
 pub(super) const SUMMARY: &str = "summary.json";
 const PIPELINE: &str = "pipeline.yaml";
-pub(crate) const CHECKPOINTS: &str = "checkpoints";
 const REPORT: &str = "report.html";
 
 /// The files that grow a line at a time.

@@ -214,7 +214,7 @@ impl Summary {
 
     /// Adds the next stage.
     pub(super) fn record(&mut self, stage: StageReport) {
-        if stage.checkpoints == super::folder::CHECKPOINTS {
+        if stage.checkpoints == crate::graph::CHECKPOINTS {
             (self.steps, self.counts, self.seconds) = (stage.steps, stage.counts, stage.seconds);
             self.tokens_per_s = if self.seconds > 0.0 { self.counts.tokens as f64 / self.seconds } else { 0.0 };
         }

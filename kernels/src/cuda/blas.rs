@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{cublasLtMatmulPreferenceAttributes_t as Preference, 
 use super::gpu::OnDrop;
 use super::libraries::CUBLAS_LT;
 use super::{Handle, Queue};
-use crate::ops::Fp8;
+use crate::memory::Fp8;
 use crate::{Dtype, Error, Result, Tensor};
 
 /// Each stream's workspace; NVIDIA recommends 32 MiB for Hopper.

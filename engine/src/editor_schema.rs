@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::schema::of;
-use super::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
+use crate::file::schema::of;
+use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
 use crate::{Kind, Registry};
 
 /// A struct's schema as a file may meet it: no unknown key, but merge keys, and a variable in place of any value.
