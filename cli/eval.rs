@@ -97,7 +97,7 @@ impl EvalCommand {
             .and_then(|config| config["draft_vocab_size"].as_u64())
             .is_some_and(|size| size < config.shape.vocabulary as u64)
         {
-            terminal.note("This drafter was trained with a trimmed vocabulary, and is measured with the whole; vLLM may find more.");
+            terminal.note("This drafter was trained with a trimmed vocabulary, and is measured here with the full one; its acceptance length in vLLM may be higher.");
         }
         let end_tokens = model.end_tokens(corpus.chat.as_deref())?;
         let precision = if self.fp8 { Precision::Fp8 } else { Precision::Native };

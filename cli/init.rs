@@ -56,7 +56,7 @@ pub(crate) struct InitCommand {
     /// The prompts: a file, a folder, a glob or a Hugging Face dataset id. By default 40 samples, written beside it
     #[arg(long, value_name = "FILE")]
     data: Option<String>,
-    /// Suit these cards, as in 4xH100, and not this machine's
+    /// Suit these GPUs, as in 4xH100, and not this machine's
     #[arg(long, value_name = "NxMODEL", value_parser = crate::plan::parse_gpus)]
     gpus: Option<(usize, GpuModel)>,
 }

@@ -36,7 +36,7 @@ pub(crate) struct Selection {
     /// The device: auto, cpu or cuda:N
     #[arg(long, default_value = "auto")]
     device: DeviceName,
-    /// Only the kernels that run on every supported card, within 99 KB of shared memory
+    /// Only the kernels that run on every supported GPU, within 99 KB of shared memory
     #[arg(long)]
     portable: bool,
 }

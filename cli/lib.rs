@@ -52,7 +52,7 @@ enum Command {
     Plan {
         #[command(flatten)]
         file: PipelineFile,
-        /// Plan for these cards, as in 4xH100, and not for this machine's
+        /// Plan for these GPUs, as in 4xH100, and not for this machine's
         #[arg(long, value_name = "NxMODEL", value_parser = plan::parse_gpus)]
         gpus: Option<(usize, kernels::GpuModel)>,
         /// Print a JSON list of the stages

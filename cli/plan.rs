@@ -73,27 +73,30 @@ fn time(workload: &Workload, rates: &Rates) -> Work {
     Work { node: workload.node.clone(), shared_seconds: shared[0], own_seconds: own[0], measured_share }
 }
 
-/// The fastest way to put two nodes on so many cards: all cards shared if both fit on one, or the best split.
-fn best_split(workloads: &[Workload], work: &[Work], cards: usize) -> Option<String> {
+/// The fastest layout to put two nodes on so many GPUs: all GPUs shared if both fit on one, or the best split.
+fn best_split(workloads: &[Workload], work: &[Work], gpu_count: usize) -> Option<String> {
     let ([first, second], [a, b]) = (workloads, work) else { return None };
     let [one, other] = [first, second].map(|workload| &workload.devices[0]);
     let planned = |device: &Device| device.plan().values().sum::<u64>();
     let together = planned(one) + if one.shares_memory_with(other) { 0 } else { planned(other) };
-    let on = |work: &Work, cards: usize| work.shared_seconds / cards as f64 + work.own_seconds;
-    let split = (1..cards).map(|some| {
-        (on(a, some).max(on(b, cards - some)), format!("{} on {some} and {} on {}", a.node, b.node, cards - some))
+    let on = |work: &Work, gpu_count: usize| work.shared_seconds / gpu_count as f64 + work.own_seconds;
+    let split = (1..gpu_count).map(|some| {
+        (
+            on(a, some).max(on(b, gpu_count - some)),
+            format!("{} on {some} of them and {} on {}", a.node, b.node, gpu_count - some),
+        )
     });
     let shared = (together <= one.free())
-        .then(|| (on(a, cards) + on(b, cards), format!("{} and {} both on every one", a.node, b.node)));
-    let (seconds, way) =
+        .then(|| (on(a, gpu_count) + on(b, gpu_count), format!("{} and {} together on each", a.node, b.node)));
+    let (seconds, layout) =
         split.chain(shared).min_by(|x, y| x.0.total_cmp(&y.0)).filter(|_| one.is_gpu() && other.is_gpu())?;
-    Some(format!("of {cards} card(s), {way}: {seconds:.2} s a step"))
+    Some(format!("of {gpu_count} GPU(s), {layout}: {seconds:.2} s a step"))
 }
 
 fn stage(
     nodes: Vec<String>,
     forecast: &Forecast,
-    cards: usize,
+    gpu_count: usize,
     rates: &mut HashMap<String, Rates>,
 ) -> Result<Stage, Failure> {
     let (mut devices, workloads) = (forecast.devices.opened(), forecast.workloads.lock());
@@ -125,23 +128,23 @@ fn stage(
         rows_per_step,
         tokens_per_row,
         limiting: busiest.iter().max_by(|a, b| a.1.total_cmp(b.1)).map(|(node, _)| (*node).into()),
-        split: best_split(&workloads, &work, cards),
+        split: best_split(&workloads, &work, gpu_count),
         work,
         seconds_per_step: total(&busiest),
         seconds: total(&busiest) * steps as f64,
     })
 }
 
-/// Plans each stage, for these cards or else for this machine.
+/// Plans each stage, for these GPUs or else for this machine.
 pub(crate) fn stages(pipeline: &Pipeline, gpus: Option<(usize, GpuModel)>) -> Result<Vec<Stage>, Failure> {
     let mut options = DeviceOptions::from_env();
     options.simulated = gpus;
     let forecasts = pipeline.plan(Forecast::per_stage(options))?;
-    let (cards, outline) =
+    let (gpu_count, outline) =
         (gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count), pipeline.outline());
     let (names, mut rates) =
         (outline.stages().map(|nodes| nodes.iter().map(|node| node.name.clone()).collect()), HashMap::new());
-    names.zip(forecasts).map(|(nodes, forecast)| stage(nodes, &forecast, cards, &mut rates)).collect()
+    names.zip(forecasts).map(|(nodes, forecast)| stage(nodes, &forecast, gpu_count, &mut rates)).collect()
 }
 
 pub(crate) fn describe(stages: &[Stage]) -> String {
@@ -149,8 +152,12 @@ pub(crate) fn describe(stages: &[Stage]) -> String {
     for (number, stage) in (1..).zip(stages) {
         lines.push(format!("Stage {number}: {}", stage.nodes.join(", ")));
         for Memory { device, model, bytes, free, purposes } in &stage.memory {
-            let verdict = if bytes > free { ", which DOES NOT FIT" } else { "" };
-            lines.push(format!("  {device} ({model}): {} of {} free{verdict}", ByteSize(*bytes), ByteSize(*free)));
+            let verdict = if bytes > free { ": it DOES NOT FIT" } else { "" };
+            lines.push(format!(
+                "  {device} ({model}): needs {}, and {} is free{verdict}",
+                ByteSize(*bytes),
+                ByteSize(*free)
+            ));
             lines.extend(
                 purposes.iter().map(|(purpose, bytes)| format!("    {:>10}  {purpose}", ByteSize(*bytes).to_string())),
             );
@@ -159,17 +166,17 @@ pub(crate) fn describe(stages: &[Stage]) -> String {
         let Some(limiting) = &stage.limiting else { continue };
         lines.push(format!("  {steps} steps of {rows_per_step} rows, with {tokens_per_row:.0} tokens in the mean row"));
         lines.extend(stage.work.iter().map(|Work { node, shared_seconds, own_seconds, measured_share }| {
-            let share = 100.0 * measured_share;
-            format!(
-                "    {:>8.3} s  {node}'s step on one device; {share:.0}% of that is measured",
-                shared_seconds + own_seconds
-            )
+            let basis = match (100.0 * measured_share).round() {
+                0.0 => "estimated from the device's rates".to_owned(),
+                share => format!("{share:.0}% of it from tuned kernels' timings, the rest estimated"),
+            };
+            format!("    {:>8.3} s  a step of {node} on one device ({basis})", shared_seconds + own_seconds)
         }));
         lines.push(format!(
-            "  limited by {limiting}: {seconds_per_step:.2} s a step, {} in all",
+            "  {seconds_per_step:.2} s a step and {} in all; {limiting} takes the most",
             rounded(stage.seconds)
         ));
-        lines.extend(stage.split.iter().map(|split| format!("  the best split {split}")));
+        lines.extend(stage.split.iter().map(|split| format!("  the fastest layout {split}")));
     }
     let seconds = stages.iter().map(|stage| stage.seconds).sum();
     lines.push(format!("Time to finish: about {}, besides downloading, loading and tuning", rounded(seconds)));

@@ -1,4 +1,4 @@
-# The recipe of the DFlash paper (arXiv 2602.06036) for Qwen3-8B. It fits one 80 GB card; list more for data parallel.
+# The recipe of the DFlash paper (arXiv 2602.06036) for Qwen3-8B. It fits one 80 GB GPU; list more for data parallel.
 # The paper trains on 800K prompts that the target has answered itself.
 version: 1
 vars:

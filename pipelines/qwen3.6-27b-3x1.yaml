@@ -1,4 +1,4 @@
-# Qwen3.6-27B on four cards of 80 GB or more: three targets feed one drafter, which keeps up if rows have few anchors.
+# Qwen3.6-27B on four GPUs of 80 GB or more: three targets feed one drafter, which keeps up if rows have few anchors.
 version: 1
 vars:
   model: Qwen/Qwen3.6-27B

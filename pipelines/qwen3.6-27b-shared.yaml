@@ -1,5 +1,5 @@
-# Qwen3.6-27B with a target and a drafter on every card. No card waits for another kind of work and no features are
-# copied, so this balances best. Each card must hold both; docs/devices.md has the sizes.
+# Qwen3.6-27B with a target and a drafter on every GPU. No GPU waits for another kind of work and no features are
+# copied, so this balances best. Each GPU must hold both; docs/devices.md has the sizes.
 version: 1
 vars:
   model: Qwen/Qwen3.6-27B

@@ -1,4 +1,4 @@
-# Qwen3.6-27B on four cards of 80 GB or more: two pairs of a target and a drafter, with a queue in host memory.
+# Qwen3.6-27B on four GPUs of 80 GB or more: two pairs of a target and a drafter, with a queue in host memory.
 version: 1
 vars:
   model: Qwen/Qwen3.6-27B

@@ -169,15 +169,12 @@ fn a_plan_needs_neither_weights_nor_the_cards() {
         |more: &[&str]| Ran::of(project.program(&["plan", file.to_str().unwrap(), "--set", "model=model"]).args(more));
     let stages: Value = serde_json::from_str(&plan(&["--gpus", "4xH200", "--json"]).succeeded().out).unwrap();
     let (stage, memory) = (&stages[0], &stages[0]["memory"][0]["purposes"]);
-    // 34 layers of 192.9 million weights with the embedding and the head, in bf16; and 18 bytes for each of the drafter's.
+    // 34 layers of 192.9 million weights with the embedding and the LM head, in bf16; and 18 bytes for each of the drafter's.
     assert!((memory["frozen weights"].as_f64().unwrap() / (2.0 * (34.0 * 192.9e6 + 2.0 * 622.3e6)) - 1.0).abs() < 0.01);
     assert!((memory["drafter's state"].as_f64().unwrap() / (18.0 * 1048.6e6) - 1.0).abs() < 0.01);
     // 132 TFLOP a row cannot take less than 192 ms.
     assert!((0.192..0.26).contains(&(stage["seconds_per_step"].as_f64().unwrap() / 8.0)), "{stage:#}");
-    assert!(
-        stage["limiting"] == "drafter" && stage["split"].as_str().unwrap().starts_with("of 4 card(s)"),
-        "{stage:#}"
-    );
+    assert!(stage["limiting"] == "drafter" && stage["split"].as_str().unwrap().starts_with("of 4 GPU(s)"), "{stage:#}");
     let cramped = plan(&["--gpus", "rtx4090"]);
     cramped.failed(1, &["does not fit"]);
     assert!(cramped.out.contains("DOES NOT FIT") && !project.path("runs").exists());

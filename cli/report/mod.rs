@@ -100,7 +100,7 @@ fn charts(nodes: &BTreeMap<String, Curves>) -> String {
     };
     let slots = both(&|curves, is_held_out| by_slot(if is_held_out { &curves.held_out_slots } else { &curves.slots }));
     let mut figures = CURVES.map(curve).to_vec();
-    figures.insert(2, figure("Accuracy per slot, at the end", "slot", slots));
+    figures.insert(2, figure("Accuracy by position, at the end", "slot", slots));
     figures.concat()
 }
 

@@ -1,4 +1,4 @@
-//! The cards' memory and utilisation, from NVML if the machine has it.
+//! The GPUs' memory and utilisation, from NVML if the machine has it.
 
 use std::sync::LazyLock;
 
@@ -7,15 +7,15 @@ use nvml_wrapper::Nvml;
 
 static NVML: LazyLock<Option<Nvml>> = LazyLock::new(|| Nvml::init().ok());
 
-/// A line about `cuda:ordinal`. NVML numbers cards in its own way, so they are matched by their place on the bus.
+/// A line about `cuda:ordinal`. NVML numbers GPUs in its own way, so they are matched by their place on the bus.
 pub(super) fn line(ordinal: usize) -> Option<String> {
-    let card = NVML.as_ref()?.device_by_pci_bus_id(dflash_kernels::cuda::bus_id(ordinal)?).ok()?;
-    let memory = card.memory_info().ok()?;
-    let busy = card.utilization_rates().map(|rates| format!("{}% utilised, ", rates.gpu)).unwrap_or_default();
+    let gpu = NVML.as_ref()?.device_by_pci_bus_id(dflash_kernels::cuda::bus_id(ordinal)?).ok()?;
+    let memory = gpu.memory_info().ok()?;
+    let busy = gpu.utilization_rates().map(|rates| format!("{}% utilised, ", rates.gpu)).unwrap_or_default();
     Some(format!(
         "cuda:{ordinal}  {busy}{} of {} used  {}",
         ByteSize(memory.used),
         ByteSize(memory.total),
-        card.name().ok()?
+        gpu.name().ok()?
     ))
 }

@@ -1,4 +1,4 @@
-//! A running stage's graph, a line for each node, edge and card, and the sentence about what limits it.
+//! A running stage's graph, a line for each node, edge and GPU, and the sentence about what limits it.
 
 use std::collections::BTreeSet;
 
@@ -16,17 +16,17 @@ fn gauge(share: f64) -> String {
 
 pub(super) fn lines(outline: &Outline, measured: &Measurements) -> Vec<String> {
     let nodes: Vec<_> = outline.nodes.iter().filter_map(|node| Some((node, measured.nodes.get(&node.name)?))).collect();
-    let (limiting, mut rows, mut cards) = (bottlenecks(outline, measured), Vec::new(), BTreeSet::new());
+    let (limiting, mut rows, mut used) = (bottlenecks(outline, measured), Vec::new(), BTreeSet::new());
     for (node, report) in nodes {
         let ([busy, starved, blocked], devices) = (report.shares(), devices(node, Some(measured)));
         let mark = if limiting.iter().any(|other| other.name == node.name) { "  <- limits" } else { "" };
         let shares =
             format!("busy {:3.0}%  starved {:3.0}%  blocked {:3.0}%", busy * 100.0, starved * 100.0, blocked * 100.0);
         rows.push((node.name.clone(), format!("{} {shares}{mark}  {}", gauge(busy), devices.join(" "))));
-        cards.extend(
+        used.extend(
             devices
                 .iter()
-                .filter_map(|name| if let Ok(DeviceName::Cuda(card)) = name.parse() { Some(card) } else { None }),
+                .filter_map(|name| if let Ok(DeviceName::Cuda(gpu)) = name.parse() { Some(gpu) } else { None }),
         );
         for edge in outline.edges.iter().filter(|edge| edge.ends()[0] == node.name) {
             let Some(EdgeReport { waiting, capacity, .. }) = measured.edges.iter().find(|report| report.to == edge.to)
@@ -40,25 +40,25 @@ pub(super) fn lines(outline: &Outline, measured: &Measurements) -> Vec<String> {
     }
     let width = rows.iter().map(|(name, _)| name.chars().count()).max().unwrap_or(0);
     let rows = rows.into_iter().map(|(name, rest)| format!("{name:width$} {rest}"));
-    rows.chain(cards.into_iter().filter_map(super::gpus::line)).collect()
+    rows.chain(used.into_iter().filter_map(super::gpus::line)).collect()
 }
 
 /// For each stage of several nodes, the one that limits it and what to change.
 pub(crate) fn limits(outline: &Outline, measured: &Measurements) -> Vec<String> {
     let sentence = |node: &NodeOutline| {
-        let cards = devices(node, Some(measured));
+        let used = devices(node, Some(measured));
         let shares_card = |other: &&NodeOutline| {
             other.stage == node.stage
                 && other.name != node.name
                 && devices(other, Some(measured))
                     .iter()
-                    .any(|device| device.starts_with("cuda") && cards.contains(device))
+                    .any(|device| device.starts_with("cuda") && used.contains(device))
         };
         let others: Vec<_> = outline.nodes.iter().filter(shares_card).map(|other| other.name.as_str()).collect();
         let shared = if others.is_empty() {
             String::new()
         } else {
-            format!(" on a card that it shares with {}", others.join(" and "))
+            format!(" on a GPU that it shares with {}", others.join(" and "))
         };
         let busy = measured.nodes[&node.name].shares()[0] * 100.0;
         format!(

@@ -142,7 +142,7 @@ impl Mark {
     pub(crate) fn merge(mut self, other: Self) -> NodeResult<Self> {
         if (self.kind, self.ends_step) != (other.kind, other.ends_step) {
             return Err(
-                format!("its inputs disagree on the parts of step {}; hold rows out in neither", self.step).into()
+                format!("in step {}, one of its inputs has held-out rows and another has none; remove `holdout` from the loaders that feed it", self.step).into()
             );
         }
         self.absorb(&other);

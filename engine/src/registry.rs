@@ -53,13 +53,13 @@ impl<N: Node> AnyNode for N {
 }
 
 /// Makes a node from parameters that were checked.
-pub(crate) type Maker = Arc<dyn Fn(Context) -> NodeResult<Box<dyn AnyNode>> + Send + Sync>;
+pub(crate) type Constructor = Arc<dyn Fn(Context) -> NodeResult<Box<dyn AnyNode>> + Send + Sync>;
 
 /// [`Node::annotate`].
 pub(crate) type Annotate = fn(&Path, &Value) -> NodeResult;
 
-/// A node's maker, and its ports if its parameters name them.
-type Parsed = (Maker, Option<[Vec<Port>; 2]>);
+/// A node's constructor, and its ports if its parameters name them.
+type Parsed = (Constructor, Option<[Vec<Port>; 2]>);
 
 /// A registered kind of node.
 pub struct Kind {

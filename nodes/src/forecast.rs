@@ -58,7 +58,7 @@ pub struct Forecast {
 }
 
 impl Forecast {
-    /// A maker of one for each stage of a pipeline.
+    /// What makes one for each stage of a pipeline.
     pub fn per_stage(options: DeviceOptions) -> impl Fn() -> Self {
         let written = Arc::default();
         move || Self {

@@ -59,7 +59,7 @@ impl Node for Pack {
     fn declare() -> Declaration {
         Declaration {
             kind: "pack",
-            about: "Draws anchors and lays out blocks. Bound to a device, it also moves the features there to wait.",
+            about: "Draws anchors and lays out blocks. Bound to a device, it also copies the features there, where they queue.",
             inputs: vec![Port::of::<Features>("features")],
             outputs: vec![Port::of::<Blocks>("blocks")],
             placement: Placement::Replicas,

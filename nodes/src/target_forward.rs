@@ -29,7 +29,7 @@ pub struct Params {
 }
 
 /// Settles a target's taps with the nodes after it, and tells those before it what rows it takes.
-pub(crate) fn meet_needs(model: &TargetModel, own: Option<&[usize]>, needs: &mut Needs) -> NodeResult<Vec<usize>> {
+pub(crate) fn settle_taps(model: &TargetModel, own: Option<&[usize]>, needs: &mut Needs) -> NodeResult<Vec<usize>> {
     own.iter().try_for_each(|taps| needs.require(need::TAPS, taps))?;
     let taps = needs.take(need::TAPS)?.unwrap_or_else(|| model.spec.default_taps());
     model.spec.check_taps(&taps)?;
@@ -101,7 +101,8 @@ impl Node for TargetForward {
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        let taps = self.params.taps.insert(meet_needs(&self.target.model, self.params.taps.as_deref(), needs)?).clone();
+        let taps =
+            self.params.taps.insert(settle_taps(&self.target.model, self.params.taps.as_deref(), needs)?).clone();
         self.tapped = Tapped { taps, final_state: needs.take(need::FINAL_STATE)?.unwrap_or(false) };
         self.outlets.extend(needs.take_all::<Vec<Outlet>>(need::OUTLETS)?.concat());
         Ok(())

@@ -61,10 +61,10 @@ class TransformersTarget(dflash_plugin.Node):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust)
         with torch.device("meta"):
             model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=trust)
-        embedding, head, stored = model.get_input_embeddings(), model.get_output_embeddings(), stored_names(name)
-        if getattr(head, "bias", None) is not None:
-            raise ValueError("the model's head has a bias, which a drafter cannot be trained through")
-        tables = {"embedding": embedding.weight, "head": head.weight}
+        embedding, lm_head, stored = model.get_input_embeddings(), model.get_output_embeddings(), stored_names(name)
+        if getattr(lm_head, "bias", None) is not None:
+            raise ValueError("the model's LM head has a bias, which a drafter cannot be trained through")
+        tables = {"embedding": embedding.weight, "head": lm_head.weight}
         features = {key: stored_name(model, weight, stored) for key, weight in tables.items()}
         own = {"model": name, "taps": self.params.get("taps"), "sizes": sizes(config.get_text_config())}
         return {"features": features | own | {"final_state": True}}

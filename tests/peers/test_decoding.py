@@ -100,10 +100,10 @@ def test_sampling_with_a_drafter_keeps_the_targets_distribution(temperature, top
     warpers = [transformers.TemperatureLogitsWarper(temperature), transformers.TopKLogitsWarper(top_k or 999)]
     warp = transformers.LogitsProcessorList([*warpers, transformers.TopPLogitsWarper(top_p)])
     for position in range(len(prompt), len(prompt) + 3):
-        chances = warp(None, target(drawn[:, :position]).logits[:, -1]).softmax(-1).double()
-        assert (chances.gather(1, drawn[:, position, None]) > 0).all()
+        probabilities = warp(None, target(drawn[:, :position]).logits[:, -1]).softmax(-1).double()
+        assert (probabilities.gather(1, drawn[:, position, None]) > 0).all()
         # Pearson's test, over the tokens that are expected often enough for it.
-        expected, seen = chances.sum(0), torch.bincount(drawn[:, position], minlength=tiny.VOCABULARY)
+        expected, seen = probabilities.sum(0), torch.bincount(drawn[:, position], minlength=tiny.VOCABULARY)
         statistic = ((seen - expected) ** 2 / expected)[expected > 5]
         assert torch.special.gammaincc(torch.tensor(len(statistic) / 2), statistic.sum() / 2) > 1e-3
 

@@ -88,18 +88,18 @@ def test_gradients_are_as_close_to_f32_as_specforges_with_the_same_rounding(tmp_
     ],
 )
 def test_a_checkpoint_stored_in_fp8_equals_its_widened_self(config, suffix, covered, tmp_path):
-    stored, widened = (tiny.target(tmp_path / name, "qwen3", **SIZES) for name in ("stored", "widened"))
-    narrow, wide = (load_file(folder / "model.safetensors") for folder in (stored, widened))
-    for name in [name for name in wide if name.endswith("_proj.weight")]:
-        rows, cols = (torch.arange(size) // step for size, step in zip(wide[name].shape, covered, strict=True))
+    stored, converted = (tiny.target(tmp_path / name, "qwen3", **SIZES) for name in ("stored", "converted"))
+    codes, floats = (load_file(folder / "model.safetensors") for folder in (stored, converted))
+    for name in [name for name in floats if name.endswith("_proj.weight")]:
+        rows, cols = (torch.arange(size) // step for size, step in zip(floats[name].shape, covered, strict=True))
         scales = torch.empty(rows[-1] + 1, cols[-1] + 1).uniform_(0.002, 0.02)
-        narrow[name], narrow[name + suffix] = (wide[name] / scales[rows][:, cols]).to(torch.float8_e4m3fn), scales
-        wide[name] = narrow[name].float() * scales[rows][:, cols]
-    save_file(narrow, stored / "new"), save_file(wide, widened / "new")
-    for folder in (stored, widened):
+        codes[name], codes[name + suffix] = (floats[name] / scales[rows][:, cols]).to(torch.float8_e4m3fn), scales
+        floats[name] = codes[name].float() * scales[rows][:, cols]
+    save_file(codes, stored / "new"), save_file(floats, converted / "new")
+    for folder in (stored, converted):
         (folder / "new").replace(folder / "model.safetensors")
     path = stored / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
     for fp8 in (False, True):
-        found, expected = (ours.numbers(f, [0, 3], tiny.rows([20]), fp8=fp8)["features"] for f in (stored, widened))
+        found, expected = (ours.numbers(f, [0, 3], tiny.rows([20]), fp8=fp8)["features"] for f in (stored, converted))
         assert found.equal(expected)

@@ -18,7 +18,7 @@ import references
 import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-# With a host id of its own, each rank may use the same card.
+# With a host id of its own, each rank may use the same GPU.
 ONE_CARD = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 

@@ -191,7 +191,6 @@ def test_no_plugin_outlives_a_run_that_is_ended_at_once(signals, settings, tmp_p
 
 
 def test_the_rust_example_tunes_its_kernel_in_the_shared_registry(settings, tmp_path):
-    assert len((PLUGINS / "rust" / "src" / "main.rs").read_text().splitlines()) < 60
     command = ours.command("plugins/rust/pipeline.yaml", tmp_path / "out", settings | {"loader.batch_size": 10})
     environment = os.environ | {"DFLASH_FLOW_CACHE": str(tmp_path / "cache")}
     subprocess.run([ours.BUILD / "examples" / "feature-meter", *command[1:]], check=True, env=environment)

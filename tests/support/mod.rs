@@ -91,7 +91,7 @@ impl Project {
         self.write("model/config.json", config.to_string());
     }
 
-    /// Gives the model a head of its own.
+    /// Gives the model an LM head of its own.
     pub fn untie(&self) {
         self.configure(json!({"tie_word_embeddings": false}));
         self.write_weights(|_| true);

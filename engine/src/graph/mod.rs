@@ -14,7 +14,7 @@ use serde_json::Value;
 use crate::file::report::{KeyPath, Report};
 use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
 use crate::file::{schema, variables, yaml};
-use crate::registry::{Annotate, Maker};
+use crate::registry::{Annotate, Constructor};
 use crate::{Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
 
 /// The folder of checkpoints within the output, which no node may be named after.
@@ -30,7 +30,7 @@ pub(crate) struct Vertex {
     pub(crate) annotate: Annotate,
     references: Vec<references::Reference>,
     /// `None` only in a graph with faults.
-    pub(crate) maker: Option<Maker>,
+    pub(crate) constructor: Option<Constructor>,
 }
 
 impl Vertex {

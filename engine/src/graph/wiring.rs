@@ -79,12 +79,12 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
     let kind = registry.find(&spec.kind).map_err(|message| report.add(path.key("kind"), message)).ok()?;
     let references = references::resolve(&mut spec.params, &path.key("params"), kind, (file, registry), report);
     let mut declaration = kind.declaration.clone();
-    let maker = (kind.parse)(&spec.params, &path.key("params"), report).map(|(maker, ports)| {
+    let constructor = (kind.parse)(&spec.params, &path.key("params"), report).map(|(constructor, ports)| {
         ports.into_iter().for_each(|ports| [declaration.inputs, declaration.outputs] = ports);
-        maker
+        constructor
     });
     // A kind with no ports of its own takes them from its parameters, which are at fault.
-    if maker.is_none() && declaration.inputs.is_empty() && declaration.outputs.is_empty() {
+    if constructor.is_none() && declaration.inputs.is_empty() && declaration.outputs.is_empty() {
         return None;
     }
     let single = declaration.placement == Placement::OneCpu;
@@ -103,7 +103,7 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
         advice: kind.advice,
         annotate: kind.annotate,
         references,
-        maker,
+        constructor,
     })
 }
 

@@ -53,9 +53,9 @@ fn read_json<T: serde::de::DeserializeOwned>(folder: &Path, name: &str) -> Resul
 
 /// The checkpoints of one stage.
 #[derive(Clone)]
-pub(super) struct Shelf(pub(super) PathBuf);
+pub(super) struct CheckpointDir(pub(super) PathBuf);
 
-impl Shelf {
+impl CheckpointDir {
     pub(super) fn folder(&self, step: u64) -> PathBuf {
         self.0.join(format!("step-{step}"))
     }
@@ -92,7 +92,10 @@ impl Shelf {
             }
             match format.and_then(|_| self.read(step)) {
                 Ok(saved) => return Ok(Some(saved)),
-                Err(reason) => tracing::warn!("{} is damaged ({reason}); it is passed over and kept", folder.display()),
+                Err(reason) => tracing::warn!(
+                    "{} is damaged ({reason}); it is left in place, and an earlier checkpoint is used if there is one",
+                    folder.display()
+                ),
             }
         }
         Ok(None)

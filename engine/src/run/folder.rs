@@ -8,7 +8,7 @@ use atomic_write_file::AtomicWriteFile;
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::checkpoint::Shelf;
+use super::checkpoint::CheckpointDir;
 use super::summary::Summary;
 use super::tensorboard;
 use crate::Error;
@@ -97,7 +97,7 @@ impl Folder {
         *self.lock.lock() = Some(lock);
         // Checkpoints are enough to go on from, so they may come to a new machine alone.
         let bare = || Summary { settings: settings.clone(), ..Summary::default() };
-        let has_checkpoints = || !Shelf(self.path.join(CHECKPOINTS)).steps().is_empty();
+        let has_checkpoints = || !CheckpointDir(self.path.join(CHECKPOINTS)).steps().is_empty();
         let mut old = Summary::read(&self.path).ok().or_else(|| has_checkpoints().then(bare));
         if let Some(old) = old.take_if(|_| fresh) {
             let names = entries(&old.settings).into_iter().chain([REPORT]).map(String::from);

@@ -18,7 +18,7 @@ pub(crate) mod tensorboard;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use checkpoint::{Saved, Shelf};
+use checkpoint::{CheckpointDir, Saved};
 use control::{Control, guarded};
 use folder::Folder;
 use parking_lot::Mutex;
@@ -151,9 +151,10 @@ impl Pipeline {
         summary.graph = self.outline();
         for (number, nodes) in self.stages.iter().enumerate() {
             // Rank 0 comes here only when the stage before has left all its files.
-            let shelf = Shelf(self.output().join(self.checkpoints(number)));
+            let checkpoint_dir = CheckpointDir(self.output().join(self.checkpoints(number)));
             // A checkpoint may have come without the summary.
-            let first_start = || shelf.steps().into_iter().find_map(|step| Some(shelf.read(step).ok()?.started));
+            let first_start =
+                || checkpoint_dir.steps().into_iter().find_map(|step| Some(checkpoint_dir.read(step).ok()?.started));
             let started = || Ok::<_, Error>(first_start().unwrap_or(summary.started));
             *run.started.lock() = run.broadcast(&format!("date of {number}"), started)?;
             let prepared = prepare::prepare(self, nodes, run, None)
@@ -178,11 +179,13 @@ impl Pipeline {
             let saved = if step == 0 {
                 Saved::at_start(stage, *run.started.lock())
             } else {
-                let saved = shelf.read(step).map_err(|reason| Error::Occupied { path: shelf.folder(step), reason })?;
+                let saved = checkpoint_dir
+                    .read(step)
+                    .map_err(|reason| Error::Occupied { path: checkpoint_dir.folder(step), reason })?;
                 Saved { stage: stage.continuing(&saved.stage), ..saved }
             };
             run.folder.write_pipeline(&as_run)?;
-            let (mut report, measurements) = stage::run(self, prepared, shelf, saved, run)?;
+            let (mut report, measurements) = stage::run(self, prepared, checkpoint_dir, saved, run)?;
             let concluded = run.control.conclude();
             (report.finished, ran) = (concluded.is_ok(), true);
             summary.stages.truncate(number);

@@ -68,8 +68,8 @@ pub(super) fn prepare(
             run: run.clone(),
             commons: commons.clone(),
         };
-        let maker = vertex.maker.as_ref().expect("a pipeline without faults has every node's parameters");
-        nodes.push((index, guarded(&vertex.name, || maker(context))?));
+        let constructor = vertex.constructor.as_ref().expect("a pipeline without faults has every node's parameters");
+        nodes.push((index, guarded(&vertex.name, || constructor(context))?));
     }
 
     let mut upstream = HashMap::<NodeIndex, Needs>::new();

@@ -60,7 +60,7 @@ impl Rank {
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-struct Card {
+struct Heartbeat {
     nonce: u64,
     beat: u64,
     /// By rank, the nonces that this process has read.
@@ -72,9 +72,9 @@ struct Card {
 }
 
 struct Board {
-    own: Card,
-    /// The believed cards of the others, each with when it last changed.
-    others: BTreeMap<usize, (Card, Instant)>,
+    own: Heartbeat,
+    /// The believed heartbeats of the others, each with when it last changed.
+    others: BTreeMap<usize, (Heartbeat, Instant)>,
 }
 
 pub(crate) struct Peers {
@@ -96,7 +96,10 @@ impl Peers {
         settings: Value,
         control: Arc<Control>,
     ) -> Arc<Self> {
-        let board = Board { own: Card { nonce: rand::random(), settings, ..Card::default() }, others: BTreeMap::new() };
+        let board = Board {
+            own: Heartbeat { nonce: rand::random(), settings, ..Heartbeat::default() },
+            others: BTreeMap::new(),
+        };
         let (folder, started, board) = (output.join(".ranks"), Instant::now(), Mutex::new(board));
         let peers = Arc::new(Self { rank, folder, timeout, started, control, board, changed: Condvar::new() });
         let watcher = peers.clone();
@@ -121,14 +124,17 @@ impl Peers {
         let others = || (0..self.rank.count).filter(|&rank| rank != self.rank.index);
         let board = &mut *self.board.lock();
         for rank in others() {
-            let read = std::fs::read(self.file(rank)).ok().and_then(|text| serde_json::from_slice::<Card>(&text).ok());
-            let Some(card) = read else { continue };
-            board.own.seen.insert(rank, card.nonce);
+            let read =
+                std::fs::read(self.file(rank)).ok().and_then(|text| serde_json::from_slice::<Heartbeat>(&text).ok());
+            let Some(heartbeat) = read else { continue };
+            board.own.seen.insert(rank, heartbeat.nonce);
             // A process that was restarted is not the one that this run knows.
-            let is_news =
-                board.others.get(&rank).is_none_or(|(old, _)| old.nonce == card.nonce && old.beat != card.beat);
-            if is_news && card.seen.get(&self.rank.index) == Some(&board.own.nonce) {
-                board.others.insert(rank, (card, Instant::now()));
+            let is_news = board
+                .others
+                .get(&rank)
+                .is_none_or(|(old, _)| old.nonce == heartbeat.nonce && old.beat != heartbeat.beat);
+            if is_news && heartbeat.seen.get(&self.rank.index) == Some(&board.own.nonce) {
+                board.others.insert(rank, (heartbeat, Instant::now()));
             }
         }
         board.own.beat += 1;
@@ -148,16 +154,18 @@ impl Peers {
                 span(patience),
                 self.folder.display()
             )),
-            Some((card, _)) if card.settings != board.own.settings => {
+            Some((heartbeat, _)) if heartbeat.settings != board.own.settings => {
                 Some(format!("rank {rank} runs a different pipeline; give every rank the same file and --set"))
             }
-            Some((card, _)) if card.status == Status::Failed => Some(format!("rank {rank} failed: {}", card.error)),
-            Some((card, heard)) if card.status == Status::Running && heard.elapsed() > self.timeout => {
+            Some((heartbeat, _)) if heartbeat.status == Status::Failed => {
+                Some(format!("rank {rank} failed: {}", heartbeat.error))
+            }
+            Some((heartbeat, heard)) if heartbeat.status == Status::Running && heard.elapsed() > self.timeout => {
                 Some(format!("rank {rank} is lost: it has been silent for {} (rank_timeout)", span(self.timeout)))
             }
             _ => None,
         };
-        if board.others.values().any(|(card, _)| card.status == Status::Interrupted) {
+        if board.others.values().any(|(heartbeat, _)| heartbeat.status == Status::Interrupted) {
             return Err(Error::Interrupted { saved: None });
         }
         others().find_map(trouble).map_or(Ok(()), |message| Err(Error::Ranks(message)))
@@ -186,8 +194,8 @@ impl Peers {
     /// What the processes have published under `key` so far, this one too.
     pub(super) fn published<T: DeserializeOwned>(&self, key: &str) -> Vec<T> {
         let board = self.board.lock();
-        let cards = board.others.values().map(|(card, _)| card).chain([&board.own]);
-        cards.filter_map(|card| T::deserialize(card.published.get(key)?).ok()).collect()
+        let heartbeats = board.others.values().map(|(heartbeat, _)| heartbeat).chain([&board.own]);
+        heartbeats.filter_map(|heartbeat| T::deserialize(heartbeat.published.get(key)?).ok()).collect()
     }
 
     /// Waits for what rank 0 has published under `key`.
@@ -201,8 +209,8 @@ impl Peers {
     /// Waits until every process has come at least this far with what `key` counts.
     pub(super) fn reach(&self, key: &str, count: u64) -> Result<(), Error> {
         self.publish(key, &count);
-        let has_reached = |card: &Card| card.published.get(key).and_then(Value::as_u64) >= Some(count);
-        self.wait_for(|board| board.others.values().all(|(card, _)| has_reached(card)).then_some(()))
+        let has_reached = |heartbeat: &Heartbeat| heartbeat.published.get(key).and_then(Value::as_u64) >= Some(count);
+        self.wait_for(|board| board.others.values().all(|(heartbeat, _)| has_reached(heartbeat)).then_some(()))
     }
 
     /// Tells the others how this process ended.

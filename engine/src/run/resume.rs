@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::checkpoint::Shelf;
+use super::checkpoint::CheckpointDir;
 use super::folder::Folder;
 use super::summary::{StageReport, Status, Summary};
 use crate::Error;
@@ -47,12 +47,14 @@ pub(super) fn settle(
     stage: &StageReport,
     settings: &Value,
 ) -> Result<Course, Error> {
-    let shelf = |stage: &StageReport| Shelf(folder.path().join(&stage.checkpoints));
+    let checkpoint_dir = |stage: &StageReport| CheckpointDir(folder.path().join(&stage.checkpoints));
     let recorded = summary.stages.get(number);
     let is_done = recorded.is_some_and(|old| old.finished && old.total >= stage.total);
-    let saved = if is_done { None } else { shelf(stage).newest()? };
+    let saved = if is_done { None } else { checkpoint_dir(stage).newest()? };
     let has_results = |old: &&StageReport| {
-        old.finished || !shelf(old).steps().is_empty() || old.nodes.iter().any(|node| folder.path().join(node).exists())
+        old.finished
+            || !checkpoint_dir(old).steps().is_empty()
+            || old.nodes.iter().any(|node| folder.path().join(node).exists())
     };
     let earlier = recorded.filter(has_results).into_iter().chain(saved.as_ref().map(|saved| &saved.stage));
     if let Some(changes) = earlier.map(|old| differences(old, stage)).find(|changes| !changes.is_empty()) {
@@ -75,14 +77,14 @@ pub(super) fn settle(
     // What later stages made of this one's results is out of date.
     let later = summary.stages.split_off((number + 1).min(summary.stages.len()));
     let checkpoints = |old: &StageReport| {
-        let within = Shelf(Path::new(&old.checkpoints).into());
-        shelf(old).steps().into_iter().map(move |step| within.folder(step))
+        let within = CheckpointDir(Path::new(&old.checkpoints).into());
+        checkpoint_dir(old).steps().into_iter().map(move |step| within.folder(step))
     };
     folder.move_aside(later.iter().flat_map(|old| old.nodes.iter().map(Into::into).chain(checkpoints(old))))?;
     let step = saved.as_ref().map_or(0, |saved| saved.stage.steps);
-    shelf(stage).rewind(step).map_err(Error::writing(shelf(stage).0))?;
+    checkpoint_dir(stage).rewind(step).map_err(Error::writing(checkpoint_dir(stage).0))?;
     if let Some(saved) = &saved {
-        tracing::info!("continuing from {}", shelf(stage).folder(step).display());
+        tracing::info!("continuing from {}", checkpoint_dir(stage).folder(step).display());
         summary.started = saved.started;
     }
     summary.stages.truncate(number);

@@ -10,7 +10,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex};
 
 use super::Run;
-use super::checkpoint::{Saved, Shelf};
+use super::checkpoint::{CheckpointDir, Saved};
 use super::control::guarded;
 use super::edge::Stopped;
 use crate::file::spec::{Checkpoint, Every};
@@ -75,7 +75,7 @@ struct Schedule {
 
 pub(super) struct Saves {
     run: Arc<Run>,
-    shelf: Shelf,
+    checkpoint_dir: CheckpointDir,
     policy: Checkpoint,
     total: Option<u64>,
     schedule: Mutex<Schedule>,
@@ -84,7 +84,13 @@ pub(super) struct Saves {
 
 impl Saves {
     /// For a stage of `total` steps that goes on after `done`.
-    pub(super) fn new(run: Arc<Run>, shelf: Shelf, policy: Checkpoint, done: u64, total: Option<u64>) -> Arc<Self> {
+    pub(super) fn new(
+        run: Arc<Run>,
+        checkpoint_dir: CheckpointDir,
+        policy: Checkpoint,
+        done: u64,
+        total: Option<u64>,
+    ) -> Arc<Self> {
         let schedule = Schedule {
             reached: done,
             held: None,
@@ -97,7 +103,7 @@ impl Saves {
             saved: (done > 0).then_some(done),
             stopped: false,
         };
-        Arc::new(Self { run, shelf, policy, total, schedule: Mutex::new(schedule), changed: Condvar::new() })
+        Arc::new(Self { run, checkpoint_dir, policy, total, schedule: Mutex::new(schedule), changed: Condvar::new() })
     }
 
     /// Called at the end of the graph before a step's last mark. Gives the checkpoint, if one is due there.
@@ -117,7 +123,7 @@ impl Saves {
         if schedule.stopped {
             return Err(Stopped);
         }
-        let partial = self.shelf.partial(step);
+        let partial = self.checkpoint_dir.partial(step);
         let new = || Arc::new(Save { step, partial, declined: AtomicBool::new(false), jobs: Mutex::default() });
         Ok(Some(schedule.current.get_or_insert_with(new).clone()))
     }
@@ -164,7 +170,7 @@ impl Saves {
         let thread = std::thread::Builder::new().name("checkpoint".into()).spawn(move || saves.write(&save, &saved));
         match thread {
             Ok(writer) => schedule.writer = Some(writer),
-            Err(source) => self.run.control.fail(Error::Write { path: self.shelf.folder(step), source }),
+            Err(source) => self.run.control.fail(Error::Write { path: self.checkpoint_dir.folder(step), source }),
         }
     }
 
@@ -177,8 +183,8 @@ impl Saves {
         let written = save.join().and(everywhere).and_then(|()| {
             let _span = tracing::debug_span!("completing a checkpoint", step).entered();
             // The lines of the steps that it holds must be as safe as the checkpoint itself.
-            let commit = || folder.sync_logs().and_then(|()| self.shelf.commit(saved, self.policy.keep));
-            if is_kept { commit().map_err(Error::writing(self.shelf.folder(step))) } else { Ok(()) }
+            let commit = || folder.sync_logs().and_then(|()| self.checkpoint_dir.commit(saved, self.policy.keep));
+            if is_kept { commit().map_err(Error::writing(self.checkpoint_dir.folder(step))) } else { Ok(()) }
         });
         self.discard(save);
         let schedule = &mut *self.schedule.lock();

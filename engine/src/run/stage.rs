@@ -10,7 +10,7 @@ use petgraph::graph::{EdgeIndex, NodeIndex};
 use petgraph::visit::EdgeRef;
 
 use super::Run;
-use super::checkpoint::{Saved, Shelf};
+use super::checkpoint::{CheckpointDir, Saved};
 use super::control::guarded;
 use super::edge::Edge;
 use super::meter::{Meter, describe_stall};
@@ -126,14 +126,14 @@ impl<'a> Wiring<'a> {
 pub(super) fn run(
     pipeline: &Pipeline,
     prepared: Prepared,
-    shelf: Shelf,
+    checkpoint_dir: CheckpointDir,
     saved: Saved,
     run: &Arc<Run>,
 ) -> Result<(StageReport, Measurements), Error> {
     let (graph, StageReport { name, steps: done, total, .. }) = (&pipeline.graph, &saved.stage);
     let (wiring, commons) = (Wiring::new(graph, &prepared)?, prepared.commons);
     commons.notes.lock().clone_from(&saved.stage.notes);
-    let saves = Saves::new(run.clone(), shelf.clone(), pipeline.checkpoint, *done, *total);
+    let saves = Saves::new(run.clone(), checkpoint_dir.clone(), pipeline.checkpoint, *done, *total);
     let progress = Arc::new(Progress::new(run.clone(), saves, commons.clone(), wiring.meters.len(), saved.clone()));
     let (to_wake, to_stop) = (progress.clone(), wiring.edges.clone());
     run.control.on_stop(move || {
@@ -153,7 +153,7 @@ pub(super) fn run(
                 resume: Resume {
                     step: *done,
                     state: saved.state.get(&vertex.name).cloned().unwrap_or_default(),
-                    folder: shelf.folder(*done).join(&vertex.name),
+                    folder: checkpoint_dir.folder(*done).join(&vertex.name),
                 },
                 end: format!("end of {name}"),
                 progress: progress.clone(),
@@ -205,8 +205,8 @@ impl Life {
             progress.barrier(2)?;
             replica.run(&mut **worker, resume.step + 1, &progress.saves, &|mark| progress.passed(place, Some(mark)))?;
             progress.passed(place, None);
-            // No worker is dropped until all, on every rank, are done: freeing a card's memory, or closing a
-            // connection, can hang a reduction that another replica is still in.
+            // No worker is dropped until all, on every rank, are done: freeing a GPU's memory, or closing a
+            // connection, can hang an all-reduce that another replica is still in.
             progress.barrier(3)?;
             progress.run.peers.iter().try_for_each(|peers| peers.reach(&end, 1))?;
             worker.conclude()

@@ -38,7 +38,7 @@ pub struct Stream {
 impl Stream {
     pub(crate) fn new(device: Device, dry_run: Option<String>) -> Result<Self> {
         if device.is_simulated() && dry_run.is_none() {
-            return Err(Error::Unsupported(format!("{} is only being planned for", device.id())));
+            return Err(Error::Unsupported(format!("{} is a simulated GPU, which only takes dry runs", device.id())));
         }
         let queue = device.gpu().filter(|_| dry_run.is_none()).map(Queue::new).transpose()?;
         let dry_run = dry_run.map(DryRun::new);

@@ -83,7 +83,7 @@ impl Communicator {
         })
     }
 
-    /// Ends pending reductions, from any thread, and frees the communicator.
+    /// Ends pending all-reduces, from any thread, and frees the communicator.
     pub(crate) fn abort(&self) {
         let Some(raw) = self.raw.lock().take() else { return };
         // SAFETY: the type is nccl.h's, and nobody else has the communicator now.

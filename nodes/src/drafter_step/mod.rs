@@ -163,7 +163,7 @@ impl Node for DrafterStep {
         let (&BlocksInfo { block_size, most_blocks, anchors }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
         let (target, overrides) = (&features.model.spec, self.params.overrides());
         if self.params.loss.distils() && !features.tapped.final_state {
-            return Err("its loss needs the target's final hidden state, and its features come without; set loss to ce, or final_state on the node that stores or makes them".into());
+            return Err("its loss needs the target's final hidden state, which its features do not have; set loss to ce, or set final_state on the node that stores or makes them".into());
         }
         if let Some(source) = self.start.source() {
             self.given = Some(DrafterSpec::load(source, Some(target))?);

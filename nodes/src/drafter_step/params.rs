@@ -54,7 +54,7 @@ pub struct Params {
     pub(super) max_skipped: u64,
     /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps, block size and mask token apply.
     pub(super) init: Option<String>,
-    /// The first weights without init: noise (random), or noise arranged to pass the target's last tap on to its head (echo).
+    /// The first weights without init: noise (random), or noise arranged to pass the target's last tap on to the LM head (echo).
     pub(super) start: Fresh,
     /// The token in the slots after the anchor. By default one that the target's chats never hold.
     mask_token_id: Option<u32>,

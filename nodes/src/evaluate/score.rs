@@ -65,7 +65,7 @@ pub struct Score {
     pub tokens_per_s: f64,
     /// The second.
     pub plain_tokens_per_s: f64,
-    /// For each slot from 1, the share of rounds that kept its guess.
+    /// For each slot from 1, the share of rounds that accepted its drafted token.
     pub slots: Vec<f64>,
     /// For the rows that have one.
     pub categories: BTreeMap<String, Acceptance>,
@@ -106,7 +106,7 @@ impl fmt::Display for Score {
         writeln!(f, "acceptance length {overall}")?;
         writeln!(
             f,
-            "  kept per slot:{}",
+            "  acceptance by position:{}",
             slots.iter().map(|share| format!(" {:.0}%", 100.0 * share)).collect::<String>()
         )?;
         categories.iter().try_for_each(|(name, acceptance)| writeln!(f, "  {}: {acceptance}", name.escape_debug()))?;
@@ -116,9 +116,9 @@ impl fmt::Display for Score {
         )?;
         match prompts.iter().filter(|trial| !trial.identical).count() {
             0 => write!(f, "  all {} replies are the target's own", prompts.len()),
-            parted => write!(
+            differing => write!(
                 f,
-                "  {parted} of {} replies part from plain decoding, where rounding decides a token",
+                "  {differing} of {} replies differ from plain decoding, as happens where rounding decides a token",
                 prompts.len()
             ),
         }

@@ -33,7 +33,7 @@ pub struct Params {
     /// Passes over it. The first repeats the stored steps, and later ones shuffle its shards. By default 1.
     #[schemars(range(min = 1, max = 1_000_000))]
     epochs: Option<u64>,
-    /// Where the target is now, whose embedding and head the drafter needs. By default where it was.
+    /// Where the target is now, whose embedding and LM head the drafter needs. By default where it was.
     model: Option<String>,
 }
 

@@ -53,7 +53,7 @@ struct DescribedFeatures {
     /// Whether it can end them with the hidden state after the final norm.
     #[serde(default)]
     final_state: bool,
-    /// For timing: noise stands in for the embedding and the head.
+    /// For timing: noise stands in for the embedding and the LM head.
     #[serde(default)]
     random: bool,
     /// For a target whose config this program cannot read itself.
@@ -159,7 +159,7 @@ impl Node for Process {
                 || TargetModel::open(source.clone(), random.then_some(self.context.seed)),
                 |f| TargetModel::foreign(source.clone(), f),
             )?;
-            let taps = crate::target_forward::meet_needs(&model, taps.as_deref(), needs)?;
+            let taps = crate::target_forward::settle_taps(&model, taps.as_deref(), needs)?;
             let final_state = needs.take(need::FINAL_STATE)?.unwrap_or(false) && final_state;
             self.target = Some((Arc::new(model), Tapped { taps, final_state }));
         }

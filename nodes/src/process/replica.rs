@@ -17,7 +17,7 @@ type Envelope = Vec<Vec<WireItem>>;
 
 /// What a checkpoint keeps of the node.
 #[derive(Default, Serialize, Deserialize)]
-struct Kept {
+struct SavedState {
     /// The plugin's own.
     state: Value,
     /// A source's totals.
@@ -51,7 +51,7 @@ impl<'a> Replica<'a> {
 
 impl Worker for Replica<'_> {
     fn resume(&mut self, from: &Resume) -> NodeResult {
-        let Kept { state, counts } = Option::deserialize(&from.state)?.unwrap_or_default();
+        let SavedState { state, counts } = Option::deserialize(&from.state)?.unwrap_or_default();
         (self.step, self.counts) = (from.step, counts);
         self.child.call::<IgnoredAny>("resume", json!({"step": from.step, "state": state})).map(drop)
     }
@@ -102,7 +102,7 @@ impl Worker for Replica<'_> {
             metrics.retain(|key, _| !["node", "step"].contains(&key.as_str()));
             context.record_metrics(mark.step, &metrics.into())?;
         }
-        mark.state.insert(context.name.clone(), serde_json::to_value(Kept { state, counts: self.counts })?);
+        mark.state.insert(context.name.clone(), serde_json::to_value(SavedState { state, counts: self.counts })?);
         Ok(())
     }
 
