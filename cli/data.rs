@@ -61,8 +61,8 @@ impl Reading {
         };
         let variables = self.template_option.iter().map(|(key, text)| (key.clone(), value(text))).collect();
         let open = || -> NodeResult<_> {
-            let (files, source) =
-                (Files::index(data, &forms, progress)?, Source::new(&self.model)?.with_progress(progress.clone()));
+            let files = Files::index(data, &forms, progress)?;
+            let source = Source::new(&self.model)?.with_progress(progress.clone());
             let chat =
                 Chat::load(&source, &ChatOptions { template: self.chat_template.clone(), variables, now: None })?;
             let config: Value = source.json("config.json")?.unwrap_or_default();
@@ -105,7 +105,8 @@ impl Census {
     }
 
     fn describe(&self, max_length: usize) -> String {
-        let (usable, cut) = (self.usable(), self.lengths.range(max_length + 1..).map(|(_, rows)| rows).sum::<usize>());
+        let usable = self.usable();
+        let cut = self.lengths.range(max_length + 1..).map(|(_, rows)| rows).sum::<usize>();
         let quantile = |percent: usize| {
             let mut seen = self.lengths.iter().scan(0, |sum, (length, rows)| Some((length, *sum += rows, *sum)));
             seen.find(|(.., sum)| sum * 100 >= usable * percent).map_or(0, |(length, ..)| *length)
@@ -130,7 +131,8 @@ impl Census {
 /// The row's text, with what is supervised in green, or without colour in ⟦these⟧.
 fn shown(Tokens { ids, mask }: &Tokens, chat: Option<&Chat>) -> NodeResult<String> {
     let (open, close) = if takes_colour(&io::stdout()) { ("\x1b[32m", "\x1b[0m") } else { ("⟦", "⟧") };
-    let (mut text, mut rest) = (String::new(), &ids[..]);
+    let mut text = String::new();
+    let mut rest = &ids[..];
     for run in mask.chunk_by(|a, b| a == b) {
         let ids = rest.split_off(..run.len()).unwrap_or_default();
         let piece = inert(&chat.map_or_else(|| Ok(format!("{ids:?}")), |chat| chat.decode(ids))?);
@@ -161,7 +163,9 @@ impl DataCommand {
     }
 
     fn print(&self, corpus: &Corpus, terminal: &Terminal) -> NodeResult<Census> {
-        let (mut out, mut census, count) = (BufWriter::new(io::stdout()), Census::default(), corpus.files.count());
+        let mut out = BufWriter::new(io::stdout());
+        let mut census = Census::default();
+        let count = corpus.files.count();
         for start in (0..count).step_by(BATCH) {
             let rows: Vec<_> =
                 (start..count.min(start + BATCH)).into_par_iter().map(|index| corpus.row(index)).collect();

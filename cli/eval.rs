@@ -75,13 +75,13 @@ impl EvalCommand {
     }
 
     fn measure(&self, watch: &Arc<Watch>, terminal: &Terminal) -> NodeResult<Score> {
-        let (progress, count) =
-            (watch.progress(), |label, done, total| watch.show(Event::Task { label, done, total, bytes: false }));
+        let progress = watch.progress();
+        let count = |label, done, total| watch.show(Event::Task { label, done, total, bytes: false });
         let source = |name| Ok::<_, dflash_models::Error>(Source::new(name)?.with_progress(Progress::clone(&progress)));
-        let (model, drafter) =
-            (Arc::new(TargetModel::open(source(&self.reading.model)?, None)?), source(&self.drafter)?);
-        let (config, corpus) =
-            (DrafterSpec::load(&drafter, Some(&model.spec))?, self.reading.open(&self.data, &progress)?);
+        let model = Arc::new(TargetModel::open(source(&self.reading.model)?, None)?);
+        let drafter = source(&self.drafter)?;
+        let config = DrafterSpec::load(&drafter, Some(&model.spec))?;
+        let corpus = self.reading.open(&self.data, &progress)?;
         let mut prompts = Vec::new();
         for index in 0..corpus.files.count().min(self.limit.unwrap_or(usize::MAX)) {
             match corpus.prompt(index)? {
@@ -115,7 +115,8 @@ impl EvalCommand {
         dry_run.warm_up(&|done, total| count("tuning", done as u64, total as u64))?;
         let mut examiner =
             Examiner::load(&setup, arena_bytes, device.stream()?, self.max_new_tokens as usize, self.seed)?;
-        let (mut trials, mut done) = (Trials::default(), 0);
+        let mut trials = Trials::default();
+        let mut done = 0;
         for some in prompts.chunks(if setup.rows == 1 { 1 } else { 4 * setup.rows }) {
             count("rows", done, prompts.len() as u64);
             examiner.examine(some.to_vec(), &mut trials, &|| Ok(()))?;
@@ -129,8 +130,10 @@ pub(crate) fn check(drafter: &str, model: &str, terminal: &Terminal) -> Result<(
     let Findings { faults, warnings } = crate::with_progress(terminal, |progress| {
         let [source, target] =
             [drafter, model].map(|name| Source::new(name).map(|source| source.with_progress(progress.clone())));
-        let (source, target) = (source?, target?);
-        let (config, chat) = (ModelSpec::load_for_drafter(&target)?, Chat::load(&target, &ChatOptions::default())?);
+        let source = source?;
+        let target = target?;
+        let config = ModelSpec::load_for_drafter(&target)?;
+        let chat = Chat::load(&target, &ChatOptions::default())?;
         Ok::<_, Failure>(dflash_nodes::check_drafter(&source, &config, chat.as_ref()))
     })?;
     let labelled = faults.iter().map(|text| ("fault", text)).chain(warnings.iter().map(|text| ("warning", text)));

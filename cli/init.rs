@@ -95,7 +95,8 @@ fn create(path: &Path, text: &str) -> Result<(), Failure> {
 
 impl InitCommand {
     pub(crate) fn execute(&self, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
-        let (path, sample) = (self.dir.join("dflash.yaml"), self.dir.join("data/sample.jsonl"));
+        let path = self.dir.join("dflash.yaml");
+        let sample = self.dir.join("data/sample.jsonl");
         let writes_sample = self.data.is_none() && fs::read_to_string(&sample).map_or(true, |text| text != SAMPLE);
         if let Some(taken) = [&path].into_iter().chain(writes_sample.then_some(&sample)).find(|path| path.exists()) {
             return Err(Failure::Other(

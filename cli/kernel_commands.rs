@@ -82,7 +82,8 @@ impl KernelCommand {
 }
 
 fn check(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
-    let (cases, device) = (selection.cases(|suite| suite.checks)?, selection.open(terminal)?);
+    let cases = selection.cases(|suite| suite.checks)?;
+    let device = selection.open(terminal)?;
     let mut options = DeviceOptions::default();
     options.threads = usize::from(!device.is_gpu());
     let twin = Devices::with_options(options).open(DeviceId::Cpu(0))?;
@@ -109,7 +110,8 @@ fn check(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
 }
 
 fn bench(selection: &Selection, terminal: &Terminal) -> Result<(), Failure> {
-    let (cases, device) = (selection.cases(|suite| suite.benches)?, selection.open(terminal)?);
+    let cases = selection.cases(|suite| suite.benches)?;
+    let device = selection.open(terminal)?;
     for case in cases {
         let (time, work) = case.bench(&device)?;
         let rate = match work {

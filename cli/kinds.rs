@@ -39,7 +39,8 @@ fn artifacts(kind: &Kind, [before, after]: [&str; 2]) -> String {
 }
 
 pub(crate) fn describe(of @ Kind { declaration, parameters, .. }: &Kind) -> String {
-    let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
+    let [inputs, outputs, devices] = facts(declaration);
+    let Declaration { kind, about, .. } = declaration;
     let parameters: String =
         parameters.iter().map(|p| format!("\n    {} ({})\n        {}", p.name, takes(p), help(p, of))).collect();
     let parameters = if parameters.is_empty() { " none" } else { &parameters };
@@ -50,7 +51,8 @@ pub(crate) fn describe(of @ Kind { declaration, parameters, .. }: &Kind) -> Stri
 }
 
 pub(crate) fn markdown(of @ Kind { declaration, parameters, .. }: &Kind) -> String {
-    let ([inputs, outputs, devices], Declaration { kind, about, .. }) = (facts(declaration), declaration);
+    let [inputs, outputs, devices] = facts(declaration);
+    let Declaration { kind, about, .. } = declaration;
     let row = |p: &Parameter| {
         format!("\n| `{}` | {} | {} |", p.name, takes(p).replace(" |", ","), help(p, of).replace('|', "\\|"))
     };

@@ -99,13 +99,16 @@ fn stage(
     gpu_count: usize,
     rates: &mut HashMap<String, Rates>,
 ) -> Result<Stage, Failure> {
-    let (mut devices, workloads) = (forecast.devices.opened(), forecast.workloads.lock());
+    let mut devices = forecast.devices.opened();
+    let workloads = forecast.workloads.lock();
     devices.dedup_by(|a, b| a.shares_memory_with(b));
     let memory = |device: &Device| {
-        let (purposes, model) = (device.plan(), device.model().into());
+        let purposes = device.plan();
+        let model = device.model().into();
         Memory { device: device.id().to_string(), model, bytes: purposes.values().sum(), free: device.free(), purposes }
     };
-    let (mut work, mut loads) = (Vec::new(), BTreeMap::<DeviceId, BTreeMap<&str, f64>>::new());
+    let mut work = Vec::new();
+    let mut loads = BTreeMap::<DeviceId, BTreeMap<&str, f64>>::new();
     for workload in workloads.iter() {
         for (replica, device) in workload.devices.iter().enumerate() {
             if !rates.contains_key(device.model()) {
@@ -140,10 +143,10 @@ pub(crate) fn stages(pipeline: &Pipeline, gpus: Option<(usize, GpuModel)>) -> Re
     let mut options = DeviceOptions::from_env();
     options.simulated = gpus;
     let forecasts = pipeline.plan(Forecast::per_stage(options))?;
-    let (gpu_count, outline) =
-        (gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count), pipeline.outline());
-    let (names, mut rates) =
-        (outline.stages().map(|nodes| nodes.iter().map(|node| node.name.clone()).collect()), HashMap::new());
+    let gpu_count = gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
+    let outline = pipeline.outline();
+    let names = outline.stages().map(|nodes| nodes.iter().map(|node| node.name.clone()).collect());
+    let mut rates = HashMap::new();
     names.zip(forecasts).map(|(nodes, forecast)| stage(nodes, &forecast, gpu_count, &mut rates)).collect()
 }
 

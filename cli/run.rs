@@ -21,7 +21,8 @@ const HASTE: Duration = Duration::from_millis(100);
 fn listen(interrupt: Interrupt, terminal: Terminal) -> std::io::Result<Arc<AtomicI32>> {
     // A limit on the size of files is then a failed write, like a full disk.
     signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
-    let (mut signals, first) = (Signals::new([SIGINT, SIGTERM])?, Arc::new(AtomicI32::new(0)));
+    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let first = Arc::new(AtomicI32::new(0));
     let noted = first.clone();
     std::thread::spawn(move || {
         for signal in &mut signals {
@@ -44,7 +45,9 @@ fn listen(interrupt: Interrupt, terminal: Terminal) -> std::io::Result<Arc<Atomi
 }
 
 pub(crate) fn run(pipeline: &Pipeline, fresh: bool, terminal: &Terminal) -> Result<(), Failure> {
-    let (rank, watch, interrupt) = (Rank::from_env()?, Watch::new(terminal, pipeline.outline()), Interrupt::default());
+    let rank = Rank::from_env()?;
+    let watch = Watch::new(terminal, pipeline.outline());
+    let interrupt = Interrupt::default();
     let signal = listen(interrupt.clone(), terminal.clone()).map_err(|error| Failure::Other(error.into()))?;
     // All ranks see the same steps, so one of them speaks.
     let observer = if rank.index == 0 { watch.observer() } else { RunOptions::default().observer };

@@ -41,8 +41,8 @@ impl Terminal {
     /// guard has been dropped.
     pub(crate) fn start(trace: Option<File>) -> (Self, Option<FlushGuard>) {
         let terminal = Self { bars: MultiProgress::new() };
-        let (filter, writer) =
-            (EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,dflash=info".into()), terminal.clone());
+        let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,dflash=info".into());
+        let writer = terminal.clone();
         let logs =
             fmt::layer().with_ansi(takes_colour(&io::stderr())).with_target(false).with_timer(fmt::time::uptime());
         let fields = fmt::format::debug_fn(|out, field, value| match field.name() {

@@ -11,7 +11,8 @@ type Tensors = Vec<(String, Vec<usize>, Vec<u8>)>;
 
 /// Checks a changed copy of the export, with or without the record of its training.
 fn check(project: &Project, change: impl FnOnce(&mut Value, &mut Tensors), has_record: bool) -> Ran {
-    let (mut config, file) = (project.json("out/drafter/config.json"), project.weights("out"));
+    let mut config = project.json("out/drafter/config.json");
+    let file = project.weights("out");
     let own = |(name, view): (String, TensorView<'_>)| (name, view.shape().to_vec(), view.data().to_vec());
     let mut tensors: Tensors = SafeTensors::deserialize(&file).unwrap().tensors().into_iter().map(own).collect();
     tensors.sort();

@@ -63,8 +63,8 @@ fn nodes_shows_ports_parameters_and_defaults() {
 #[test]
 fn tuning_ahead_leaves_a_run_nothing_to_tune() {
     let project = Project::new(8);
-    let (pipeline, list) =
-        (shipped("train.yaml"), || Ran::of(&mut project.program(&["kernels", "list"])).succeeded().out);
+    let pipeline = shipped("train.yaml");
+    let list = || Ran::of(&mut project.program(&["kernels", "list"])).succeeded().out;
     let settings = ["--set=model=model", "--set=data=rows.jsonl", "--set=device=cpu"];
     Ran::of(project.program(&["kernels", "tune", pipeline.to_str().unwrap()]).args(settings)).succeeded();
     let tuned = list();

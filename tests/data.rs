@@ -32,7 +32,8 @@ fn every_form_and_way_of_saving_gives_the_clean_files_drafter() {
         text.as_str().unwrap().split(' ').map(|word| word[1..].parse::<u32>().unwrap() + 6).collect::<Vec<_>>()
     };
     // One start token, though template and tokenizer would each add one; the reply and its end token are supervised.
-    let (prompt, reply) = ([vec![1, 3], ids(text(2, 0)), vec![2, 4]].concat(), [ids(text(2, 1)), vec![2]].concat());
+    let prompt = [vec![1, 3], ids(text(2, 0)), vec![2, 4]].concat();
+    let reply = [ids(text(2, 1)), vec![2]].concat();
     let rows = [
         json!({"question": text(0, 0), "answer": text(0, 1), "messages": null, "id": 7}),
         json!({"instruction": "w1 w2", "input": "w3", "output": text(1, 1)}),

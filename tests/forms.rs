@@ -27,7 +27,8 @@ fn gzip(text: &str) -> Vec<u8> {
 #[test]
 fn every_form_of_one_chat_gives_the_same_tokens() {
     let project = Project::new(0);
-    let (user, reply) = (json!({"role": "user", "content": "w1"}), json!({"role": "assistant", "content": "w2 w3"}));
+    let user = json!({"role": "user", "content": "w1"});
+    let reply = json!({"role": "assistant", "content": "w2 w3"});
     let expected = json!({"row": 1, "input_ids": [1, 3, 7, 2, 4, 8, 9, 2], "loss_mask": [0, 0, 0, 0, 0, 1, 1, 1]});
     for (row, options) in [
         (json!({"messages": [user, reply], "text": "w9", "tools": null}), &[][..]),
@@ -70,8 +71,11 @@ fn every_form_of_one_chat_gives_the_same_tokens() {
 
 #[test]
 fn every_kind_of_file_gives_the_clean_files_rows() {
-    let (project, rows) = (Project::new(7), (0..7).map(chat).collect::<Vec<_>>());
-    let (clean, text, array) = (data(&project, &["rows.jsonl", "--json"]).succeeded().out, lines(&rows), json!(rows));
+    let project = Project::new(7);
+    let rows = (0..7).map(chat).collect::<Vec<_>>();
+    let clean = data(&project, &["rows.jsonl", "--json"]).succeeded().out;
+    let text = lines(&rows);
+    let array = json!(rows);
     let pretty: String = rows.iter().map(|row| format!("{row:#}\n")).collect();
     std::fs::create_dir_all(project.path("folder/deeper")).unwrap();
     project.write("folder/a.jsonl", lines(&rows[..3]));
@@ -97,7 +101,8 @@ fn every_kind_of_file_gives_the_clean_files_rows() {
 
 #[test]
 fn what_is_broken_or_ambiguous_is_named() {
-    let (project, text) = (Project::new(0), lines(&(0..500).map(chat).collect::<Vec<_>>()));
+    let project = Project::new(0);
+    let text = lines(&(0..500).map(chat).collect::<Vec<_>>());
     let huge = format!("{{\"text\": \"{}\"}}", "w1 ".repeat(7 << 20));
     for (contents, cause) in [
         (format!("[{}, {{\"a\": ", chat(0)).into_bytes(), "breaks off after row 1"),
@@ -142,7 +147,8 @@ fn the_command_marks_what_is_supervised_and_counts() {
 
 #[test]
 fn mutated_rows_are_used_or_rejected_and_never_panic() {
-    let (project, random) = (Project::new(0), &mut StdRng::seed_from_u64(0));
+    let project = Project::new(0);
+    let random = &mut StdRng::seed_from_u64(0);
     let call = json!({"id": "a", "function": {"name": "f", "arguments": "{\"x\": 1}"}});
     let seeds = [
         chat(3),
@@ -176,7 +182,8 @@ fn mutated_rows_are_used_or_rejected_and_never_panic() {
     }
     let mut file = lines(&seeds).into_bytes();
     for _ in 0..5000 {
-        let (mut row, mut all) = (seeds.choose(random).unwrap().clone(), Vec::new());
+        let mut row = seeds.choose(random).unwrap().clone();
+        let mut all = Vec::new();
         places(&row, String::new(), &mut all);
         for place in all.sample(random, 2) {
             row.pointer_mut(place).into_iter().for_each(|value| *value = odd.choose(random).unwrap().clone());
@@ -190,8 +197,8 @@ fn mutated_rows_are_used_or_rejected_and_never_panic() {
     }
     project.write("mutated.jsonl", file);
     let ran = data(&project, &["mutated.jsonl", "--json"]).succeeded();
-    let (usable, rejected) =
-        (ran.out.lines().count(), ran.err.lines().filter(|line| line.starts_with("rejected")).count());
+    let usable = ran.out.lines().count();
+    let rejected = ran.err.lines().filter(|line| line.starts_with("rejected")).count();
     assert!(usable + rejected == 5005 && usable > 200 && rejected > 200, "{usable} {rejected}");
 }
 
@@ -211,8 +218,11 @@ fn hub(files: Vec<(&'static str, String)>) -> String {
                 .then(|| files.iter().map(entry).collect::<Value>().to_string());
             let is_asked = |name: &str| path.starts_with("/datasets/some/chats/resolve/") && path.ends_with(name);
             let body = tree.or(files.iter().find(|(name, _)| is_asked(name)).map(|(_, text)| text.clone()));
-            let (status, body) = (if body.is_some() { "200 OK" } else { "404 Not Found" }, body.unwrap_or_default());
-            let (length, tag, commit) = (body.len(), crc32fast::hash(body.as_bytes()), "a".repeat(40));
+            let status = if body.is_some() { "200 OK" } else { "404 Not Found" };
+            let body = body.unwrap_or_default();
+            let length = body.len();
+            let tag = crc32fast::hash(body.as_bytes());
+            let commit = "a".repeat(40);
             let headers =
                 format!("Content-Length: {length}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: {commit}\r\nConnection: close");
             let _ =
@@ -224,7 +234,8 @@ fn hub(files: Vec<(&'static str, String)>) -> String {
 
 #[test]
 fn a_dataset_id_gives_its_training_split() {
-    let (project, rows) = (Project::new(5), (0..7).map(chat).collect::<Vec<_>>());
+    let project = Project::new(5);
+    let rows = (0..7).map(chat).collect::<Vec<_>>();
     let mut files = vec![
         ("README.md", String::new()),
         ("data/train-00001-of-00002.jsonl", lines(&rows[2..5])),
@@ -240,7 +251,8 @@ fn a_dataset_id_gives_its_training_split() {
             .env_remove("HF_TOKEN");
         Ran::of(command.env("HF_HUB_OFFLINE", offline).env("NO_PROXY", "127.0.0.1"))
     };
-    let (clean, address) = (data(&project, &["rows.jsonl", "--json"]).out, hub(files.clone()));
+    let clean = data(&project, &["rows.jsonl", "--json"]).out;
+    let address = hub(files.clone());
     assert_eq!(from(&address, "some/chats", "0").succeeded().out, clean);
     assert_eq!(from(&address, "some/chats", "1").succeeded().out, clean);
     assert_eq!(from(&address, "hf://datasets/some/chats/data/test*", "0").succeeded().out.lines().count(), 2);

@@ -21,7 +21,8 @@ fn changed<'a>(more: &[&'a str]) -> Vec<&'a str> {
 #[track_caller]
 fn assert_close(project: &Project, [output, other]: [&str; 2], tolerance: f64) {
     for key in ["loss", "grad_norm"] {
-        let (found, expected) = (project.metric(output, key), project.metric(other, key));
+        let found = project.metric(output, key);
+        let expected = project.metric(other, key);
         let is_close = found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= tolerance * b);
         assert!(is_close && found.len() == expected.len(), "{key}: {found:?} {expected:?}");
     }
@@ -29,7 +30,8 @@ fn assert_close(project: &Project, [output, other]: [&str; 2], tolerance: f64) {
 
 #[test]
 fn a_resumed_run_equals_an_unbroken_one_and_keeps_its_recipe() {
-    let (project, steady) = (Project::new(10), changed(&["drafter.schedule=constant", "drafter.warmup=0"]));
+    let project = Project::new(10);
+    let steady = changed(&["drafter.schedule=constant", "drafter.warmup=0"]);
     let run = |output, more: &[&str]| project.run(output, &[&steady, more].concat());
     run("unbroken", &["steps=9"]).succeeded();
     run("out", &["steps=4"]).succeeded();
@@ -110,13 +112,17 @@ fn the_echo_start_carries_the_last_tap_to_the_head_and_gives_way_to_init() {
     let project = Project::new(4);
     let shape = ["target.taps=[0, 2]", "drafter.heads=4", "drafter.kv_heads=2", "drafter.head_dim=8"];
     project.run("out", &[&shape[..], &["drafter.start=echo", "drafter.lr=0", "steps=1"]].concat()).succeeded();
-    let (file, target) = (project.weights("out"), project.read("model/model.safetensors"));
-    let (export, target) = (SafeTensors::deserialize(&file).unwrap(), SafeTensors::deserialize(&target).unwrap());
+    let file = project.weights("out");
+    let target = project.read("model/model.safetensors");
+    let export = SafeTensors::deserialize(&file).unwrap();
+    let target = SafeTensors::deserialize(&target).unwrap();
     let read = |name: &str| {
         let halves: Vec<u16> = bytemuck::pod_collect_to_vec(export.tensor(&format!("{name}.weight")).unwrap().data());
         halves.into_iter().map(|bits| f32::from_bits(u32::from(bits) << 16)).collect::<Vec<_>>()
     };
-    let (fc, values, output) = (read("fc"), read("layers.1.self_attn.v_proj"), read("layers.1.self_attn.o_proj"));
+    let fc = read("fc");
+    let values = read("layers.1.self_attn.v_proj");
+    let output = read("layers.1.self_attn.o_proj");
     assert!(fc.iter().enumerate().all(|(at, &value)| (value > 0.0) == (at % 64 == 32 + at / 64)));
     // The third query head is the first that reads the second key head.
     assert!((0..32).all(|channel| output[channel * 32 + 2 * 8 + 3] == values[(8 + 3) * 32 + channel]));

@@ -33,7 +33,8 @@ fn data_parallel_drafters_follow_one_even_when_some_get_no_work() {
     for devices in ["[cpu:0, cpu:1]", "[cpu, cpu, cpu]"] {
         project.run(&devices.len().to_string(), &[CUT, "steps=12", &format!("drafter.devices={devices}")]).succeeded();
         for key in ["loss", "accuracy", "acceptance", "grad_norm", "rows", "tokens"] {
-            let (found, expected) = (project.metric(&devices.len().to_string(), key), project.metric("one", key));
+            let found = project.metric(&devices.len().to_string(), key);
+            let expected = project.metric("one", key);
             assert!(
                 found.len() == 12 && found.iter().zip(&expected).all(|(a, b)| (a - b).abs() <= 1e-4 * b),
                 "{key}: {found:?} {expected:?}"

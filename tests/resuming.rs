@@ -74,10 +74,13 @@ fn fifty_kills_change_nothing() {
         "edges.2.capacity=16",
     ];
     project.run("unbroken", &settings).succeeded();
-    let (random, checkpoints, mut in_a_write) = (&mut StdRng::seed_from_u64(0), project.path("killed/checkpoints"), 0);
+    let random = &mut StdRng::seed_from_u64(0);
+    let checkpoints = project.path("killed/checkpoints");
+    let mut in_a_write = 0;
     let is_writing = || entries(&checkpoints).iter().any(|name| name.ends_with(".partial"));
     for kill in 0..50 {
-        let (logged, mut child) = (steps_logged(&project, "killed"), start(&project, "killed", &settings));
+        let logged = steps_logged(&project, "killed");
+        let mut child = start(&project, "killed", &settings);
         let ahead = random.random_range(1..8);
         match kill % 3 {
             0 => std::thread::sleep(Duration::from_micros(random.random_range(0..40_000))),
@@ -107,11 +110,13 @@ fn fifty_kills_change_nothing() {
 
 #[test]
 fn a_signal_saves_at_the_next_step_and_the_run_goes_on_from_there() {
-    let (project, settings) = (Project::new(30), ["steps=1500", "checkpoint.every=never"]);
+    let project = Project::new(30);
+    let settings = ["steps=1500", "checkpoint.every=never"];
     project.run("unbroken", &settings).succeeded();
     assert!(!project.path("unbroken/checkpoints").exists());
     for (signal, status) in [(Signal::INT, 130), (Signal::TERM, 143)] {
-        let (logged, mut child) = (steps_logged(&project, "out"), start(&project, "out", &settings));
+        let logged = steps_logged(&project, "out");
+        let mut child = start(&project, "out", &settings);
         wait_until(&mut child, || steps_logged(&project, "out") > logged + 3);
         project.run("out", &settings).failed(1, &["is in use by a run that is still going"]);
         kill_process(Pid::from_child(&child), signal).unwrap();
@@ -248,7 +253,8 @@ fn a_write_that_fails_damages_nothing() {
     let project = Project::new(10);
     project.run("unbroken", &steady(&["drafter.layers=12", "steps=9"])).succeeded();
     project.run("out", &steady(&["drafter.layers=12"])).succeeded();
-    let (good, command) = (project.weights("out"), project.command("out", &steady(&["drafter.layers=12", "steps=9"])));
+    let good = project.weights("out");
+    let command = project.command("out", &steady(&["drafter.layers=12", "steps=9"]));
     // No file may pass 128 KiB, which the logs stay under and the weights do not.
     let mut limited = std::process::Command::new("sh");
     limited.args(["-c", "ulimit -f 256; exec \"$@\"", "sh"]).arg(command.get_program()).args(command.get_args());
@@ -263,7 +269,8 @@ fn a_write_that_fails_damages_nothing() {
 /// `tests/fixtures/format-1` was written by the first release. It must never be made anew.
 #[test]
 fn what_format_1_stored_still_resumes() {
-    let (project, fixture) = (Project::new(0), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1/."));
+    let project = Project::new(0);
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/format-1/.");
     assert!(std::process::Command::new("cp").arg("-r").arg(fixture).arg(project.path("")).status().unwrap().success());
     Ran::of(&mut project.program(&["run", "offline.yaml"])).succeeded();
     Ran::of(&mut project.program(&["run", "online.yaml", "--set", "steps=6"]))
@@ -275,7 +282,8 @@ fn what_format_1_stored_still_resumes() {
     }
     let mut state = project.json("run/checkpoints/step-6/state.json");
     state["format"] = json!(2);
-    let (text, mut checksums) = (state.to_string(), project.json("run/checkpoints/step-6/checksums.json"));
+    let text = state.to_string();
+    let mut checksums = project.json("run/checkpoints/step-6/checksums.json");
     checksums["state.json"] = json!([text.len(), crc32fast::hash(text.as_bytes())]);
     project.write("run/checkpoints/step-6/state.json", text);
     project.write("run/checkpoints/step-6/checksums.json", checksums.to_string());

@@ -94,8 +94,8 @@ fn the_node_that_is_slowed_is_named_as_the_bottleneck() {
 
 #[test]
 fn a_graph_shows_kinds_replicas_devices_items_and_bounds() {
-    let (project, settings) =
-        (Project::new(0), ["--set", "nodes.target.devices=[cuda:0, cuda:7]", "--set", "edges.2.bytes=16GiB"]);
+    let project = Project::new(0);
+    let settings = ["--set", "nodes.target.devices=[cuda:0, cuda:7]", "--set", "edges.2.bytes=16GiB"];
     for format in ["dot", "mermaid", "svg"] {
         let drawn = graph(&project, &[&settings[..], &["--format", format]].concat()).replace("#58;", ":");
         for part in ["target-forward, 2 replicas", "cuda:0 cuda:7", "features", "up to 2, 16.0 GiB"] {

@@ -9,7 +9,8 @@ use support::{Project, Ran};
 fn a_run_learns_and_writes_all_that_it_promises() {
     let project = Project::new(40);
     let ran = project.run("it's out", &["steps=400", "drafter.lr=0.005"]).succeeded();
-    let (loss, acceptance) = (project.metric("it's out", "loss"), project.metric("it's out", "acceptance"));
+    let loss = project.metric("it's out", "loss");
+    let acceptance = project.metric("it's out", "acceptance");
     assert!(loss[399] < loss[0] / 4.0 && acceptance[0] < 1.5 && acceptance[399] > 3.0, "{loss:?} {acceptance:?}");
     assert_eq!(project.metric("it's out", "step"), (1..=400).map(f64::from).collect::<Vec<_>>());
     let first = &project.lines("it's out/metrics.jsonl")[0];

@@ -23,7 +23,8 @@ fn ids(value: &Value) -> Vec<u64> {
 fn one_run_answers_trains_and_measures_and_another_adapts_its_drafter() {
     let project = Project::new(24);
     let ran = run(&project, "out", &["steps=150"]).succeeded();
-    let (answers, measured) = (project.lines("out/regenerate/answers.jsonl"), project.json("out/evaluate/eval.json"));
+    let answers = project.lines("out/regenerate/answers.jsonl");
+    let measured = project.json("out/evaluate/eval.json");
     assert_eq!(
         answers.iter().map(|line| line["row"].as_u64().unwrap()).collect::<Vec<_>>(),
         (1..=24).collect::<Vec<_>>()
@@ -91,7 +92,8 @@ fn turns_are_answered_one_by_one_and_a_prompt_too_long_is_rejected() {
     run(&project, "out", &settings).succeeded();
     assert!(project.lines("out/rejected.jsonl")[0]["cause"].as_str().unwrap().contains("its prompt has 103 tokens"));
     let answers = project.lines("out/regenerate/answers.jsonl");
-    let (both, first) = (ids(&answers[0]["input_ids"]), ids(&answers[1]["input_ids"]));
+    let both = ids(&answers[0]["input_ids"]);
+    let first = ids(&answers[1]["input_ids"]);
     assert!(answers.len() == 2 && both.starts_with(&first) && both.len() > first.len() + 4, "{answers:?}");
     assert_eq!(
         ids(&answers[0]["loss_mask"]).chunk_by(|a, b| a == b).map(|run| run[0]).collect::<Vec<_>>(),
@@ -164,11 +166,13 @@ fn eight_billion() -> Project {
 
 #[test]
 fn a_plan_needs_neither_weights_nor_the_cards() {
-    let (project, file) = (eight_billion(), shipped("bench-qwen3-8b.yaml"));
+    let project = eight_billion();
+    let file = shipped("bench-qwen3-8b.yaml");
     let plan =
         |more: &[&str]| Ran::of(project.program(&["plan", file.to_str().unwrap(), "--set", "model=model"]).args(more));
     let stages: Value = serde_json::from_str(&plan(&["--gpus", "4xH200", "--json"]).succeeded().out).unwrap();
-    let (stage, memory) = (&stages[0], &stages[0]["memory"][0]["purposes"]);
+    let stage = &stages[0];
+    let memory = &stages[0]["memory"][0]["purposes"];
     // 34 layers of 192.9 million weights with the embedding and the LM head, in bf16; and 18 bytes for each of the drafter's.
     assert!((memory["frozen weights"].as_f64().unwrap() / (2.0 * (34.0 * 192.9e6 + 2.0 * 622.3e6)) - 1.0).abs() < 0.01);
     assert!((memory["drafter's state"].as_f64().unwrap() / (18.0 * 1048.6e6) - 1.0).abs() < 0.01);

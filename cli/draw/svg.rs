@@ -45,7 +45,8 @@ enum Occupant {
 fn lay_out(stage: usize, shapes: &[Shape], arrows: &[Arrow], top: f64) -> Band {
     let within =
         || arrows.iter().enumerate().filter(|(_, arrow)| !arrow.is_wait && shapes[arrow.ends[0]].stage == stage);
-    let (mut column, mut columns) = (vec![0; shapes.len()], Vec::<Vec<Occupant>>::new());
+    let mut column = vec![0; shapes.len()];
+    let mut columns = Vec::<Vec<Occupant>>::new();
     for shape in (0..shapes.len()).filter(|&shape| shapes[shape].stage == stage) {
         let feeding = || within().filter(|(_, arrow)| arrow.ends[1] == shape);
         column[shape] = feeding().map(|(_, arrow)| column[arrow.ends[0]] + 2).max().unwrap_or(0);
@@ -114,16 +115,16 @@ fn lay_out(stage: usize, shapes: &[Shape], arrows: &[Arrow], top: f64) -> Band {
 /// Centred lines, of which the first starts at `top`.
 fn text(svg: &mut String, lines: &[String], x: f64, top: f64, first_is_bold: bool) {
     for (number, line) in lines.iter().enumerate() {
-        let (y, bold) = (
-            top + LINE * (number as f64 + 0.75),
-            if first_is_bold && number == 0 { " font-weight='bold'" } else { "" },
-        );
+        let y = top + LINE * (number as f64 + 0.75);
+        let bold = if first_is_bold && number == 0 { " font-weight='bold'" } else { "" };
         let _ = writeln!(svg, "<text x='{x:.0}' y='{y:.0}' text-anchor='middle'{bold}>{}</text>", encode_text(line));
     }
 }
 
 pub(super) fn draw(shapes: &[Shape], arrows: &[Arrow]) -> String {
-    let (mut svg, mut top, mut width) = (String::new(), PADDING, 0.0f64);
+    let mut svg = String::new();
+    let mut top = PADDING;
+    let mut width = 0.0f64;
     let stages: Vec<_> = shapes.chunk_by(|a, b| a.stage == b.stage).map(|stage| stage[0].stage).collect();
     for &stage in &stages {
         if stages.len() > 1 {
@@ -143,7 +144,8 @@ pub(super) fn draw(shapes: &[Shape], arrows: &[Arrow]) -> String {
             |wanted| band.shapes.iter().find(|(shape, _)| *shape == wanted).map(|(_, cell)| *cell).unwrap_or_default();
         for (number, cells) in &band.routes {
             let (Arrow { ends, lines, .. }, Some(label)) = (&arrows[*number], cells.first()) else { continue };
-            let ([mut at, end], mut path) = (ends.map(cell_of), String::new());
+            let [mut at, end] = ends.map(cell_of);
+            let mut path = String::new();
             let start = format!("M{:.0} {:.0}", at.right, at.middle);
             for cell in cells.iter().chain([&Cell { right: end.left, ..end }]) {
                 let bend = (at.right + cell.left) / 2.0;
@@ -162,8 +164,8 @@ pub(super) fn draw(shapes: &[Shape], arrows: &[Arrow]) -> String {
         }
         for &(shape, Cell { left, right, middle }) in &band.shapes {
             let Shape { lines, fill, is_bottleneck, .. } = &shapes[shape];
-            let ((stroke, thickness), height) =
-                (if *is_bottleneck { (BOTTLENECK, 3) } else { (INK, 1) }, size(lines).1 + 2.0 * PADDING);
+            let (stroke, thickness) = if *is_bottleneck { (BOTTLENECK, 3) } else { (INK, 1) };
+            let height = size(lines).1 + 2.0 * PADDING;
             let _ = writeln!(
                 svg,
                 "<rect x='{left:.0}' y='{:.0}' width='{:.0}' height='{height:.0}' rx='8' fill='{fill}' stroke='{stroke}' stroke-width='{thickness}'/>",

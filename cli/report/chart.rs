@@ -20,7 +20,8 @@ pub(super) struct Series {
 
 /// Round numbers that span the values, at least `finest` apart.
 fn ticks(values: impl Iterator<Item = f64> + Clone, finest: f64) -> Vec<f64> {
-    let (low, high) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN, f64::max));
+    let low = values.clone().fold(f64::MAX, f64::min);
+    let high = values.fold(f64::MIN, f64::max);
     let least = ((high - low).max(high.abs() * 0.02) / 6.0).max(finest);
     let power = 10f64.powf(least.log10().floor());
     let step =
@@ -54,14 +55,17 @@ pub(super) fn figure(title: &str, across: &str, mut all: Vec<Series>) -> String 
         return String::new();
     }
     let points = all.iter().flat_map(|series| &series.points);
-    let (xs, ys) = (ticks(points.clone().map(|point| point.0), 1.0), ticks(points.map(|point| point.1), 1e-6));
+    let xs = ticks(points.clone().map(|point| point.0), 1.0);
+    let ys = ticks(points.map(|point| point.1), 1e-6);
     let [left, right, top, bottom] = AREA;
     let share = |value: f64, ticks: &[f64]| (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
-    let (x, y) =
-        (|value| left + (right - left) * share(value, &xs), |value| bottom - (bottom - top) * share(value, &ys));
-    let (mut svg, mut legend) = (String::new(), String::new());
+    let x = |value| left + (right - left) * share(value, &xs);
+    let y = |value| bottom - (bottom - top) * share(value, &ys);
+    let mut svg = String::new();
+    let mut legend = String::new();
     for &tick in &ys {
-        let (y, label) = (y(tick), short(tick));
+        let y = y(tick);
+        let label = short(tick);
         let _ = write!(
             svg,
             "<path d='M{left} {y:.1}H{right}' stroke='#e5e7eb'/><text x='54' y='{:.1}' text-anchor='end'>{label}</text>",
@@ -72,7 +76,8 @@ pub(super) fn figure(title: &str, across: &str, mut all: Vec<Series>) -> String 
         let _ = write!(svg, "<text x='{:.1}' y='236' text-anchor='middle'>{}</text>", x(tick), short(tick));
     }
     for Series { name, colour, is_dashed, points } in &all {
-        let (colour, style) = (COLOURS[colour % COLOURS.len()], if *is_dashed { "dashed" } else { "solid" });
+        let colour = COLOURS[colour % COLOURS.len()];
+        let style = if *is_dashed { "dashed" } else { "solid" };
         let path: String = points.iter().map(|point| format!("{:.1},{:.1} ", x(point.0), y(point.1))).collect();
         let dashes = if *is_dashed { " stroke-dasharray='6 4'" } else { "" };
         let _ = write!(svg, "<polyline points='{path}' fill='none' stroke='{colour}' stroke-width='1.6'{dashes}/>");

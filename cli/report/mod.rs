@@ -149,7 +149,8 @@ fn kernels(summary: &Summary) -> String {
 
 /// The page for the run in `output`.
 pub(crate) fn page(output: &Path) -> Result<String, dflash_engine::Error> {
-    let (summary, mut nodes) = (Summary::read(output)?, BTreeMap::<String, Curves>::new());
+    let summary = Summary::read(output)?;
+    let mut nodes = BTreeMap::<String, Curves>::new();
     read_metrics(output)
         .for_each(|line| nodes.entry(line["node"].as_str().unwrap_or_default().into()).or_default().add(&line));
     nodes.retain(|_, curves| !curves.by_step["loss"].is_empty());

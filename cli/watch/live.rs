@@ -16,9 +16,12 @@ fn gauge(share: f64) -> String {
 
 pub(super) fn lines(outline: &Outline, measured: &Measurements) -> Vec<String> {
     let nodes: Vec<_> = outline.nodes.iter().filter_map(|node| Some((node, measured.nodes.get(&node.name)?))).collect();
-    let (limiting, mut rows, mut used) = (bottlenecks(outline, measured), Vec::new(), BTreeSet::new());
+    let limiting = bottlenecks(outline, measured);
+    let mut rows = Vec::new();
+    let mut used = BTreeSet::new();
     for (node, report) in nodes {
-        let ([busy, starved, blocked], devices) = (report.shares(), devices(node, Some(measured)));
+        let [busy, starved, blocked] = report.shares();
+        let devices = devices(node, Some(measured));
         let mark = if limiting.iter().any(|other| other.name == node.name) { "  <- limits" } else { "" };
         let shares =
             format!("busy {:3.0}%  starved {:3.0}%  blocked {:3.0}%", busy * 100.0, starved * 100.0, blocked * 100.0);

@@ -107,8 +107,8 @@ impl Watch {
             Event::Measured(_) if state.graph.as_ref().is_some_and(|(_, drawn)| drawn.elapsed() < REDRAW_INTERVAL) => {}
             Event::Measured(measured) => {
                 let new = || self.terminal.bars.insert(0, ProgressBar::no_length().with_style(style("{msg}")));
-                let (bar, (height, width)) =
-                    (state.graph.take().map_or_else(new, |(bar, _)| bar), console::Term::stderr().size());
+                let bar = state.graph.take().map_or_else(new, |(bar, _)| bar);
+                let (height, width) = console::Term::stderr().size();
                 let mut lines = live::lines(&self.outline, measured);
                 lines.truncate(usize::from(height).saturating_sub(3));
                 let lines: Vec<_> = lines.iter().map(|line| console::truncate_str(line, width.into(), "")).collect();
@@ -131,13 +131,15 @@ impl Watch {
             if state.metrics.len() > 1 { format!("  {node}: {text}") } else { format!("  {text}") }
         };
         let metrics: String = state.metrics.iter().map(named).collect();
-        let (step, total) = (stage.steps, stage.total.unwrap_or(stage.steps).max(stage.steps));
-        let (steps, seconds) = (step - state.start.steps, stage.seconds - state.start.seconds);
+        let step = stage.steps;
+        let total = stage.total.unwrap_or(stage.steps).max(stage.steps);
+        let steps = step - state.start.steps;
+        let seconds = stage.seconds - state.start.seconds;
         let rate = if steps == 0 {
             String::new()
         } else {
-            let (tokens, left) =
-                (stage.counts.tokens - state.start.counts.tokens, seconds / steps as f64 * (total - step) as f64);
+            let tokens = stage.counts.tokens - state.start.counts.tokens;
+            let left = seconds / steps as f64 * (total - step) as f64;
             format!("{:.0} tokens/s  {} left", tokens as f64 / seconds, rounded(left))
         };
         self.advance(

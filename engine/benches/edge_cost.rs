@@ -56,7 +56,8 @@ impl<const SENDS: bool> Worker for End<SENDS> {
 }
 
 fn main() -> NodeResult {
-    let (registry, items) = (Registry::default().with::<End<true>>().with::<End<false>>(), STEPS * PER_STEP);
+    let registry = Registry::default().with::<End<true>>().with::<End<false>>();
+    let items = STEPS * PER_STEP;
     for capacity in [2, 32] {
         let folder = tempfile::tempdir()?;
         let text = format!(
@@ -67,7 +68,8 @@ fn main() -> NodeResult {
         let Outcome::Finished(summary) = pipeline.run(RunOptions::default())? else {
             return Err("it did not run".into());
         };
-        let ((sender, receiver), start) = (crossbeam::channel::bounded(capacity), Instant::now());
+        let (sender, receiver) = crossbeam::channel::bounded(capacity);
+        let start = Instant::now();
         std::thread::spawn(move || (0..items).try_for_each(|number| sender.send(Box::new(number))));
         assert_eq!(receiver.iter().count() as u64, items);
         let [edge, bare] = [summary.seconds, start.elapsed().as_secs_f64()].map(|seconds| seconds * 1e6 / items as f64);

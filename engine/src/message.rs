@@ -127,7 +127,9 @@ pub struct Mark {
 
 impl Mark {
     pub(crate) fn new(step: u64, after: &Step) -> Self {
-        let (kind, ends_step, envelopes) = (after.kind, after.ends_step, after.envelopes.len());
+        let kind = after.kind;
+        let ends_step = after.ends_step;
+        let envelopes = after.envelopes.len();
         Self { step, kind, state: BTreeMap::new(), ends_step, save: None, envelopes, place: Place::default() }
     }
 

@@ -86,7 +86,8 @@ impl Registry {
     pub fn with<N: Node>(mut self) -> Self {
         let declaration = N::declare();
         self.0.retain(|kind| kind.declaration.kind != declaration.kind);
-        let (parameters, schema) = (schema::parameters::<N::Params>(), schema::of::<N::Params>());
+        let parameters = schema::parameters::<N::Params>();
+        let schema = schema::of::<N::Params>();
         self.0.push(Kind {
             declaration,
             parameters,

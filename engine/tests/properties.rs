@@ -25,10 +25,15 @@ fn case(random: &mut StdRng) -> Case {
     let mut all = 0..;
     let source: Flow = steps.iter().map(|&count| all.by_ref().take(count).map(|n| vec![n]).collect()).collect();
     let mut nodes = json!({"n0": {"kind": "source", "params": {"steps": steps, "sizes": [1, 900, 30]}}});
-    let (mut edges, mut producers, mut sinks, mut victims) = (vec![], vec![("n0".to_owned(), source)], vec![], vec![]);
+    let mut edges = vec![];
+    let mut producers = vec![("n0".to_owned(), source)];
+    let mut sinks = vec![];
+    let mut victims = vec![];
     let count = random.random_range(2..9);
     for number in 1..count {
-        let (name, replicas, drop_odd) = (format!("n{number}"), random.random_range(1..5), random.random_ratio(1, 5));
+        let name = format!("n{number}");
+        let replicas = random.random_range(1..5);
+        let drop_odd = random.random_ratio(1, 5);
         let kind = if number + 1 == count { "sink" } else { *["pass", "pass", "join", "sink"].choose(random).unwrap() };
         let mut flow: Flow = steps.iter().map(|&count| vec![vec![]; count]).collect();
         for port in if kind == "join" { &[".left", ".right"][..] } else { &[""] } {
@@ -57,7 +62,8 @@ fn case(random: &mut StdRng) -> Case {
 
 /// What one replica of a sink must see from the step after `done`, with a null for each mark and for the end.
 fn expected(flow: &Flow, replica: usize, of: usize, done: usize) -> Vec<Value> {
-    let (mut seen, mut turns) = (Vec::new(), (0..of).cycle());
+    let mut seen = Vec::new();
+    let mut turns = (0..of).cycle();
     for (step, envelopes) in flow.iter().enumerate() {
         let own: Vec<_> =
             envelopes.iter().filter(|_| turns.next() == Some(replica)).flatten().map(|&n| json!(n)).collect();
@@ -74,8 +80,10 @@ fn saw(seen: &Seen, sink: &str, replica: usize) -> Vec<Value> {
 #[test]
 fn random_graphs_end_and_never_lose_repeat_or_reorder_an_item() {
     for seed in 0..300 {
-        let (random, folder) = (&mut StdRng::seed_from_u64(seed), tempfile::tempdir().unwrap());
-        let (Case { file, sinks, victim }, mut done) = (case(random), 0);
+        let random = &mut StdRng::seed_from_u64(seed);
+        let folder = tempfile::tempdir().unwrap();
+        let Case { file, sinks, victim } = case(random);
+        let mut done = 0;
         if let Some((node, number)) = victim.filter(|_| seed % 2 == 1) {
             let mut failing = file.clone();
             failing["nodes"][&node]["params"][if seed % 8 == 1 { "panic_at" } else { "fail_at" }] = number.into();
@@ -134,7 +142,8 @@ fn mutated_files_are_loaded_or_refused_and_never_panic() {
         "---\n",
     ];
     assert!(load(file, &[]).is_ok(), "{:?}", load(file, &[]).err());
-    let (random, mut loaded) = (&mut StdRng::seed_from_u64(0), 0);
+    let random = &mut StdRng::seed_from_u64(0);
+    let mut loaded = 0;
     for _ in 0..5000 {
         let mut text: Vec<char> = file.chars().collect();
         for _ in 0..random.random_range(1..3) {

@@ -34,7 +34,8 @@ fn forks_and_joins_keep_the_order_whatever_the_replicas_capacities_and_delays() 
         let mut random = rand::rngs::StdRng::seed_from_u64(seed);
         let steps: Vec<u64> = (0..6).map(|_| random.random_range(0..7)).collect();
         let mut node = |kind, extra| {
-            let (devices, delay) = (cpus(random.random_range(1..5)), random.random_range(0..200));
+            let devices = cpus(random.random_range(1..5));
+            let delay = random.random_range(0..200);
             format!("{{kind: {kind}, devices: {devices}, params: {{delay_micros: {delay}{extra}}}}}")
         };
         let [all, evens, join, last] =
@@ -164,7 +165,8 @@ fn ranks_share_a_fresh_broadcast_and_each_others_failures() {
     let both = |texts: [&str; 2]| {
         std::thread::scope(|scope| {
             let threads = [1, 0].map(|index| {
-                let (text, output) = (texts[index], folder.path());
+                let text = texts[index];
+                let output = folder.path();
                 let thread = scope.spawn(move || run_as(text, output, Rank { index, count: 2 }, true));
                 // Rank 1 first meets what the run before left behind.
                 std::thread::sleep(std::time::Duration::from_millis(300));

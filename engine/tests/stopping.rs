@@ -19,7 +19,8 @@ edges: [{{from: a, to: b, capacity: 50}}, {{from: b, to: x}}, {{from: b, to: y, 
 
 #[test]
 fn an_interrupted_run_goes_on_with_the_same_items_at_the_same_replicas() {
-    let (text, folder) = (slow_chain(50), tempfile::tempdir().unwrap());
+    let text = slow_chain(50);
+    let folder = tempfile::tempdir().unwrap();
     let (stopped, before) = run_until(&text, folder.path(), Rank::ALONE, false, 7);
     assert!(matches!(stopped, Err(Error::Interrupted { saved: Some(8..50) })), "{stopped:?}");
     let (finished, after) = run_as(&text, folder.path(), Rank::ALONE, false);
@@ -31,9 +32,11 @@ fn an_interrupted_run_goes_on_with_the_same_items_at_the_same_replicas() {
 
 #[test]
 fn ranks_stop_at_one_step_when_any_of_them_is_interrupted() {
-    let (text, folder) = (slow_chain(300), tempfile::tempdir().unwrap());
+    let text = slow_chain(300);
+    let folder = tempfile::tempdir().unwrap();
     let both = |lasts: [u64; 2]| {
-        let (text, output) = (&text, folder.path());
+        let text = &text;
+        let output = folder.path();
         std::thread::scope(|scope| {
             [0, 1]
                 .map(|index| {
@@ -42,7 +45,8 @@ fn ranks_stop_at_one_step_when_any_of_them_is_interrupted() {
                 .map(|thread| thread.join().unwrap())
         })
     };
-    let (before, after) = (both([u64::MAX, 3]), both([u64::MAX; 2]));
+    let before = both([u64::MAX, 3]);
+    let after = both([u64::MAX; 2]);
     assert_eq!(before[0].1, before[1].1);
     for ((stopped, before), (finished, after)) in before.into_iter().zip(after) {
         assert!(matches!(stopped, Err(Error::Interrupted { .. })) && finished.is_ok(), "{stopped:?} {finished:?}");

@@ -59,7 +59,8 @@ pub(crate) fn for_rows_summing(out: &Tensor, total: &Tensor, work: impl Fn(usize
 /// Folds `term(a, b)` over two slices with `join`, in independent lanes that the compiler turns into vectors.
 #[inline(always)]
 fn fold_lanes(a: &[f32], b: &[f32], start: f32, term: impl Fn(f32, f32) -> f32, join: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [start; LANES];
     for (a, b) in a.iter().zip(b) {
         for lane in 0..LANES {
@@ -178,7 +179,9 @@ pub(crate) unsafe fn multiply_scaled(
 ) {
     assert!(a.rows == out.rows && b.cols == out.cols && a.cols == b.rows);
     let steps = |matrix: Strided| (matrix.col_step as isize, matrix.row_step as isize);
-    let ((out_cs, out_rs), (a_cs, a_rs), (b_cs, b_rs)) = (steps(out), steps(a), steps(b));
+    let (out_cs, out_rs) = steps(out);
+    let (a_cs, a_rs) = steps(a);
+    let (b_cs, b_rs) = steps(b);
     // SAFETY: the shapes agree, and the caller vouches for the memory.
     unsafe {
         gemm::gemm(

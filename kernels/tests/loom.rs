@@ -17,9 +17,11 @@ fn a_cold_key_is_tuned_once_and_all_get_that_result() {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(4);
     model.check(|| {
-        let (slot, tunings) = (Arc::new(Slot::new()), Arc::new(AtomicUsize::new(0)));
+        let slot = Arc::new(Slot::new());
+        let tunings = Arc::new(AtomicUsize::new(0));
         let caller = |id: usize| {
-            let (slot, tunings) = (slot.clone(), tunings.clone());
+            let slot = slot.clone();
+            let tunings = tunings.clone();
             move || choose(&slot, "key", || id + 10 * tunings.fetch_add(1, Ordering::Relaxed))
         };
         let others = [1, 2].map(|id| thread::spawn(caller(id)));
@@ -32,9 +34,11 @@ fn a_cold_key_is_tuned_once_and_all_get_that_result() {
 #[test]
 fn two_keys_of_one_kernel_are_never_tuned_at_once() {
     loom::model(|| {
-        let (slot, inside) = (Arc::new(Slot::new()), Arc::new(AtomicUsize::new(0)));
+        let slot = Arc::new(Slot::new());
+        let inside = Arc::new(AtomicUsize::new(0));
         let caller = |key: &'static str| {
-            let (slot, inside) = (slot.clone(), inside.clone());
+            let slot = slot.clone();
+            let inside = inside.clone();
             let tune = move || {
                 assert_eq!(inside.fetch_add(1, Ordering::SeqCst), 0);
                 inside.fetch_sub(1, Ordering::SeqCst);
@@ -51,7 +55,8 @@ fn two_keys_of_one_kernel_are_never_tuned_at_once() {
 #[test]
 fn neither_a_hit_nor_another_kernel_waits_for_a_tuning() {
     loom::model(|| {
-        let (slot, other_kernel) = (Arc::new(Slot::new()), Slot::new());
+        let slot = Arc::new(Slot::new());
+        let other_kernel = Slot::new();
         choose(&slot, "warm", || 1);
         let shared = slot.clone();
         let served = thread::spawn(move || choose(&shared, "warm", || 0) + choose(&other_kernel, "cold", || 2));

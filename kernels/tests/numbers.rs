@@ -17,7 +17,8 @@ fn noise(stream: &Stream, rows: usize, cols: usize, seed: u64) -> Tensor {
 
 #[test]
 fn every_case_and_candidate_gives_the_same_bits_on_any_number_of_threads() {
-    let (one, several) = (stream_with(1), stream_with(5));
+    let one = stream_with(1);
+    let several = stream_with(5);
     for case in suites().into_iter().flat_map(|suite| suite.checks) {
         assert!(case.check(several.device(), one.device()).unwrap().iter().all(|&error| error == 0.0), "{}", case.name);
     }
@@ -30,11 +31,9 @@ fn products_give_the_same_bits_on_any_number_of_threads() {
         [(1, 700, 900), (2, 64, 3000), (17, 1500, 16), (300, 576, 1536), (1100, 40, 9), (65, 3000, 130)]
     {
         let [first, rest @ ..] = streams.each_ref().map(|stream| {
-            let (x, weight, y) = (
-                noise(stream, tokens, inputs, 1),
-                noise(stream, outputs, inputs, 2),
-                noise(stream, tokens, outputs, 3),
-            );
+            let x = noise(stream, tokens, inputs, 1);
+            let weight = noise(stream, outputs, inputs, 2);
+            let y = noise(stream, tokens, outputs, 3);
             stream.run(Matmul::linear(&x, &weight, &y).plus(&y)).unwrap();
             stream.run(Matmul::input_gradient(&y, &weight, &x)).unwrap();
             stream.run(Matmul::weight_gradient(&y, &x, &weight)).unwrap();
@@ -52,13 +51,15 @@ fn a_hundred_small_steps_add_up_in_bf16_across_a_reload() {
     for updates in [1..=50, 51..=100] {
         let stream = &stream_with(1);
         let [weights, mean, square] = &state.each_ref().map(|values| stream.tensor(1, 4, values).unwrap());
-        let (gradients, rounded) = (&stream.alloc(1, 4, Dtype::F32).unwrap(), stream.alloc(1, 4, Dtype::Bf16).unwrap());
-        let (partials, divisor) =
-            (&stream.alloc(1, SumSquares::PARTIALS, Dtype::F32).unwrap(), &stream.tensor(1, 1, &[2f32]).unwrap());
+        let gradients = &stream.alloc(1, 4, Dtype::F32).unwrap();
+        let rounded = stream.alloc(1, 4, Dtype::Bf16).unwrap();
+        let partials = &stream.alloc(1, SumSquares::PARTIALS, Dtype::F32).unwrap();
+        let divisor = &stream.tensor(1, 1, &[2f32]).unwrap();
         for update in updates {
             stream.run(Fill::constant(gradients, 0.3)).unwrap();
             stream.run(SumSquares { x: gradients, minus: None, partials }).unwrap();
-            let (rounded, lr) = (Some(&rounded), 1e-4);
+            let rounded = Some(&rounded);
+            let lr = 1e-4;
             stream
                 .run(AdamW {
                     weights,
@@ -96,8 +97,8 @@ fn fp8_rounds_to_the_nearest_even_value_and_saturates() {
 #[test]
 fn rotary_angles_at_position_32000_are_f32() {
     let stream = stream_with(1);
-    let (positions, frequencies) =
-        (&stream.tensor(2, 1, &[32_000u32, 32_001]).unwrap(), &stream.tensor(1, 1, &[1f32]).unwrap());
+    let positions = &stream.tensor(2, 1, &[32_000u32, 32_001]).unwrap();
+    let frequencies = &stream.tensor(1, 1, &[1f32]).unwrap();
     let out = &stream.alloc(2, 2, Dtype::F32).unwrap();
     stream.run(RotaryTable { positions, frequencies, scale: 1.0, out }).unwrap();
     let expected = [32_000f64.cos(), 32_000f64.sin(), 32_001f64.cos(), 32_001f64.sin()];
@@ -119,11 +120,12 @@ fn rotary_angles_at_position_32000_are_f32() {
 /// Only the first columns are scored, so that few of the pages are ever touched.
 #[test]
 fn the_last_row_past_two_to_the_31_elements_is_right() {
-    let (stream, rows) = (stream_with(2), 8650);
+    let stream = stream_with(2);
+    let rows = 8650;
     let logits = &stream.alloc(rows, 248_320, Dtype::F32).unwrap().slice_cols(0..2);
     stream.write(&logits.slice_rows(rows - 1..rows), &[0.0, 3f32.ln()]).unwrap();
-    let (labels, weights) =
-        (&stream.tensor(rows, 1, &vec![1u32; rows]).unwrap(), &stream.tensor(rows, 1, &vec![2f32; rows]).unwrap());
+    let labels = &stream.tensor(rows, 1, &vec![1u32; rows]).unwrap();
+    let weights = &stream.tensor(rows, 1, &vec![2f32; rows]).unwrap();
     let outcomes = &stream.alloc(rows, Outcome::WIDTH, Dtype::F32).unwrap();
     stream.run(CrossEntropy { logits, labels, teacher: None, weights, outcomes }).unwrap();
     let found = [logits, &outcomes.slice_cols(0..2)]
@@ -139,8 +141,8 @@ fn acceptance_ends_at_a_wrong_slot_and_at_one_that_does_not_count() {
     // Three blocks of four: all right; right, wrong, right; right, not counted, right.
     let right = [1, 1, 1, 1, 0, 1, 1, 1].map(|right| [1.5, right as f32, 0.0, 0.0]);
     let slot_rows = &stream.tensor(12, 1, &[NO_ROW, 0, 1, 2, NO_ROW, 3, 4, 5, NO_ROW, 6, NO_ROW, 7]).unwrap();
-    let (outcomes, weights) =
-        (&stream.tensor(8, Outcome::WIDTH, right.as_flattened()).unwrap(), &stream.tensor(8, 1, &[0.5f32; 8]).unwrap());
+    let outcomes = &stream.tensor(8, Outcome::WIDTH, right.as_flattened()).unwrap();
+    let weights = &stream.tensor(8, 1, &[0.5f32; 8]).unwrap();
     let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
     stream.run(TallyMetrics::new(ScoredSlots::new(outcomes, weights, slot_rows, 4), (2, 9), false, totals)).unwrap();
     let by_slot = |first: [f32; 4]| std::array::from_fn(|slot| first.get(slot).copied().unwrap_or(0.0));
@@ -162,14 +164,17 @@ fn acceptance_ends_at_a_wrong_slot_and_at_one_that_does_not_count() {
 #[test]
 fn a_slowly_decaying_state_and_the_convolution_restart_at_each_row() {
     let stream = &stream_with(2);
-    let (arena, inputs, taps) =
-        (Arena::new(stream, 1 << 20).unwrap(), noise(stream, 100, 26, 1), &noise(stream, 24, 4, 2));
+    let arena = Arena::new(stream, 1 << 20).unwrap();
+    let inputs = noise(stream, 100, 26, 1);
+    let taps = &noise(stream, 24, 4, 2);
     let slow = &stream.tensor(1, 1, &[-7f32]).unwrap();
     let last_row = |lengths: &[usize]| {
         let positions: Vec<u32> = lengths.iter().flat_map(|&length| 0..length as u32).collect();
-        let (tokens, segments) = (positions.len(), &Segments::new(stream, &arena, lengths, 1).unwrap());
+        let tokens = positions.len();
+        let segments = &Segments::new(stream, &arena, lengths, 1).unwrap();
         let [x, a, b] = &inputs.slice_rows(100 - tokens..100).split([24, 1, 1]);
-        let (mixed, out) = (&arena.take(tokens, 24).unwrap(), &arena.take(tokens, 8).unwrap());
+        let mixed = &arena.take(tokens, 24).unwrap();
+        let out = &arena.take(tokens, 8).unwrap();
         stream
             .run(DeltaConv {
                 x,

@@ -70,7 +70,8 @@ fn stream(devices: &Devices, number: usize) -> Stream {
 
 /// Each on a device of its own, so that only the kernel's lock keeps them apart.
 fn on_threads<T: Send>(devices: &Devices, count: usize, work: impl Fn(usize, &Stream) -> T + Sync) -> Vec<T> {
-    let (start, work) = (&Barrier::new(count), &work);
+    let start = &Barrier::new(count);
+    let work = &work;
     std::thread::scope(|scope| {
         let spawn = |number| {
             let stream = stream(devices, number);
@@ -85,8 +86,9 @@ fn stress_cold_keys_and_cache_loads_from_many_threads() {
     const KEYS: usize = 12;
     let cache = tempfile::tempdir().unwrap();
     for expected in [(KEYS, 0), (0, KEYS)] {
-        let (devices, entered, inside) =
-            (devices(Some(cache.path())), Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
+        let devices = devices(Some(cache.path()));
+        let entered = Arc::new(AtomicUsize::new(0));
+        let inside = Arc::new(AtomicUsize::new(0));
         let entries = entered.clone();
         // Holds the window open, so that a missing lock shows on every run and not by luck.
         let hook: Hook = Arc::new(move || {
@@ -110,11 +112,12 @@ fn stress_cold_keys_and_cache_loads_from_many_threads() {
 
 #[test]
 fn a_tuning_holds_up_neither_hits_nor_other_kernels() {
-    let (devices, rendezvous) = (devices(None), Arc::new(Barrier::new(2)));
+    let devices = devices(None);
+    let rendezvous = Arc::new(Barrier::new(2));
     stream(&devices, 0).choose(toy(1, &["slow", "fast"])).unwrap();
     let chosen = on_threads(&devices, 2, |number, stream| {
-        let (held, other) =
-            (rendezvous.clone(), Toy::<1> { size: 2, candidates: &["slow", "fast"], inside: Arc::new(|| {}) });
+        let held = rendezvous.clone();
+        let other = Toy::<1> { size: 2, candidates: &["slow", "fast"], inside: Arc::new(|| {}) };
         if number == 0 {
             return vec![
                 stream
@@ -163,7 +166,8 @@ fn a_thousand_lengths_tune_only_their_buckets_and_a_second_run_none() {
         let devices = devices(Some(cache.path()));
         let stream = stream(&devices, 0);
         let values: Vec<_> = (0..8000).map(|i| (i as f32).sin()).collect();
-        let (x, sum) = (stream.tensor(1000, 8, &values).unwrap(), stream.alloc(8, 8, Dtype::F32).unwrap());
+        let x = stream.tensor(1000, 8, &values).unwrap();
+        let sum = stream.alloc(8, 8, Dtype::F32).unwrap();
         (1..=1000)
             .map(|rows| x.slice_rows(0..rows))
             .for_each(|x| stream.run(Matmul::weight_gradient(&x, &x, &sum)).unwrap());
@@ -172,7 +176,8 @@ fn a_thousand_lengths_tune_only_their_buckets_and_a_second_run_none() {
         assert!((f64::from(sum[0]) / expected - 1.0).abs() < 1e-5, "the tuning must not touch the caller's sum");
         (devices.tuner().tuned(), sum)
     };
-    let (cold, warm) = (accumulate(), accumulate());
+    let cold = accumulate();
+    let warm = accumulate();
     assert_eq!((cold.0, warm.0), (3, 0));
     assert_eq!(cold.1, warm.1);
 }

@@ -64,7 +64,8 @@ fn distance(a: &[f32], b: &[f32]) -> f32 {
 
 #[test]
 fn no_block_sees_its_anchor_the_future_or_another_block() {
-    let (bench, ids) = (Bench::new("qwen3"), ids(40, 1));
+    let bench = Bench::new("qwen3");
+    let ids = ids(40, 1);
     for window in [None, Some(16)] {
         let trainer = bench.trainer(16, window);
         // The block at 24 only makes the later features part of the pass.
@@ -89,7 +90,9 @@ fn no_block_sees_its_anchor_the_future_or_another_block() {
 #[test]
 fn a_row_has_the_same_features_alone_and_packed_after_another() {
     for model_type in ["llama", "qwen3_5_text"] {
-        let (bench, first, second) = (Bench::new(model_type), ids(70, 1), ids(45, 2));
+        let bench = Bench::new(model_type);
+        let first = ids(70, 1);
+        let second = ids(45, 2);
         let packed = bench.stream.read(&bench.features(&[&first, &second]).slice_rows(70..115)).unwrap();
         assert!(distance(&packed, &bench.stream.read(&bench.features(&[&second])).unwrap()) < 1e-5, "{model_type}");
     }
@@ -115,7 +118,9 @@ fn only_supervised_slots_inside_the_row_count() {
 
 #[test]
 fn rows_of_one_and_eight_anchors_give_the_same_gradients_together_and_apart() {
-    let (bench, short, long) = (Bench::new("qwen3"), ids(6, 1), ids(30, 2));
+    let bench = Bench::new("qwen3");
+    let short = ids(6, 1);
+    let long = ids(30, 2);
     let step = |groups: &[&[usize]], most_blocks| {
         let mut trainer = bench.trainer(4, Some(8));
         let row = |&i: &usize| match i {

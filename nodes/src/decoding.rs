@@ -94,9 +94,10 @@ impl Planned {
 
     /// The costs of answering so many such prompts, if every reply has `most` tokens.
     pub(crate) fn costs(&self, typical: &Typical, rows: f64, most: usize) -> Vec<(Cost, f64)> {
-        let (DecoderConfig { max_length, cache_tokens, .. }, [prefill, round]) = (&self.setup, self.costs.clone());
-        let (prompt, whole) =
-            (typical.mean(|tokens, _| tokens), typical.mean(|tokens, _| (tokens + most).min(*max_length)));
+        let DecoderConfig { max_length, cache_tokens, .. } = &self.setup;
+        let [prefill, round] = self.costs.clone();
+        let prompt = typical.mean(|tokens, _| tokens);
+        let whole = typical.mean(|tokens, _| (tokens + most).min(*max_length));
         let in_flight = (self.setup.rows as f64).min(*cache_tokens as f64 / whole);
         vec![(prefill, rows * prompt / *max_length as f64), (round, rows * (whole - prompt) / in_flight)]
     }

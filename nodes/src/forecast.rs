@@ -76,10 +76,12 @@ impl Forecast {
         work: impl FnOnce(&Typical, f64) -> NodeResult<(Vec<(Cost, f64)>, Cost)>,
     ) -> NodeResult {
         let Some(forecast) = context.find::<Self>() else { return Ok(()) };
-        let (typical, steps) = (Typical::of(upstream)?, upstream.get::<Steps>().map_or(1, |steps| steps.0));
+        let typical = Typical::of(upstream)?;
+        let steps = upstream.get::<Steps>().map_or(1, |steps| steps.0);
         let rows = upstream.get::<RowsInfo>()?.most_rows.min(typical.rows);
         let (shared, each) = work(&typical, rows as f64)?;
-        let (node, devices) = (context.name.clone(), devices.to_vec());
+        let node = context.name.clone();
+        let devices = devices.to_vec();
         forecast.workloads.lock().push(Workload { node, devices, steps: (steps, rows), typical, shared, each });
         Ok(())
     }

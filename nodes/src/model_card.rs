@@ -119,7 +119,8 @@ impl ModelCard {
             return "Its target had random weights, so it is of no use for serving.".into();
         }
         let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
-        let (model, block_size) = (quote(&self.target), self.block_size);
+        let model = quote(&self.target);
+        let block_size = self.block_size;
         let settings = json!({"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1});
         let vllm = format!("vllm serve {model} --speculative-config {}", quote(&settings.to_string()));
         let sglang = match self.sglang_serves {

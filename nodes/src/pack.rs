@@ -87,7 +87,8 @@ impl Node for Pack {
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
-        let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?);
+        let rows = inputs[0].get::<RowsInfo>()?;
+        let features = inputs[0].get::<FeaturesInfo>()?;
         let Params { anchors, pass_slots, .. } = self.params;
         self.blocks.most_blocks =
             (pass_slots / self.blocks.block_size).min(rows.most_rows * anchors).min(rows.most_tokens);
@@ -135,7 +136,8 @@ impl Replica<'_> {
 
 impl Worker for Replica<'_> {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let (BlocksInfo { block_size, most_blocks, .. }, mut outputs) = (self.pack.blocks, Outputs::default());
+        let BlocksInfo { block_size, most_blocks, .. } = self.pack.blocks;
+        let mut outputs = Outputs::default();
         for Features { rows, values } in work.items(0) {
             let features = self.copier.as_mut().map_or(Ok(values.clone()), |copier| copier.copy(values))?;
             let rows: Vec<_> = rows.0.iter().map(|row| self.anchored(row)).collect();

@@ -144,8 +144,10 @@ impl Node for TargetForward {
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes(device)));
         Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
-            let (stream, tokens) = (self.target.devices[0].costing()?, rows * typical.mean(|tokens, _| tokens));
-            let (batches, precision) = ((tokens / self.most_tokens as f64).ceil(), self.target.precision());
+            let stream = self.target.devices[0].costing()?;
+            let tokens = rows * typical.mean(|tokens, _| tokens);
+            let batches = (tokens / self.most_tokens as f64).ceil();
+            let precision = self.target.precision();
             let (_, cost) = Target::dry_run(
                 &self.target.model,
                 &self.tapped,
@@ -168,7 +170,8 @@ impl Node for TargetForward {
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let device = &self.target.devices[replica];
-        let (stream, pool) = (device.stream()?, device.pool());
+        let stream = device.stream()?;
+        let pool = device.pool();
         let target = Target::load(&self.target.model, &self.tapped, self.target.precision(), &stream)?;
         pool.stock(self.buffers(device), self.most_bytes(device))?;
         let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;
@@ -186,7 +189,8 @@ struct Replica {
 
 impl Worker for Replica {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let (stream, mut outputs) = (&self.stream, Outputs::default());
+        let stream = &self.stream;
+        let mut outputs = Outputs::default();
         for rows in work.items::<Rows>(0) {
             let ids: Vec<_> = rows.0.iter().map(|row| &row.tokens.ids[..]).collect();
             let features = self.pool.take(rows.tokens(), self.target.feature_width(), stream.dtype())?;

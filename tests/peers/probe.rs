@@ -56,7 +56,8 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let stream = &Devices::with_options(DeviceOptions::from_env())
         .open(dflash_flow::nodes::device_id(request.device))?
         .stream()?;
-    let (model, arena) = (TargetModel::open(Source::new(&request.model)?, None)?, &Arena::new(stream, 4 << 30)?);
+    let model = TargetModel::open(Source::new(&request.model)?, None)?;
+    let arena = &Arena::new(stream, 4 << 30)?;
     let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
     let precision = if request.fp8 { Precision::Fp8 } else { Precision::Native };
     let final_state = request.drafter.as_ref().is_some_and(|training| training.loss.distils());

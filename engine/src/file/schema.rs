@@ -110,7 +110,8 @@ impl Parameter {
             Value::Array(list) if self.holds_numbers => list.into_iter().map(unquoted).collect(),
             value => value,
         };
-        let (low, high) = (self.minimum.unwrap_or(f64::MIN), self.maximum.unwrap_or(f64::MAX));
+        let low = self.minimum.unwrap_or(f64::MIN);
+        let high = self.maximum.unwrap_or(f64::MAX);
         match value.as_f64() {
             Some(number) if number < low => Err(format!("must be at least {low}, not {value}")),
             Some(number) if number > high => Err(format!("must be at most {high}, not {value}")),
@@ -130,7 +131,8 @@ impl Parameter {
 
 /// Reads a struct. Faulty keys are reported and left at their defaults; `None` if a required one is among them.
 pub(crate) fn parse<T: DeserializeOwned + JsonSchema>(value: &Value, path: &KeyPath, report: &mut Report) -> Option<T> {
-    let (parameters, empty) = (parameters::<T>(), Map::new());
+    let parameters = parameters::<T>();
+    let empty = Map::new();
     let names = || parameters.iter().map(|parameter| parameter.name.as_str());
     let Some(given) = value.as_object().or(value.is_null().then_some(&empty)) else {
         report.add(

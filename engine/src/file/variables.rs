@@ -120,7 +120,8 @@ impl Scope {
     }
 
     fn text(&mut self, text: &str) -> Result<Value, String> {
-        let (mut result, mut rest) = (String::new(), text);
+        let mut result = String::new();
+        let mut rest = text;
         while let Some((before, after)) = rest.split_once("${") {
             if let Some(before) = before.strip_suffix('$') {
                 result.extend([before, "${"]);
@@ -149,7 +150,8 @@ impl Scope {
         }
         if !self.values.contains_key(name) {
             let unknown = || schema::unknown("variable", name, self.definitions.keys().map(String::as_str));
-            let (mut value, mut fault) = (self.definitions.get(name).ok_or_else(unknown)?.clone(), None);
+            let mut value = self.definitions.get(name).ok_or_else(unknown)?.clone();
+            let mut fault = None;
             self.open.push(name.into());
             self.walk(&mut value, &KeyPath::default(), &mut |_, message| _ = fault.get_or_insert(message));
             self.open.pop();

@@ -113,7 +113,8 @@ impl<'de> Visitor<'de> for &mut Reader<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
-        let (mut map, mut seen) = (Map::new(), HashMap::<String, usize>::new());
+        let mut map = Map::new();
+        let mut seen = HashMap::<String, usize>::new();
         while let Some(key) = entries.next_key::<String>()? {
             let before = *seen.entry(key.clone()).and_modify(|count| *count += 1).or_default();
             self.text += key.len();

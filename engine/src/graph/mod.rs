@@ -82,7 +82,8 @@ impl Pipeline {
 
     /// Like [`Pipeline::load`], for the text of the file at `path`.
     pub fn parse(text: &str, path: &Path, settings: &[String], registry: &Registry) -> Result<Self, Error> {
-        let (text, mut report) = (text.trim_start_matches('\u{feff}'), Report::default());
+        let text = text.trim_start_matches('\u{feff}');
+        let mut report = Report::default();
         let mut root = yaml::parse(text, &mut report).map_err(|(message, at)| unreadable(path, at, message))?;
         settings.iter().for_each(|setting| variables::set(&mut root, setting, &mut report));
         let here = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));

@@ -36,12 +36,14 @@ pub(super) fn build(file: &File, registry: &Registry, report: &mut Report) -> Gr
             let found = endpoint(&graph, file, &known, text, key == "to");
             found.map_err(|message| report.add(path.key(key), message)).ok().flatten()
         };
-        let (from, to) = (end("from", &spec.from), end("to", &spec.to));
+        let from = end("from", &spec.from);
+        let to = end("to", &spec.to);
         if to.is_some_and(|to| !fed.insert(to)) {
             report.add(path.key("to"), format!("{} is already fed by another edge; an input takes one", spec.to));
         }
         let (Some((from, output)), Some((to, input))) = (from, to) else { continue };
-        let (gives, takes) = (&graph[from].declaration.outputs[output].item, &graph[to].declaration.inputs[input].item);
+        let gives = &graph[from].declaration.outputs[output].item;
+        let takes = &graph[to].declaration.inputs[input].item;
         if gives != takes {
             let converts = |ports: &[Port], item: &str| ports.iter().any(|port| port.item == item);
             let mut kinds = registry.kinds().iter().map(|kind| &kind.declaration);

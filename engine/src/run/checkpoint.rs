@@ -35,8 +35,9 @@ pub(super) struct Saved {
 type Checksums = BTreeMap<String, (u64, u32)>;
 
 fn checksum(path: &Path) -> io::Result<(u64, u32)> {
-    let (mut reader, mut hash, mut bytes) =
-        (BufReader::with_capacity(1 << 20, File::open(path)?), crc32fast::Hasher::new(), 0);
+    let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
+    let mut hash = crc32fast::Hasher::new();
+    let mut bytes = 0;
     while let piece @ [_, ..] = reader.fill_buf()? {
         let length = piece.len();
         hash.update(piece);
@@ -117,7 +118,9 @@ impl CheckpointDir {
 
     /// Completes the partial checkpoint that holds the nodes' files, then deletes all but the newest `keep`.
     pub(super) fn commit(&self, saved: &Saved, keep: usize) -> io::Result<()> {
-        let (step, mut state, mut checksums) = (saved.stage.steps, json!({"format": FORMAT}), Checksums::new());
+        let step = saved.stage.steps;
+        let mut state = json!({"format": FORMAT});
+        let mut checksums = Checksums::new();
         let partial = self.partial(step);
         json!(saved).as_object().into_iter().flatten().for_each(|(key, value)| state[key] = value.clone());
         fs::create_dir_all(&partial)?;

@@ -115,7 +115,8 @@ impl Folder {
 
     /// Moves those of these entries that exist into a new `previous.N`.
     pub(super) fn move_aside(&self, names: impl Iterator<Item = impl AsRef<Path>>) -> Result<(), Error> {
-        let (aside, mut moved) = (unused_name(&self.path.join("previous")), false);
+        let aside = unused_name(&self.path.join("previous"));
+        let mut moved = false;
         for name in names.filter(|name| self.path.join(name).exists()) {
             let to = aside.join(&name);
             let made = fs::create_dir_all(to.parent().unwrap_or(&aside));
@@ -144,7 +145,8 @@ impl Folder {
         let open = || {
             // The summary comes first: it is what makes the other files a run's own.
             self.write_summary_now(summary)?;
-            let (metrics, rejected) = (trimmed(METRICS)?, trimmed(REJECTED)?);
+            let metrics = trimmed(METRICS)?;
+            let rejected = trimmed(REJECTED)?;
             self.event_files().into_iter().try_for_each(|name| fs::remove_file(self.path.join(name)))?;
             let mut events = BufWriter::new(File::create(self.path.join(tensorboard::file_name()))?);
             events.write_all(&tensorboard::header())?;

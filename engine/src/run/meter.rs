@@ -57,7 +57,8 @@ impl Meter {
 
     /// Starts an activity, which lasts until the next. The span marks it in a trace.
     pub(super) fn begin(&self, activity: Activity) -> EnteredSpan {
-        let (now, reading) = (Instant::now(), &mut *self.reading.lock());
+        let now = Instant::now();
+        let reading = &mut *self.reading.lock();
         (reading.report.busy_seconds, reading.report.starved_seconds, reading.report.blocked_seconds) =
             reading.until(now);
         (reading.activity, reading.since) = (activity, now);

@@ -90,7 +90,8 @@ impl Pipeline {
     pub fn run(&self, options: RunOptions) -> Result<Outcome, Error> {
         let RunOptions { fresh, rank, observer, interrupt } = options;
         let control = interrupt.0;
-        let (folder, timeout) = (Folder::new(self.output()), self.file.rank_timeout.0);
+        let folder = Folder::new(self.output());
+        let timeout = self.file.rank_timeout.0;
         let peers =
             (rank.count > 1).then(|| Peers::start(rank, self.output(), timeout, self.settings(), control.clone()));
         let started = Mutex::new(SystemTime::now());
@@ -133,13 +134,17 @@ impl Pipeline {
     }
 
     fn dry_run(&self, observer: Observer) -> Arc<Run> {
-        let (folder, control, started) = (Folder::new(self.output()), Arc::default(), Mutex::new(SystemTime::now()));
+        let folder = Folder::new(self.output());
+        let control = Arc::default();
+        let started = Mutex::new(SystemTime::now());
         Arc::new(Run { folder, control, observer, rank: Rank::ALONE, peers: None, started, is_dry: true })
     }
 
     /// Returns whether there was anything left to run.
     fn run_stages(&self, run: &Arc<Run>, fresh: bool, summary: &mut Summary) -> Result<bool, Error> {
-        let (settings, mut as_run, mut ran) = (self.settings(), self.settings(), false);
+        let settings = self.settings();
+        let mut as_run = self.settings();
+        let mut ran = false;
         run.peers.iter().try_for_each(|peers| peers.gather())?;
         let was_finished = run.broadcast("claim", || {
             match run.folder.claim(&settings, fresh)? {

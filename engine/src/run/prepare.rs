@@ -26,9 +26,11 @@ pub(super) struct Prepared {
 impl Prepared {
     /// Stage `number` of the pipeline, before its first step.
     pub(super) fn report(&self, pipeline: &Pipeline, number: usize) -> Result<StageReport, Error> {
-        let (graph, mut identity) = (&pipeline.graph, BTreeMap::from([("seed".into(), json!(pipeline.file.seed))]));
+        let graph = &pipeline.graph;
+        let mut identity = BTreeMap::from([("seed".into(), json!(pipeline.file.seed))]);
         for (index, node) in &self.nodes {
-            let (name, own) = (&graph[*index].name, guarded(&graph[*index].name, || node.identity())?);
+            let name = &graph[*index].name;
+            let own = guarded(&graph[*index].name, || node.identity())?;
             let mut inputs: Vec<_> = graph.edges_directed(*index, Incoming).map(|edge| edge.weight()).collect();
             inputs.sort_by_key(|wire| wire.input);
             let inputs: String = inputs.iter().map(|wire| format!(", fed by {}", wire.spec.from)).collect();
@@ -37,7 +39,8 @@ impl Prepared {
             identity.extend(entries.map(|(key, value)| (format!("{name}'s {key}"), value.clone())));
         }
         let nodes: Vec<_> = self.nodes.iter().map(|(index, _)| graph[*index].name.clone()).collect();
-        let (name, checkpoints) = (nodes[0].clone(), pipeline.checkpoints(number));
+        let name = nodes[0].clone();
+        let checkpoints = pipeline.checkpoints(number);
         Ok(StageReport { name, nodes, checkpoints, identity, total: self.steps, ..StageReport::default() })
     }
 }

@@ -45,7 +45,8 @@ impl Saved {
 
 impl Progress {
     pub(super) fn new(run: Arc<Run>, saves: Arc<Saves>, commons: Arc<Commons>, replicas: usize, saved: Saved) -> Self {
-        let (steps, marks) = (vec![saved.stage.steps; replicas], HashMap::new());
+        let steps = vec![saved.stage.steps; replicas];
+        let marks = HashMap::new();
         let reached = Reached { arrivals: 0, stopped: false, steps, marks, saved, clock: None };
         Self { run, saves, commons, replicas, reached: Mutex::new(reached), arrived: Condvar::new() }
     }

@@ -100,7 +100,9 @@ impl Peers {
             own: Heartbeat { nonce: rand::random(), settings, ..Heartbeat::default() },
             others: BTreeMap::new(),
         };
-        let (folder, started, board) = (output.join(".ranks"), Instant::now(), Mutex::new(board));
+        let folder = output.join(".ranks");
+        let started = Instant::now();
+        let board = Mutex::new(board);
         let peers = Arc::new(Self { rank, folder, timeout, started, control, board, changed: Condvar::new() });
         let watcher = peers.clone();
         std::thread::spawn(move || {
@@ -138,7 +140,8 @@ impl Peers {
             }
         }
         board.own.beat += 1;
-        let (path, text) = (self.file(self.rank.index), serde_json::json!(board.own).to_string());
+        let path = self.file(self.rank.index);
+        let text = serde_json::json!(board.own).to_string();
         std::fs::create_dir_all(&self.folder)
             .and_then(|()| {
                 tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.folder)
@@ -147,7 +150,8 @@ impl Peers {
             .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| Ok(file.persist(&path)?)))
             .map_err(Error::writing(path))?;
 
-        let (patience, span) = (self.timeout.saturating_mul(PATIENCE_AT_START), humantime::format_duration);
+        let patience = self.timeout.saturating_mul(PATIENCE_AT_START);
+        let span = humantime::format_duration;
         let trouble = |rank| match board.others.get(&rank) {
             None if self.started.elapsed() > patience => Some(format!(
                 "rank {rank} did not start within {}; every rank must see the same folder {}",

@@ -31,7 +31,8 @@ impl Save {
         if context.rank.index > 0 {
             return Ok(());
         }
-        let (folder, node) = (self.partial.join(&context.name), context.name.clone());
+        let folder = self.partial.join(&context.name);
+        let node = context.name.clone();
         let thread = std::thread::Builder::new().name(format!("{node}'s checkpoint"));
         let job = thread.spawn(move || {
             let _span = tracing::debug_span!("writing state").entered();
@@ -138,7 +139,8 @@ impl Saves {
     /// Plans a save when the clock or an interrupt calls for one: for the first mark that no end of the graph has
     /// reached on any rank. Each rank proposes its own and holds that mark back, and the latest wins.
     pub(super) fn poll(&self, stage: &str) {
-        let (schedule, run) = (&mut *self.schedule.lock(), &self.run);
+        let schedule = &mut *self.schedule.lock();
+        let run = &self.run;
         let key = format!("save {} of {stage}", schedule.round);
         let proposals = || run.peers.as_ref().map(|peers| peers.published::<(u64, bool)>(&key)).unwrap_or_default();
         let stop = run.control.is_interrupted();
@@ -166,7 +168,8 @@ impl Saves {
     pub(super) fn completed(self: &Arc<Self>, step: u64, saved: impl FnOnce() -> Saved) {
         let mut schedule = self.schedule.lock();
         let Some(save) = schedule.current.clone().filter(|save| save.step == step) else { return };
-        let (saves, saved) = (self.clone(), saved());
+        let saves = self.clone();
+        let saved = saved();
         let thread = std::thread::Builder::new().name("checkpoint".into()).spawn(move || saves.write(&save, &saved));
         match thread {
             Ok(writer) => schedule.writer = Some(writer),
@@ -175,7 +178,8 @@ impl Saves {
     }
 
     fn write(&self, save: &Save, saved: &Saved) {
-        let (Run { folder, control, rank, .. }, step) = (&*self.run, save.step);
+        let Run { folder, control, rank, .. } = &*self.run;
+        let step = save.step;
         let is_kept = rank.index == 0 && !save.declined.load(Ordering::Relaxed);
         // Other ranks may have files of their own to write for these steps.
         let everywhere =

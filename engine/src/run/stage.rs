@@ -43,7 +43,8 @@ impl<'a> Wiring<'a> {
     fn new(graph: &'a Graph, prepared: &Prepared) -> Result<Self, Error> {
         let mut wiring = Self { graph, edges: BTreeMap::new(), places: HashMap::new(), meters: Vec::new() };
         for (index, node) in &prepared.nodes {
-            let (name, spec) = (&graph[*index].name, &graph[*index].spec);
+            let name = &graph[*index].name;
+            let spec = &graph[*index].spec;
             let devices = guarded(name, || node.settings())?.1.unwrap_or_else(|| spec.devices.clone());
             wiring.places.insert(*index, wiring.meters.len());
             for (number, device) in devices.iter().enumerate() {
@@ -52,7 +53,8 @@ impl<'a> Wiring<'a> {
                 wiring.meters.push(Arc::new(Meter::new(label, device.to_string())));
             }
             for edge in graph.edges(*index) {
-                let (wire, [from, to]) = (edge.weight(), [*index, edge.target()].map(|end| graph[end].replicas()));
+                let wire = edge.weight();
+                let [from, to] = [*index, edge.target()].map(|end| graph[end].replicas());
                 let new = Edge::new(&wire.spec.from, &wire.spec.to, from, to, wire.bounds());
                 wiring.edges.insert(edge.id(), Arc::new(new));
             }
@@ -61,7 +63,8 @@ impl<'a> Wiring<'a> {
     }
 
     fn replica(&self, index: NodeIndex, number: usize, saved: &Saved) -> Replica {
-        let (graph, vertex) = (self.graph, &self.graph[index]);
+        let graph = self.graph;
+        let vertex = &self.graph[index];
         let sent = |node: NodeIndex| saved.place.sent.get(&graph[node].name).copied().unwrap_or_default();
         let link = |edge, far| (self.edges[&edge].clone(), self.places[&far]);
         let mut incoming: Vec<_> = graph.edges_directed(index, Incoming).collect();
@@ -93,7 +96,8 @@ impl<'a> Wiring<'a> {
 
     /// Until all threads have ended: shows the measurements, plans saves and looks out for a stall.
     fn watch(&self, all_ended: &Receiver<()>, progress: &Progress, commons: &Commons, name: &str, limit: Duration) {
-        let (run, mut has_warned) = (&progress.run, false);
+        let run = &progress.run;
+        let mut has_warned = false;
         while all_ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
             if run.control.is_stopping() {
                 let _ = all_ended.recv_timeout(GRACE);
@@ -130,12 +134,15 @@ pub(super) fn run(
     saved: Saved,
     run: &Arc<Run>,
 ) -> Result<(StageReport, Measurements), Error> {
-    let (graph, StageReport { name, steps: done, total, .. }) = (&pipeline.graph, &saved.stage);
-    let (wiring, commons) = (Wiring::new(graph, &prepared)?, prepared.commons);
+    let graph = &pipeline.graph;
+    let StageReport { name, steps: done, total, .. } = &saved.stage;
+    let wiring = Wiring::new(graph, &prepared)?;
+    let commons = prepared.commons;
     commons.notes.lock().clone_from(&saved.stage.notes);
     let saves = Saves::new(run.clone(), checkpoint_dir.clone(), pipeline.checkpoint, *done, *total);
     let progress = Arc::new(Progress::new(run.clone(), saves, commons.clone(), wiring.meters.len(), saved.clone()));
-    let (to_wake, to_stop) = (progress.clone(), wiring.edges.clone());
+    let to_wake = progress.clone();
+    let to_stop = wiring.edges.clone();
     run.control.on_stop(move || {
         to_wake.stop();
         to_stop.values().for_each(|edge| edge.stop());
@@ -144,7 +151,8 @@ pub(super) fn run(
     // Nothing is sent on this channel: it closes when the last thread has ended.
     let (alive, all_ended) = unbounded::<()>();
     for (index, node) in prepared.nodes {
-        let (vertex, node) = (&graph[index], Arc::<dyn AnyNode>::from(node));
+        let vertex = &graph[index];
+        let node = Arc::<dyn AnyNode>::from(node);
         for number in 0..vertex.replicas() {
             let life = Life {
                 node: node.clone(),
@@ -158,7 +166,8 @@ pub(super) fn run(
                 end: format!("end of {name}"),
                 progress: progress.clone(),
             };
-            let (label, alive) = (life.replica.meter.label.clone(), alive.clone());
+            let label = life.replica.meter.label.clone();
+            let alive = alive.clone();
             let thread = std::thread::Builder::new().name(label.clone()).spawn(move || {
                 life.live();
                 drop(alive);
@@ -190,7 +199,8 @@ struct Life {
 impl Life {
     fn live(self) {
         let Self { node, mut replica, place, resume, end, progress } = self;
-        let (label, number) = (replica.meter.label.clone(), replica.number);
+        let label = replica.meter.label.clone();
+        let number = replica.number;
         // The worker outlives the report of its failure: dropping it may wait for a device that only the stop frees.
         let mut worker = None;
         let result = guarded(&label, || {

@@ -59,7 +59,8 @@ impl<const ROLE: u8> Node for Toy<ROLE> {
     type Params = Params;
 
     fn declare() -> Declaration {
-        let (number, word) = (Port::of::<Number>, Port::of::<Word>);
+        let number = Port::of::<Number>;
+        let word = Port::of::<Word>;
         let (kind, inputs, outputs) = match ROLE {
             SOURCE => ("source", vec![], vec![number("out")]),
             PASS => ("pass", vec![number("in")], vec![number("out")]),
@@ -139,7 +140,8 @@ impl<const ROLE: u8> Worker for Running<'_, ROLE> {
     }
 
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let (params, mut outputs) = (&self.toy.0, Outputs::default());
+        let params = &self.toy.0;
+        let mut outputs = Outputs::default();
         for &Number(n, bytes) in (0..if ROLE == JOIN { 2 } else { 1 }).flat_map(|port| work.items::<Number>(port)) {
             std::thread::sleep(Duration::from_micros(params.delay_micros * (n * 7 % 3)));
             assert_ne!(params.panic_at, Some(n), "the toy broke");

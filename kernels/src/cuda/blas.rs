@@ -82,7 +82,9 @@ impl Described {
                 Dtype::Fp8(Fp8::E5m2) => cudaDataType::CUDA_R_8F_E5M2,
                 Dtype::F32 | Dtype::U32 => cudaDataType::CUDA_R_32F,
             };
-            let (rows, cols, stride) = (tensor.cols() as u64, tensor.rows() as u64, tensor.stride() as i64);
+            let rows = tensor.cols() as u64;
+            let cols = tensor.rows() as u64;
+            let stride = tensor.stride() as i64;
             described.layouts.push(result::create_matrix_layout(dtype, rows, cols, stride)?);
         }
         Ok(described)
@@ -124,10 +126,13 @@ impl Blas {
 
     /// Up to `count` algorithms for tensors of these shapes, in the library's order of preference.
     pub(crate) fn algorithms(&self, product: &Product<'_>, count: usize) -> Result<Vec<Algorithm>> {
-        let (described, preference) = (Described::new(product)?, result::create_matmul_pref()?);
+        let described = Described::new(product)?;
+        let preference = result::create_matmul_pref()?;
         // SAFETY: destroyed once, after its last use.
         let _destroy = OnDrop(|| unsafe { result::destroy_matmul_pref(preference) }.unwrap_or_default());
-        let (layouts, mut found, workspace) = (&described.layouts, 0, WORKSPACE_BYTES);
+        let layouts = &described.layouts;
+        let mut found = 0;
+        let workspace = WORKSPACE_BYTES;
         // Partial sums stay in f32.
         let reduction = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         // SAFETY: each attribute has the documented size, and `results` has room for `count` entries.
@@ -177,7 +182,8 @@ impl Blas {
         tensors.iter().try_for_each(|tensor| queue.expect_here(tensor))?;
         let described = Described::new(product)?;
         let [b, a, add, out] = tensors.map(|tensor| tensor.address() as *mut c_void);
-        let (alpha, beta) = (product.factors[0], product.add.map_or(0.0, |_| product.factors[1]));
+        let alpha = product.factors[0];
+        let beta = product.add.map_or(0.0, |_| product.factors[1]);
         // SAFETY: the layouts describe exactly these tensors, and the workspace belongs to this stream.
         Ok(unsafe {
             result::matmul(

@@ -113,7 +113,8 @@ impl Drop for Program {
 
 pub(super) fn version() -> Result<String> {
     NVRTC.load()?;
-    let (mut major, mut minor) = (0, 0);
+    let mut major = 0;
+    let mut minor = 0;
     // SAFETY: the library is loaded and both pointers are valid.
     unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
     Ok(format!("{major}.{minor}"))

@@ -37,7 +37,8 @@ pub fn gpu_count() -> Result<usize, String> {
 /// A GPU's place on the PCI bus, by which other libraries know it.
 pub fn bus_id(ordinal: usize) -> Option<String> {
     gpu_count().ok()?;
-    let (device, mut text) = (result::device::get(ordinal as i32).ok()?, [0u8; 32]);
+    let device = result::device::get(ordinal as i32).ok()?;
+    let mut text = [0u8; 32];
     // SAFETY: the buffer is as long as stated.
     unsafe { sys::cuDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, device) }.result().ok()?;
     Some(std::ffi::CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.into())
@@ -87,7 +88,8 @@ impl Gpu {
         let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) }.map(|v| v as usize);
         let capability = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
-        let (name, mut driver) = (result::device::get_name(device)?, 0);
+        let name = result::device::get_name(device)?;
+        let mut driver = 0;
         // SAFETY: the pointer is valid.
         unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
         if capability < 80 || driver < 13000 {
@@ -170,7 +172,8 @@ impl Gpu {
 
     pub(crate) fn alloc(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
         self.bind()?;
-        let (place, gpu) = (Place::Gpu(self.ordinal), self.clone());
+        let place = Place::Gpu(self.ordinal);
+        let gpu = self.clone();
         // SAFETY: a plain allocation.
         let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(out_of_memory(place, bytes))?;
         // SAFETY: the block is gone, and the driver waits for work that still uses the memory.

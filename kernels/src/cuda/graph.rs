@@ -18,13 +18,16 @@ impl Graph {
         queue: &Queue,
         work: impl FnOnce() -> Result<(), E>,
     ) -> Result<Self, E> {
-        let (stream, mut graph, mut executable) = (queue.bound()?, std::ptr::null_mut(), std::ptr::null_mut());
+        let stream = queue.bound()?;
+        let mut graph = std::ptr::null_mut();
+        let mut executable = std::ptr::null_mut();
         let checked = |status: sys::CUresult| status.result().map_err(crate::Error::from);
         // SAFETY: the stream is alive, the capture that begins is ended whatever `work` does, and the graph is destroyed
         // once, after it has been made executable.
         unsafe {
             checked(sys::cuStreamBeginCapture_v2(stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED))?;
-            let (worked, ended) = (work(), sys::cuStreamEndCapture(stream, &mut graph));
+            let worked = work();
+            let ended = sys::cuStreamEndCapture(stream, &mut graph);
             worked.and(checked(ended).map_err(E::from))?;
             let made = sys::cuGraphInstantiateWithFlags(&mut executable, graph, 0);
             checked(sys::cuGraphDestroy(graph)).and(checked(made))?;

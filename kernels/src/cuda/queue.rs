@@ -117,7 +117,8 @@ impl Queue {
 
     /// Zeroed device memory. With `ordered`, it is taken and freed in stream order and no other stream may use it.
     pub(crate) fn zeros(&self, bytes: usize, ordered: bool) -> Result<Arc<Block>> {
-        let (stream, place) = (self.bound()?, Place::Gpu(self.gpu().ordinal()));
+        let stream = self.bound()?;
+        let place = Place::Gpu(self.gpu().ordinal());
         let block = if ordered {
             // SAFETY: the stream is alive.
             let address = unsafe { result::malloc_async(stream, bytes.max(1)) }.map_err(out_of_memory(place, bytes))?;
@@ -159,7 +160,8 @@ impl Queue {
         let words: Vec<_> = args.iter().map(|arg| arg.words()).collect();
         let bytes = args.iter().zip(&words).map(|(arg, words)| arg.long().unwrap_or(words));
         let mut pointers: Vec<_> = bytes.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
-        let (blocks, threads) = ((grid.blocks[0] as u32, grid.blocks[1] as u32, 1), (grid.threads as u32, 1, 1));
+        let blocks = (grid.blocks[0] as u32, grid.blocks[1] as u32, 1);
+        let threads = (grid.threads as u32, 1, 1);
         // SAFETY: the driver copies the parameters before it returns; the caller vouches for the rest.
         Ok(unsafe {
             result::launch_kernel(function, blocks, threads, grid.shared as u32, self.bound()?, &mut pointers)
@@ -169,7 +171,8 @@ impl Queue {
     /// Copies between any two places on the copy engines. Both tensors must be held until it is done.
     pub(crate) fn copy(&self, from: &Tensor, to: &Tensor) -> Result<()> {
         to.expect_like("a copy's destination", from)?;
-        let (stream, size) = (self.bound()?, from.dtype().size());
+        let stream = self.bound()?;
+        let size = from.dtype().size();
         if from.is_contiguous() && to.is_contiguous() {
             // SAFETY: both tensors have that many bytes.
             return Ok(unsafe { sys::cuMemcpyAsync(to.address() as u64, from.address() as u64, from.bytes(), stream) }

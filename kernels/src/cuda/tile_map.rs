@@ -17,7 +17,8 @@ impl TileMap {
             return Ok(Self(map));
         }
         tensor.expect("a matrix copied in bulk", tensor.rows(), tensor.cols(), Dtype::Bf16)?;
-        let (sizes, pitch) = ([tensor.cols() as u64, tensor.rows() as u64], [tensor.pitch() as u64]);
+        let sizes = [tensor.cols() as u64, tensor.rows() as u64];
+        let pitch = [tensor.pitch() as u64];
         // SAFETY: the arrays have the lengths that a rank of 2 asks for, and the call only fills in `map`.
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(

@@ -45,8 +45,8 @@ impl Arena {
         let start = self.used.get().next_multiple_of(ALIGNMENT);
         let end = start + dtype.bytes(rows, cols);
         if end > self.block.bytes {
-            let (expected, found) =
-                (format!("at most {} bytes as planned", self.block.bytes), format!("{end} or more"));
+            let expected = format!("at most {} bytes as planned", self.block.bytes);
+            let found = format!("{end} or more");
             return Err(Error::Shape { name: "a micro-batch's working memory", expected, found });
         }
         self.used.set(end);

@@ -138,7 +138,8 @@ impl Devices {
             Backend::Cuda(gpu) => (gpu.model(), gpu.software()),
             Backend::Simulated(model) => (model.name.into(), String::new()),
         };
-        let (tuner, timing) = (self.tuner.clone(), Mutex::new(()));
+        let tuner = self.tuner.clone();
+        let timing = Mutex::new(());
         let profile = self.options.profile.then(ReentrantMutex::default);
         let device = Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing, profile }));
         open.insert(id, device.clone());

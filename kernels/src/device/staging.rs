@@ -40,7 +40,8 @@ impl Stream {
     /// Overwrites a tensor with elements of its own type, given as bytes at any alignment. Does not wait for the GPU.
     pub fn write_bytes(&self, tensor: &Tensor, bytes: &[u8]) -> Result<()> {
         if bytes.len() != tensor.bytes() {
-            let (expected, found) = (format!("{} bytes", tensor.bytes()), format!("{} bytes", bytes.len()));
+            let expected = format!("{} bytes", tensor.bytes());
+            let found = format!("{} bytes", bytes.len());
             return Err(Error::Shape { name: "the data written", expected, found });
         }
         if self.is_dry_run() || bytes.is_empty() {
@@ -68,7 +69,8 @@ impl Stream {
     /// Waits for the stream and returns a tensor's elements, row after row.
     pub fn read_as<T: Element>(&self, tensor: &Tensor) -> Result<Vec<T>> {
         tensor.expect("the tensor read", tensor.rows(), tensor.cols(), T::DTYPE)?;
-        let (mut values, rows) = (bytemuck::zeroed_vec(tensor.count()), (PIECE_BYTES / tensor.pitch().max(1)).max(1));
+        let mut values = bytemuck::zeroed_vec(tensor.count());
+        let rows = (PIECE_BYTES / tensor.pitch().max(1)).max(1);
         for (index, into) in values.chunks_mut((rows * tensor.cols()).max(1)).enumerate() {
             let mut piece = tensor.slice_rows(index * rows..tensor.rows().min((index + 1) * rows));
             if let Some(queue) = &self.queue {

@@ -114,7 +114,9 @@ impl Stream {
         dtype: Dtype,
         fill: impl FnOnce(&Tensor) -> Result<(), E>,
     ) -> Result<Tensor, E> {
-        let (store, key, bytes) = (&self.device.0.store, format!("{key} {dtype:?}"), dtype.bytes(rows, cols));
+        let store = &self.device.0.store;
+        let key = format!("{key} {dtype:?}");
+        let bytes = dtype.bytes(rows, cols);
         if self.is_dry_run() {
             store.reserve_frozen(key, bytes);
             let tensor = Tensor::phantom(rows, cols, dtype);

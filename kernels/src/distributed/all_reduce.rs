@@ -118,8 +118,8 @@ impl Group {
         let device = &self.devices[replica];
         let mut link = None;
         if let Some(gpu) = device.gpu().filter(|_| index == 0 && self.uses_nccl()) {
-            let (size, rank) =
-                (self.local_groups.len() * self.ranks.count, self.local_groups.len() * self.ranks.rank + local);
+            let size = self.local_groups.len() * self.ranks.count;
+            let rank = self.local_groups.len() * self.ranks.rank + local;
             let communicator = Arc::new(Communicator::join(gpu, bootstrap_id, size, rank)?);
             self.communicators.lock().push(communicator.clone());
             link = Some((communicator, device.stream()?));

@@ -75,7 +75,8 @@ impl Communicator {
         queue.expect_here(tensor)?;
         let raw = self.raw.lock();
         let communicator = raw.ok_or_else(|| Error::Collective("the run is stopping".into()))?.0;
-        let (data, stream) = (tensor.address() as *mut c_void, queue.bound()?);
+        let data = tensor.address() as *mut c_void;
+        let stream = queue.bound()?;
         // SAFETY: the type is nccl.h's; the tensor has that many f32, and the lock keeps the communicator alive.
         check(unsafe {
             let reduce = function::<AllReduce>("ncclAllReduce")?;

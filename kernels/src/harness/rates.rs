@@ -9,11 +9,13 @@ impl Device {
         if let Some(model) = GpuModel::named(self.model()).filter(|_| self.is_gpu()) {
             return Ok(model.rates());
         }
-        let (stream, size) = (self.stream()?, if self.is_gpu() { 8192 } else { 4096 });
+        let stream = self.stream()?;
+        let size = if self.is_gpu() { 8192 } else { 4096 };
         let weight = stream.alloc(size, size, self.dtype())?;
         stream.run(Fill::normal(&weight, 0, 1.0))?;
         let time = |tokens| -> Result<f64> {
-            let (x, out) = (weight.slice_rows(0..tokens), stream.alloc(tokens, size, self.dtype())?);
+            let x = weight.slice_rows(0..tokens);
+            let out = stream.alloc(tokens, size, self.dtype())?;
             let once = || stream.run(Matmul::linear(&x, &weight, &out));
             Ok(once().and_then(|()| stream.time(once))?.as_secs_f64())
         };

@@ -62,7 +62,8 @@ mod tests {
     fn a_buffer_is_reused_only_after_its_last_view_is_gone() {
         let pool = Pool::new(Block::host);
         let first = pool.take(4, 8, Dtype::F32).unwrap();
-        let (address, view) = (first.address(), first.slice_rows(1..2));
+        let address = first.address();
+        let view = first.slice_rows(1..2);
         drop(first);
         let second = pool.take(4, 8, Dtype::F32).unwrap();
         assert_ne!(second.address(), address);

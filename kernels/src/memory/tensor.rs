@@ -115,7 +115,8 @@ impl Tensor {
         let width = |tensor: &Self| tensor.cols * tensor.dtype.size();
         let starts = (0..rows).map(|row| later.offset - earlier.offset + row * later.pitch());
         starts.take_while(|start| start / earlier.pitch() < earlier.rows).any(|start| {
-            let (row, within) = (start / earlier.pitch(), start % earlier.pitch());
+            let row = start / earlier.pitch();
+            let within = start % earlier.pitch();
             within < width(earlier) || (row + 1 < earlier.rows && within + width(later) > earlier.pitch())
         })
     }

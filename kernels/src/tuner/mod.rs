@@ -147,7 +147,8 @@ impl Tuner {
     }
 
     pub(crate) fn choose<T: Tunable>(&self, kernel: &T, stream: &Stream) -> Result<T::Candidate> {
-        let (device, slot) = (stream.device(), self.slot(T::KERNEL));
+        let device = stream.device();
+        let slot = self.slot(T::KERNEL);
         let key = format!("{} on {}", kernel.key(), device.model());
         let outcome = slot.get(&key).unwrap_or_else(|| {
             if let Some(gpu) = device.gpu() {
@@ -201,7 +202,8 @@ impl Tuner {
 
     /// Finds the winner in the cache or by autotuning. Runs under the kernel's lock.
     fn settle<T: Tunable>(&self, kernel: &T, stream: &Stream) -> Result<T::Candidate, String> {
-        let (device, key) = (stream.device(), kernel.key());
+        let device = stream.device();
+        let key = kernel.key();
         let candidates = kernel.candidates(device).map_err(|error| error.to_string())?;
         match &candidates[..] {
             [] => return Err("no candidate fits this device".into()),

@@ -70,7 +70,8 @@ impl Chat {
         let id = |name: &str| tokenizer.token_to_id(special.get(name)?.as_str()?);
         let mut ends = token_ids(&source.json("generation_config.json")?.unwrap_or_default(), "eos_token_id");
         ends.extend(id("eos_token"));
-        let (others, unknown) = ([id("bos_token"), id("pad_token")], id("unk_token"));
+        let others = [id("bos_token"), id("pad_token")];
+        let unknown = id("unk_token");
 
         let text =
             match options.template.clone().map_or_else(|| source.find("chat_template.jinja"), |path| Ok(Some(path)))? {
@@ -116,14 +117,16 @@ impl Chat {
     fn probe_terminators(&self) -> Vec<u32> {
         let Some((template, _)) = &self.template else { return Vec::new() };
         let added = self.tokenizer.get_added_tokens_decoder();
-        let (user, reply) = (json!({"role": "user", "content": "?"}), json!({"role": "assistant", "content": "PROBE"}));
+        let user = json!({"role": "user", "content": "?"});
+        let reply = json!({"role": "assistant", "content": "PROBE"});
 
         let render = |chat: &[Value]| template.render(chat, &Value::Null, false).unwrap_or_default();
         let special = |text: &str| -> Vec<u32> {
             let ids = self.split(text).map(|encoding| encoding.get_ids().to_vec()).unwrap_or_default();
             ids.into_iter().filter(|id| added.get(id).is_some_and(|token| token.special)).collect()
         };
-        let (replies, called) = (render(&[user.clone(), reply.clone(), user, reply]), render(&template::calling()));
+        let replies = render(&[user.clone(), reply.clone(), user, reply]);
+        let called = render(&template::calling());
         let after_replies = replies.split("PROBE").skip(1).filter_map(|rest| special(rest).first().copied());
         after_replies.chain(called.split_once("PROBE").and_then(|(_, rest)| special(rest).pop())).collect()
     }
@@ -140,7 +143,8 @@ impl Chat {
         let text = template.render(messages, tools, false)?;
         let token_starts = &|text: &str| Ok(self.split(text)?.get_offsets().iter().map(|offsets| offsets.0).collect());
         let vocabulary = replies::Vocabulary { terminators: &self.terminators, token_starts };
-        let (replies, encoding) = (replies::find(&text, messages, tools, template, &vocabulary)?, self.split(&text)?);
+        let replies = replies::find(&text, messages, tools, template, &vocabulary)?;
+        let encoding = self.split(&text)?;
         let supervised = |&(start, end): &(usize, usize)| {
             replies.get(replies.partition_point(|reply| reply.end <= start)).is_some_and(|reply| end > reply.start)
         };
@@ -160,7 +164,8 @@ impl Chat {
     /// The ids of a plain text, with what the tokenizer puts around one. A start token in the text is not doubled.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
         let encoding = self.tokenizer.encode(text, true).map_err(refused)?;
-        let (ids, added) = (encoding.get_ids(), encoding.get_special_tokens_mask());
+        let ids = encoding.get_ids();
+        let added = encoding.get_special_tokens_mask();
         let is_doubled = added.first() == Some(&1) && ids.get(1) == ids.first();
         Ok(ids[usize::from(is_doubled)..].into())
     }

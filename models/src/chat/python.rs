@@ -91,7 +91,9 @@ impl Formatter for Python {
 
 /// With its usual separators, and text left as it is.
 pub(super) fn dumps(value: &serde_json::Value) -> String {
-    let (mut text, (comma, colon)) = (Vec::new(), (", ".into(), ": ".into()));
+    let mut text = Vec::new();
+    let comma = ", ".into();
+    let colon = ": ".into();
     let python = Python { indent: None, comma, colon, ascii: false, depth: 0, filled: false };
     value.serialize(&mut Serializer::with_formatter(&mut text, python)).expect("a value can be written to memory");
     String::from_utf8(text).expect("JSON is UTF-8")

@@ -39,7 +39,8 @@ fn flag(message: &mut Value, index: usize) -> String {
         inner = tagged;
     }
     let start = inner.as_ptr() as usize - text.as_ptr() as usize;
-    let (before, after) = (&text[..start], &text[start + inner.len()..]);
+    let before = &text[..start];
+    let after = &text[start + inner.len()..];
     message["content"] =
         format!("{before}{OPEN}{}{CLOSE}{inner}{OPEN}{}{CLOSE}{after}", 2 * index, 2 * index + 1).into();
     after.into()
@@ -48,7 +49,8 @@ fn flag(message: &mut Value, index: usize) -> String {
 /// The text without its flags, and where each stood.
 fn strip(flagged: &str) -> (String, HashMap<usize, usize>) {
     let mut pieces = flagged.split(OPEN);
-    let (mut text, mut places) = (pieces.next().unwrap_or_default().to_owned(), HashMap::new());
+    let mut text = pieces.next().unwrap_or_default().to_owned();
+    let mut places = HashMap::new();
     for piece in pieces {
         let (number, rest) = piece.split_once(CLOSE).unwrap_or(("", piece));
         places.extend(number.parse().ok().map(|number| (number, text.len())));
@@ -74,9 +76,12 @@ pub(super) fn find(
     if stripped != text {
         return Err(lost());
     }
-    let (mut replies, mut headers, mut next) = (Vec::new(), HashMap::new(), 0);
+    let mut replies = Vec::new();
+    let mut headers = HashMap::new();
+    let mut next = 0;
     for run in messages.chunk_by(|a, b| is_reply(a) == is_reply(b)) {
-        let (first, end) = (next, next + run.len());
+        let first = next;
+        let end = next + run.len();
         next = end;
         if !is_reply(&run[0]) {
             continue;

@@ -71,7 +71,8 @@ impl Template {
             documents => (),
             add_generation_prompt,
         };
-        let (template, mut text) = (self.environment.get_template("chat"), Bounded(Vec::new()));
+        let template = self.environment.get_template("chat");
+        let mut text = Bounded(Vec::new());
         let rendered = template.and_then(|template| template.render_captured_to(variables, &mut text).map(drop));
         rendered.map_err(|error| {
             let cause = match error.kind() {

@@ -163,11 +163,13 @@ impl<T> Decoder<T> {
     }
 
     fn round(&mut self, stream: &Stream) -> Result<()> {
-        let (mut batch, drafter) = (HostBatch::default(), self.config.drafter.as_ref().filter(|_| self.drafts));
+        let mut batch = HostBatch::default();
+        let drafter = self.config.drafter.as_ref().filter(|_| self.drafts);
         let (block, mask_token) = drafter.map_or((1, 0), |(spec, _)| (spec.block_size, spec.mask_token));
         for row in &self.active {
             // As in z-lab's loop, the last block is as short as what is left.
-            let (position, count) = (row.position(), block.min(row.left() + 1));
+            let position = row.position();
+            let count = block.min(row.left() + 1);
             batch.runs.push(Run { first: batch.ids.len(), count, position, base: row.room.start, slot: row.slot });
             batch.ids.extend(row.answer.reply.last().into_iter().chain(std::iter::repeat_n(&mask_token, count - 1)));
             batch.seeds.extend((position..position + count).map(|position| row.seed_after(position)));
@@ -180,7 +182,8 @@ impl<T> Decoder<T> {
         let phase = if drafter.is_some() { Phase::Verify } else { Phase::Decode };
         let picked = self.passes.target(phase, &batch, drafter.is_some(), stream)?;
         for (row, run) in self.active.iter_mut().zip(&mut batch.runs) {
-            let (drafted, picked) = (&batch.ids[run.first + 1..][..run.count - 1], &picked[run.first..][..run.count]);
+            let drafted = &batch.ids[run.first + 1..][..run.count - 1];
+            let picked = &picked[run.first..][..run.count];
             let goes_on = |(draft, token): &(&u32, &u32)| draft == token && !self.config.end_tokens.contains(token);
             run.count = (1 + drafted.iter().zip(picked).take_while(goes_on).count()).min(row.left());
             row.answer.reply.extend(&picked[..run.count]);

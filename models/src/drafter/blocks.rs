@@ -74,7 +74,8 @@ impl Pass {
         let size = all.len().div_ceil(all.len().div_ceil(most_blocks).max(1)).max(1);
         let mut data = (rows.len(), positions.len());
         let pass = |blocks: &[(&AnchoredRow<'_>, usize, usize)]| {
-            let (first, last) = (blocks[0], blocks[blocks.len() - 1]);
+            let first = blocks[0];
+            let last = blocks[blocks.len() - 1];
             let mut pass = Self::empty(first.1..last.1 + last.2 + 1, block_size);
             pass.data = std::mem::take(&mut data);
             pass.positions = positions[pass.context.clone()].to_vec();
@@ -86,7 +87,8 @@ impl Pass {
 
     /// A pass that takes as much memory as any within these limits.
     pub(super) fn largest(tokens: usize, blocks: usize, block_size: usize) -> Self {
-        let (ids, mask) = (vec![0; tokens + block_size], vec![true; tokens + block_size]);
+        let ids = vec![0; tokens + block_size];
+        let mask = vec![true; tokens + block_size];
         let row = AnchoredRow { ids: &ids, mask: &mask, anchors: Vec::new() };
         let mut pass = Self { positions: vec![0; tokens], ..Self::empty(0..tokens, block_size) };
         (0..blocks).for_each(|block| pass.push(&row, 0, block * tokens / blocks));

@@ -54,7 +54,8 @@ impl<'a> Dataset<'a> {
                  set HF_TOKEN for a gated one, or set HF_HUB_OFFLINE=1 to use only the cache"
             ))
         };
-        let ((owner, name), revision) = (hf_hub::split_id(self.id), || self.revision.map(String::from));
+        let (owner, name) = hf_hub::split_id(self.id);
+        let revision = || self.revision.map(String::from);
         let repository = HFClientSync::new().map_err(failed)?.dataset(owner, name);
         let mut files: Vec<String> = if is_offline() {
             let cached = repository.snapshot_download().maybe_revision(revision()).local_files_only(true).send();

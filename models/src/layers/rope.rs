@@ -136,12 +136,13 @@ impl Yarn {
     fn ramp(&self, base: f64, dims: usize) -> std::ops::Range<f64> {
         let pair_with =
             |turns: f64| (self.original_max_position_embeddings as f64 / (turns * TAU)).log(base) * dims as f64 / 2.0;
-        let (mut start, mut end) =
-            (pair_with(self.beta_fast.unwrap_or(32.0)), pair_with(self.beta_slow.unwrap_or(1.0)));
+        let mut start = pair_with(self.beta_fast.unwrap_or(32.0));
+        let mut end = pair_with(self.beta_slow.unwrap_or(1.0));
         if self.truncate != Some(false) {
             (start, end) = (start.floor(), end.ceil());
         }
-        let (start, end) = (start.max(0.0), end.min(dims as f64 - 1.0));
+        let start = start.max(0.0);
+        let end = end.min(dims as f64 - 1.0);
         start..if end == start { end + 0.001 } else { end }
     }
 }

@@ -76,8 +76,10 @@ impl Files {
     }
 
     fn add(&mut self, &Record { text, offset, line }: &Record<'_>) -> io::Result<()> {
-        let (length, checksum) = (text.len().min(LONGEST_ROW + 1) as u32, crc32fast::hash(text));
-        let (is_spooled, line) = (offset.is_none(), line.unwrap_or_default());
+        let length = text.len().min(LONGEST_ROW + 1) as u32;
+        let checksum = crc32fast::hash(text);
+        let is_spooled = offset.is_none();
+        let line = line.unwrap_or_default();
         self.entries.push(Entry { offset: offset.unwrap_or(self.spooled), length, line, checksum, is_spooled });
         if is_spooled && text.len() <= LONGEST_ROW {
             let spool = match &mut self.spool {
@@ -112,8 +114,8 @@ impl Files {
 
     /// A row's bytes; `None` if it is longer than the limit.
     pub(super) fn read(&self, index: usize) -> Result<Option<Vec<u8>>, DataError> {
-        let (&Entry { offset, length, checksum, is_spooled, .. }, path) =
-            (&self.entries[index], self.origin(index).file);
+        let &Entry { offset, length, checksum, is_spooled, .. } = &self.entries[index];
+        let path = self.origin(index).file;
         if length as usize > LONGEST_ROW {
             return Ok(None);
         }

@@ -89,7 +89,8 @@ impl Forms {
         }
         let is_reply = |key: &str| PAIRS.iter().any(|(_, replies)| replies.contains(&key));
         let names = |is: &dyn Fn(&str) -> bool| named.keys().any(|key| DECIDING.contains(&key.as_str()) && is(key));
-        let (names_reply, names_form) = (names(&is_reply), names(&|key| !is_reply(key)));
+        let names_reply = names(&is_reply);
+        let names_form = names(&|key| !is_reply(key));
         let is_prompt = |key: &str| PAIRS.iter().any(|(prompt, _)| *prompt == key);
         row.retain(|key, _| match key.as_str() {
             key if !DECIDING.contains(&key) => true,

@@ -31,7 +31,9 @@ pub(super) fn role(message: &Value, forms: &Forms) -> Option<String> {
 
 /// Gives each message a known role, text as content, objects as arguments, and no null fields.
 pub(super) fn normalise(given: &[Value], forms: &Forms) -> Result<Vec<Value>> {
-    let (mut messages, mut unanswered, mut calls) = (Vec::new(), VecDeque::new(), 0);
+    let mut messages = Vec::new();
+    let mut unanswered = VecDeque::new();
+    let mut calls = 0;
     for (number, given) in (1..).zip(given) {
         let (Some(role), Some(fields)) = (role(given, forms), given.as_object()) else {
             return reject(format!(

@@ -106,7 +106,8 @@ impl Corpus {
                 }
                 Sample::Chat { messages, tools } => self.chat()?.encode(&messages, &tools)?,
             };
-            let (length, most) = (tokens.ids.len(), self.max_length);
+            let length = tokens.ids.len();
+            let most = self.max_length;
             tokens.ids.truncate(most);
             tokens.mask.truncate(most);
             self.check_ids(&tokens.ids)?;

@@ -78,7 +78,8 @@ fn json(mut reader: impl BufRead, is_in_place: bool, sink: Sink<'_>) -> io::Resu
 }
 
 fn lines(mut reader: impl BufRead, is_in_place: bool, sink: Sink<'_>) -> io::Result<()> {
-    let (mut text, mut offset) = (Vec::new(), 0);
+    let mut text = Vec::new();
+    let mut offset = 0;
     for line in 1.. {
         text.clear();
         let mut length = reader.by_ref().take(LONGEST_ROW as u64 + 8).read_until(b'\n', &mut text)?;
@@ -131,7 +132,8 @@ impl<'de, F: FnMut(&RawValue) -> io::Result<()>> Visitor<'de> for Elements<F> {
 
 /// An array of rows, or rows that are each spread over lines. Neither can be read on past a fault.
 fn values(reader: impl Read, is_array: bool, sink: Sink<'_>) -> io::Result<()> {
-    let (pending, rows) = (Cell::new(0), Cell::new(0));
+    let pending = Cell::new(0);
+    let rows = Cell::new(0);
     let mut parser = serde_json::Deserializer::from_reader(BufReader::with_capacity(BUFFER, Metered(reader, &pending)));
     let mut take = |row: &RawValue| {
         pending.set(0);

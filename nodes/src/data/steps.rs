@@ -39,7 +39,8 @@ impl Dealer {
 
     /// The epoch and the rows of the step that follows `done` others. An epoch's last step may be short.
     pub(crate) fn deal(&mut self, done: u64) -> (u64, &[usize]) {
-        let (epoch, within) = (done / self.steps_per_epoch(), (done % self.steps_per_epoch()) as usize);
+        let epoch = done / self.steps_per_epoch();
+        let within = (done % self.steps_per_epoch()) as usize;
         self.current.take_if(|(current, _)| *current != epoch);
         let (_, order) = self.current.get_or_insert_with(|| {
             let mut order: Vec<_> = self.rows.clone().collect();
@@ -80,7 +81,8 @@ mod tests {
         let mut dealer = Dealer::new(0..10, 4, Some(7));
         let steps: Vec<_> = (0..6).map(|done| dealer.deal(done).1.to_vec()).collect();
         assert_eq!(steps.iter().map(Vec::len).collect::<Vec<_>>(), [4, 4, 2, 4, 4, 2]);
-        let (mut first, mut second) = (steps[..3].concat(), steps[3..].concat());
+        let mut first = steps[..3].concat();
+        let mut second = steps[3..].concat();
         assert_ne!(first, second);
         first.sort();
         second.sort();

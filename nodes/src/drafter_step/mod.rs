@@ -79,8 +79,8 @@ impl DrafterStep {
     /// The config of `init`, unless a parameter contradicts it.
     fn warm_config(&self, given: &DrafterSpec) -> NodeResult<DrafterSpec> {
         let given = given.clone().grown_to(self.params.architecture)?;
-        let (asked, has) =
-            (serde_json::to_value(self.params.overrides())?, serde_json::to_value(given.as_overrides())?);
+        let asked = serde_json::to_value(self.params.overrides())?;
+        let has = serde_json::to_value(given.as_overrides())?;
         match asked.as_object().into_iter().flatten().find(|(key, value)| !value.is_null() && has[key] != **value) {
             Some((key, value)) => {
                 Err(format!("{key} is {value}, but the drafter in init has {}; leave {key} out", has[key]).into())
@@ -159,9 +159,12 @@ impl Node for DrafterStep {
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
-        let (rows, features) = (inputs[0].get::<RowsInfo>()?, inputs[0].get::<FeaturesInfo>()?.clone());
-        let (&BlocksInfo { block_size, most_blocks, anchors }, &Steps(steps)) = (inputs[0].get()?, inputs[0].get()?);
-        let (target, overrides) = (&features.model.spec, self.params.overrides());
+        let rows = inputs[0].get::<RowsInfo>()?;
+        let features = inputs[0].get::<FeaturesInfo>()?.clone();
+        let &BlocksInfo { block_size, most_blocks, anchors } = inputs[0].get()?;
+        let &Steps(steps) = inputs[0].get()?;
+        let target = &features.model.spec;
+        let overrides = self.params.overrides();
         if self.params.loss.distils() && !features.tapped.final_state {
             return Err("its loss needs the target's final hidden state, which its features do not have; set loss to ce, or set final_state on the node that stores or makes them".into());
         }
@@ -224,10 +227,10 @@ impl Node for DrafterStep {
         Forecast::enter(&self.context, &self.devices, upstream, |typical, rows| {
             let stream = self.devices[0].costing()?;
             let anchors = upstream.get::<BlocksInfo>()?.anchors;
-            let (tokens, blocks) =
-                (rows * typical.mean(|tokens, _| tokens), rows * typical.mean(|_, supervised| supervised.min(anchors)));
-            let (passes, mut trainer) =
-                ((tokens / most_tokens as f64).max(blocks / most_blocks as f64).ceil(), self.trainer(None, &stream)?);
+            let tokens = rows * typical.mean(|tokens, _| tokens);
+            let blocks = rows * typical.mean(|_, supervised| supervised.min(anchors));
+            let passes = (tokens / most_tokens as f64).max(blocks / most_blocks as f64).ceil();
+            let mut trainer = self.trainer(None, &stream)?;
             stream.take_cost();
             trainer.dry_run_pass(
                 (tokens / passes).ceil() as usize,
@@ -254,8 +257,10 @@ impl Node for DrafterStep {
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
-        let (device, setup) = (&self.devices[replica], self.setup());
-        let (stream, copier) = (device.stream()?, DeviceCopier::new(device, &setup.features.devices));
+        let device = &self.devices[replica];
+        let setup = self.setup();
+        let stream = device.stream()?;
+        let copier = DeviceCopier::new(device, &setup.features.devices);
         let trainer = self.trainer(Some(self.join(replica)?), &stream)?;
         copier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
         let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;

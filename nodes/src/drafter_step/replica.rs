@@ -68,7 +68,8 @@ impl Replica<'_> {
     }
 
     fn update(&mut self, step: u64) -> NodeResult {
-        let (params, progress) = (&self.node.params, &mut self.progress);
+        let params = &self.node.params;
+        let progress = &mut self.progress;
         let lr = params.lr * params.schedule.factor(step, self.setup.steps, params.warmup);
         if let Some(copying) = progress.copying.take() {
             let _ = tracing::debug_span!("waiting for the checkpoint's copy").in_scope(|| copying.recv());
@@ -135,8 +136,12 @@ impl Replica<'_> {
             return Ok(());
         }
         let Some(Keeper { exporter, stream }) = &self.keeper else { return Ok(()) };
-        let (exporter, stream, (copied, copying)) = (exporter.clone(), stream.clone(), channel());
-        let (snapshot, standing, has_learned) = (self.trainer.snapshot(), self.standing(), self.trainer.updates() > 0);
+        let exporter = exporter.clone();
+        let stream = stream.clone();
+        let (copied, copying) = channel();
+        let snapshot = self.trainer.snapshot();
+        let standing = self.standing();
+        let has_learned = self.trainer.updates() > 0;
         (self.progress.copying, self.progress.exported) = (Some(copying), Some(standing.step));
         save.write(&self.node.context, move |folder| {
             let state = tracing::debug_span!("copy", to = "the checkpoint").in_scope(|| snapshot.read(&stream))?;
@@ -148,8 +153,8 @@ impl Replica<'_> {
 
     /// What the run has to say of its acceptance.
     fn verdict(&self) -> String {
-        let (History { initial, last, best, trained, skipped, .. }, name) =
-            (&self.progress.history, &self.node.context.name);
+        let History { initial, last, best, trained, skipped, .. } = &self.progress.history;
+        let name = &self.node.context.name;
         let mut lines = Vec::new();
         match (initial, last, trained) {
             (Some(before), Some((_, after)), _) => {
@@ -185,7 +190,8 @@ impl Worker for Replica<'_> {
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
         let mut left: usize = work.items::<Blocks>(0).map(|blocks| blocks.passes.len()).sum();
         for blocks in work.items::<Blocks>(0) {
-            let (features, stream) = (self.copier.receive(&blocks.features, &self.stream)?, &self.stream);
+            let features = self.copier.receive(&blocks.features, &self.stream)?;
+            let stream = &self.stream;
             for pass in &blocks.passes {
                 left -= 1;
                 match work.kind {
@@ -201,7 +207,8 @@ impl Worker for Replica<'_> {
     }
 
     fn mark(&mut self, mark: &mut Mark) -> NodeResult {
-        let (context, step) = (&self.node.context, mark.step);
+        let context = &self.node.context;
+        let step = mark.step;
         self.progress.step = step;
         if mark.kind == MarkKind::Train { self.update(step) } else { self.score(mark) }?;
         if !mark.ends_step {

@@ -222,13 +222,14 @@ impl Worker for Replica<'_> {
             return Ok(());
         }
         let score = |entrant: &Entrant| Score::of(entrant.trials.lock().clone(), entrant.planned.setup.block_size());
-        let (scores, folder) =
-            (entrants.iter().map(score).collect::<Result<Vec<_>, _>>()?, context.output().join(&context.name));
+        let scores = entrants.iter().map(score).collect::<Result<Vec<_>, _>>()?;
+        let folder = context.output().join(&context.name);
         std::fs::create_dir_all(&folder)?;
         for (score, name) in scores.iter().zip(["eval.json", "baseline.json"]) {
             crate::write_whole(&folder.join(name), |file| Ok(serde_json::to_writer(file, score)?))?;
         }
-        let (Score { overall, speedup, .. }, export) = (&scores[0], Path::new(&params.drafter));
+        let Score { overall, speedup, .. } = &scores[0];
+        let export = Path::new(&params.drafter);
         let mut lines = vec![format!("{}: {}", context.name, scores[0])];
         let mut verdict = format!(
             "{overall} in real decoding at temperature {}, with a speed-up of {speedup:.2} on {}",

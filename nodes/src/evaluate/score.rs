@@ -33,8 +33,8 @@ impl Acceptance {
             let (tokens, rounds) = by_row.entry(*row).or_default();
             (*tokens, *rounds) = (*tokens + lengths.iter().sum::<usize>(), *rounds + lengths.len());
         }
-        let (rows, (tokens, rounds)) =
-            (by_row.len(), by_row.values().fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1)));
+        let rows = by_row.len();
+        let (tokens, rounds) = by_row.values().fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1));
         let acceptance = tokens as f64 / rounds as f64;
         let interval = (rows > 1 && rounds > 0).then(|| {
             let squares: f64 =

@@ -76,7 +76,8 @@ impl Examiner {
         (turn, most, drafts): (usize, usize, bool),
         tick: &dyn Fn() -> NodeResult,
     ) -> NodeResult<(Vec<Answer<usize>>, f64)> {
-        let (mut answers, mut seconds) = (Vec::new(), 0.0);
+        let mut answers = Vec::new();
+        let mut seconds = 0.0;
         self.decoder.drafts = drafts;
         for (tag, (row, prompt)) in prompts.iter().enumerate() {
             self.decoder.submit(Request {
@@ -87,7 +88,8 @@ impl Examiner {
             })?;
         }
         while !self.decoder.is_idle() {
-            let (counts, start) = (!self.decoder.will_prefill(), Instant::now());
+            let counts = !self.decoder.will_prefill();
+            let start = Instant::now();
             answers.extend(self.decoder.advance(&self.stream)?);
             seconds += if counts { start.elapsed().as_secs_f64() } else { 0.0 };
             tick()?;
@@ -132,7 +134,8 @@ impl Examiner {
     ) -> NodeResult {
         if !std::mem::replace(&mut self.is_warm, true) && self.stream.device().is_gpu() {
             // The first passes are recorded for replay, which must not be timed.
-            let (first, most) = (&prompts[..prompts.len().min(self.setup.rows)], self.most.min(64));
+            let first = &prompts[..prompts.len().min(self.setup.rows)];
+            let most = self.most.min(64);
             [true, false].into_iter().try_for_each(|drafts| self.answer(first, (0, most, drafts), tick).map(drop))?;
         }
         for turn in 0.. {

@@ -64,7 +64,8 @@ impl Node for FeatureRead {
     }
 
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
-        let (folder, path) = (Path::new(&params.folder), Path::new(&params.folder).join(MANIFEST));
+        let folder = Path::new(&params.folder);
+        let path = Path::new(&params.folder).join(MANIFEST);
         let unreadable = |error: std::io::Error| {
             format!("cannot read {}: {error}; a feature-write node writes it when it has finished", path.display())
         };
@@ -78,8 +79,8 @@ impl Node for FeatureRead {
             )
             .into());
         }
-        let (manifest, shards) =
-            (Manifest::deserialize(manifest).map_err(|error| unreadable(error.into()))?, Shard::all_in(folder)?);
+        let manifest = Manifest::deserialize(manifest).map_err(|error| unreadable(error.into()))?;
+        let shards = Shard::all_in(folder)?;
         if shards.len() != manifest.shards {
             return Err(
                 format!("{} has {} shards, but {} were written", params.folder, shards.len(), manifest.shards).into()
@@ -101,7 +102,8 @@ impl Node for FeatureRead {
 
     fn describe(&mut self, _: &[Description]) -> NodeResult<Description> {
         let Manifest { mask_token, max_length, most_tokens, most_rows, most_bytes, steps, .. } = self.manifest;
-        let (model, name) = (self.model.clone(), self.model.source.name());
+        let model = self.model.clone();
+        let name = self.model.source.name();
         if model.identity(0)? != self.manifest.identity {
             return Err(format!("{name} is not the model that made the features in {}", self.params.folder).into());
         }
@@ -157,8 +159,10 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     fn begin_step(&mut self) {
-        let (stored, steps) = (&self.node.shards, self.node.manifest.steps);
-        let (pass, step) = (self.cursor.steps / steps, self.cursor.steps % steps + 1);
+        let stored = &self.node.shards;
+        let steps = self.node.manifest.steps;
+        let pass = self.cursor.steps / steps;
+        let step = self.cursor.steps % steps + 1;
         self.cursor.steps += 1;
         self.order.take_if(|(current, _)| *current != pass);
         let (_, order) = self.order.get_or_insert_with(|| {
@@ -193,7 +197,8 @@ impl Reader<'_> {
     fn open(&self, shard: Shard) -> NodeResult<(Rows, Outputs)> {
         let FeatureRead { params, manifest, model, .. } = self.node;
         let path = Path::new(&params.folder).join(shard.name());
-        let (file, shape) = (Checkpoint::of_file(&path)?, &model.spec);
+        let file = Checkpoint::of_file(&path)?;
+        let shape = &model.spec;
         let numbers = |name| {
             let read = |stored, _: &[usize], bytes: &[u8]| {
                 (stored == Stored::U32).then(|| bytemuck::pod_collect_to_vec(bytes))
@@ -222,8 +227,9 @@ impl Reader<'_> {
             Row { epoch: u64::from(epoch) + pass * EPOCHS_PER_PASS, number: number.into(), tokens, prompt: None }
         };
         let rows = Rows(lengths.iter().zip(&rows).zip(&epochs).map(row).collect());
-        let (size, room, kept) =
-            ((ids.len(), model.spec.feature_width(&manifest.tapped())), self.room.clone(), rows.clone());
+        let size = (ids.len(), model.spec.feature_width(&manifest.tapped()));
+        let room = self.room.clone();
+        let kept = rows.clone();
         let outputs = Outputs::later(move || {
             let values = file.raw("features", |stored, shape, bytes| -> NodeResult<_> {
                 let dtype = match stored {

@@ -69,8 +69,8 @@ impl Node for FeatureWrite {
 
     /// These decide the shards' names and widths, and a resumed run must write over the very shards that it makes again.
     fn identity(&self) -> NodeResult<Value> {
-        let (tokens, final_state) =
-            (self.upstream.get::<RowsInfo>()?.most_tokens, self.upstream.get::<FeaturesInfo>()?.tapped.final_state);
+        let tokens = self.upstream.get::<RowsInfo>()?.most_tokens;
+        let final_state = self.upstream.get::<FeaturesInfo>()?.tapped.final_state;
         Ok(
             json!({"ranks": self.context.rank.count, "tokens in a shard": tokens, "final_state": final_state.then_some(true)}),
         )
@@ -93,14 +93,18 @@ struct Writer<'a> {
 
 impl Writer<'_> {
     fn write(&mut self, Features { rows, values }: &Features, shard: Shard) -> NodeResult {
-        let (tensor, path) = (self.copier.copy_to_host(values)?, self.node.folder.join(shard.name()));
+        let tensor = self.copier.copy_to_host(values)?;
+        let path = self.node.folder.join(shard.name());
         let per_row = |of: fn(&Row) -> u32| rows.0.iter().map(of).collect::<Vec<_>>();
-        let (lengths, numbers) = (per_row(|row| row.tokens.ids.len() as u32), per_row(|row| row.number as u32));
+        let lengths = per_row(|row| row.tokens.ids.len() as u32);
+        let numbers = per_row(|row| row.number as u32);
         let epochs = per_row(|row| row.epoch as u32);
         let ids: Vec<u32> = rows.0.iter().flat_map(|row| row.tokens.ids.iter().copied()).collect();
         let mask: Vec<u32> = rows.0.iter().flat_map(|row| row.tokens.mask.iter().map(|&is| u32::from(is))).collect();
-        let (by_row, by_token, shape, bytes) =
-            ([lengths.len()], [ids.len()], [ids.len(), tensor.cols()], tensor.to_bytes());
+        let by_row = [lengths.len()];
+        let by_token = [ids.len()];
+        let shape = [ids.len(), tensor.cols()];
+        let bytes = tensor.to_bytes();
         let views = vec![
             View { name: "features", shape: &shape, dtype: tensor.dtype(), bytes: &bytes },
             View::of("input_ids", &by_token, &ids),
@@ -122,7 +126,8 @@ impl Worker for Writer<'_> {
     }
 
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let (is_held_out, rank) = (work.kind == MarkKind::Eval, self.node.context.rank.index);
+        let is_held_out = work.kind == MarkKind::Eval;
+        let rank = self.node.context.rank.index;
         let shard = Shard { step: work.step, part: self.part, position: work.position, rank, is_held_out };
         match work.items::<Features>(0).collect::<Vec<_>>()[..] {
             [] => {}
@@ -142,7 +147,8 @@ impl Worker for Writer<'_> {
         if !self.leads || context.rank.index > 0 {
             return Ok(());
         }
-        let (rows, FeaturesInfo { model, tapped, most_bytes, .. }) = (upstream.get::<RowsInfo>()?, upstream.get()?);
+        let rows = upstream.get::<RowsInfo>()?;
+        let FeaturesInfo { model, tapped, most_bytes, .. } = upstream.get()?;
         let manifest = Manifest {
             format: FORMAT,
             model: model.source.name().into(),

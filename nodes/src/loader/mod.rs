@@ -81,7 +81,8 @@ impl Node for Loader {
                 Data::ToCome(written.unwrap_or(Typical { rows, sample: vec![(max_length, max_length)] }))
             }
             None => {
-                let (forms, source) = (params.forms(), devices::source(&params.model, &context)?);
+                let forms = params.forms();
+                let source = devices::source(&params.model, &context)?;
                 let files = Files::index(params.paths(), &forms, &devices::progress(&context))?;
                 let template = params.chat_template.as_ref().map(Into::into);
                 let variables = params.template_options.clone().unwrap_or_default();
@@ -110,7 +111,8 @@ impl Node for Loader {
         if self.context.find::<Forecast>().is_some() {
             description = description.with(self.typical()?);
         }
-        let (per_epoch, scores) = (self.dealer().steps_per_epoch(), !self.scored().is_empty());
+        let per_epoch = self.dealer().steps_per_epoch();
+        let scores = !self.scored().is_empty();
         let Params { model, batch_size, micro_batch_tokens, epochs, steps, eval_every, max_length, .. } =
             &mut self.params;
         *epochs = if self.as_prompts { Some(1) } else { epochs.or(steps.is_none().then_some(6)) };
@@ -167,7 +169,8 @@ impl Loader {
 
     /// Rows from all over the data, for a plan.
     fn typical(&self) -> NodeResult<Typical> {
-        let (rows, mut sample) = (self.dealt().len(), Vec::new());
+        let rows = self.dealt().len();
+        let mut sample = Vec::new();
         if let Data::ToCome(written) = &self.data {
             let seen =
                 |&(tokens, reply): &(usize, usize)| if self.as_prompts { (tokens - reply, 0) } else { (tokens, reply) };

@@ -68,8 +68,10 @@ impl<'a> Reader<'a> {
 
     /// Stops a run whose data is mostly unusable. `all_read` says that no new rows will come.
     fn judge(&self, all_read: bool) -> NodeResult {
-        let (Counts { rows, rejected, .. }, limit) = (self.cursor.counts, self.loader.params.max_rejected);
-        let (read, last) = (rows + rejected, &self.last_reject);
+        let Counts { rows, rejected, .. } = self.cursor.counts;
+        let limit = self.loader.params.max_rejected;
+        let read = rows + rejected;
+        let last = &self.last_reject;
         if rejected > TOLERATED && rejected as f64 > limit * read as f64 {
             return Err(format!(
                 "{rejected} of the {read} rows read were rejected, which is over max_rejected ({limit}). \
@@ -82,7 +84,8 @@ impl<'a> Reader<'a> {
 
     /// Every rank cuts the whole step alike and keeps its turn of it, so the cut does not depend on the ranks.
     fn send(&mut self, rows: Vec<Row>, kind: MarkKind, ends_step: bool) -> Step {
-        let (params, rank) = (&self.loader.params, self.loader.context.rank);
+        let params = &self.loader.params;
+        let rank = self.loader.context.rank;
         let mut batches = Vec::new();
         let mut rows = rows.into_iter().peekable();
         while rows.peek().is_some() {
@@ -111,8 +114,10 @@ impl Worker for Reader<'_> {
     }
 
     fn next_step(&mut self) -> NodeResult<Option<Step>> {
-        let (loader, done) = (self.loader, self.cursor.steps);
-        let (steps, scores) = (loader.params.steps.unwrap_or_default(), !loader.scored().is_empty());
+        let loader = self.loader;
+        let done = self.cursor.steps;
+        let steps = loader.params.steps.unwrap_or_default();
+        let scores = !loader.scored().is_empty();
         if std::mem::take(&mut self.owes_scores) {
             return self.scores(done, true).map(Some);
         } else if done == steps {
@@ -120,7 +125,8 @@ impl Worker for Reader<'_> {
         } else if scores && loader.scores_start && !self.cursor.has_scored {
             return self.scores(done + 1, false).map(Some);
         }
-        let ((epoch, indices), step) = (self.dealer.deal(done), done + 1);
+        let (epoch, indices) = self.dealer.deal(done);
+        let step = done + 1;
         let indices = indices.to_vec();
         let rows = self.read(indices, epoch, step, epoch == 0)?;
         self.cursor.steps = step;

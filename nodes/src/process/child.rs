@@ -41,7 +41,8 @@ fn converse(mut input: ChildStdin, output: ChildStdout, requests: &Receiver<Vec<
     let mut output = BufReader::new(output);
     for request in requests {
         // A plugin that has stopped reading may still have answered.
-        let (_, mut reply) = (input.write_all(&request), Vec::new());
+        let _ = input.write_all(&request);
+        let mut reply = Vec::new();
         let _ = output.by_ref().take(LONGEST_FRAME + 1).read_until(b'\n', &mut reply);
         let _ = replies.send(reply);
     }
@@ -51,7 +52,8 @@ fn converse(mut input: ChildStdin, output: ChildStdout, requests: &Receiver<Vec<
 }
 
 fn log(name: &str, errors: ChildStderr, tail: &Mutex<VecDeque<String>>) {
-    let (mut errors, mut line) = (BufReader::new(errors), Vec::new());
+    let mut errors = BufReader::new(errors);
+    let mut line = Vec::new();
     while errors.by_ref().take(TAIL.1).read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
         let text = String::from_utf8_lossy(line.trim_ascii_end()).into_owned();
         tracing::info!("{name}: {text}");
@@ -80,9 +82,14 @@ impl Child {
         else {
             unreachable!("all three were piped");
         };
-        let ((requests, asked), (answered, replies), (logging, logged)) = (bounded(1), bounded(1), bounded(0));
-        let (tail, group) = (Arc::<Mutex<_>>::default(), Arc::new(Mutex::new(Some(Pid::from_child(&process)))));
-        let (name, kept, to_kill) = (context.name.clone(), tail.clone(), group.clone());
+        let (requests, asked) = bounded(1);
+        let (answered, replies) = bounded(1);
+        let (logging, logged) = bounded(0);
+        let tail = Arc::<Mutex<_>>::default();
+        let group = Arc::new(Mutex::new(Some(Pid::from_child(&process))));
+        let name = context.name.clone();
+        let kept = tail.clone();
+        let to_kill = group.clone();
         std::thread::spawn(move || converse(input, output, &asked, &answered));
         std::thread::spawn(move || {
             log(&name, errors, &kept);
@@ -107,7 +114,8 @@ impl Child {
         self.calls += 1;
         (request["call"], request["id"]) = (name.into(), self.calls.into());
         self.requests.iter().try_for_each(|requests| requests.send(format!("{request}\n").into_bytes()))?;
-        let (start, mut has_exited) = (Instant::now(), false);
+        let start = Instant::now();
+        let mut has_exited = false;
         let line = loop {
             match self.replies.recv_timeout(POLL) {
                 Ok(line) => break line,

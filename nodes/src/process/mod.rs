@@ -84,7 +84,8 @@ impl Process {
         struct Hello {
             protocol: u64,
         }
-        let (Self { params, context, .. }, memory) = (self, Memory::new()?);
+        let Self { params, context, .. } = self;
+        let memory = Memory::new()?;
         let mut child = Child::start(&params.command, params.timeout.0, context)?;
         let [inputs, outputs] = self
             .ports
@@ -180,7 +181,8 @@ impl Node for Process {
         }
         if let Some(DescribedRows { model, most_tokens, most_rows }) = self.described.rows.take() {
             let chat = Chat::load(&devices::source(&model, &self.context)?, &ChatOptions::default())?.map(Arc::new);
-            let (most_tokens, most_rows) = (most_tokens.max(1) as usize, most_rows.max(1) as usize);
+            let most_tokens = most_tokens.max(1) as usize;
+            let most_rows = most_rows.max(1) as usize;
             output = output.with(RowsInfo {
                 model,
                 chat,
@@ -238,7 +240,8 @@ impl Node for Process {
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let first = self.first.lock().take_if(|_| replica == 0);
         let (mut child, memory) = first.map_or_else(|| self.start(replica), Ok)?;
-        let (rows, features) = (self.output.get::<RowsInfo>().ok(), self.output.get::<FeaturesInfo>().ok());
+        let rows = self.output.get::<RowsInfo>().ok();
+        let features = self.output.get::<FeaturesInfo>().ok();
         let start = json!({
             "steps": self.output.get::<Steps>().ok().map(|steps| steps.0),
             "rows": rows.map(|rows| json!({"model": rows.model, "most_tokens": rows.most_tokens, "most_rows": rows.most_rows})),

@@ -91,8 +91,8 @@ impl Worker for Replica<'_> {
         if !mark.ends_step {
             return Ok(());
         }
-        let (Reply { state, metrics }, context) =
-            (self.child.call("mark", json!({"step": mark.step}))?, &self.node.context);
+        let Reply { state, metrics } = self.child.call("mark", json!({"step": mark.step}))?;
+        let context = &self.node.context;
         if !state.is_null() && context.devices.len() > 1 {
             return Err(self.child.fail("keeps state, and a node with state has one replica; list one device"));
         } else if state.to_string().len() > LARGEST_STATE {

@@ -122,8 +122,9 @@ impl<'a> Wire<'a> {
         work: &Work,
         types: impl Iterator<Item = &'t str>,
     ) -> NodeResult<Vec<Vec<WireItem>>> {
-        let (Self { memory: Memory { to_plugin, .. }, copier, sent, .. }, mut end, mut inputs) =
-            (self, 0u64, Vec::new());
+        let Self { memory: Memory { to_plugin, .. }, copier, sent, .. } = self;
+        let mut end = 0u64;
+        let mut inputs = Vec::new();
         sent.clear();
         let mut place = |bytes: usize| {
             let start = end.next_multiple_of(ALIGNMENT);
@@ -147,7 +148,8 @@ impl<'a> Wire<'a> {
                 Features::TYPE => {
                     for Features { rows, values } in work.items(port) {
                         let tensor = copier.copy_to_host(values)?;
-                        let (offset, shape) = (place(tensor.bytes()), vec![tensor.rows() as u64, tensor.cols() as u64]);
+                        let offset = place(tensor.bytes());
+                        let shape = vec![tensor.rows() as u64, tensor.cols() as u64];
                         tensor.visit_bytes(|at, part| to_plugin.write_all_at(part, offset + at as u64))?;
                         let dtype = if tensor.dtype() == Dtype::Bf16 { "bf16" } else { "f32" }.into();
                         items.push(WireItem {
@@ -180,7 +182,8 @@ impl<'a> Wire<'a> {
                 format!("it has items for {} outputs, but the pipeline declares {}", ports.len(), types.len()).into()
             );
         }
-        let (mut outputs, mut counts) = (Outputs::default(), [0, 0]);
+        let mut outputs = Outputs::default();
+        let mut counts = [0, 0];
         for (port, (items, &kind)) in ports.into_iter().zip(types).enumerate() {
             for WireItem { rows, tensors, data } in items {
                 let rows = Rows(rows.into_iter().map(|row| self.row(row)).collect::<Result<_, _>>()?);
@@ -189,7 +192,8 @@ impl<'a> Wire<'a> {
                 if let Some(most) =
                     limits.filter(|most| rows.0.len() > most.most_rows || rows.tokens() > most.most_tokens)
                 {
-                    let (found, most) = ((rows.0.len(), rows.tokens()), (most.most_rows, most.most_tokens));
+                    let found = (rows.0.len(), rows.tokens());
+                    let most = (most.most_rows, most.most_tokens);
                     return Err(format!(
                         "a micro-batch has {found:?} rows and tokens, but at most {most:?} were planned for"
                     )
@@ -220,7 +224,8 @@ impl<'a> Wire<'a> {
         // A prompt that comes back as it went keeps its later turns.
         let same =
             self.sent.iter().flat_map(|rows| rows.0.iter()).find(|row| row.number == number && row.tokens.ids == ids);
-        let (prompt, mask) = (same.and_then(|row| row.prompt.clone()), mask.into_iter().map(|is| is != 0).collect());
+        let prompt = same.and_then(|row| row.prompt.clone());
+        let mask = mask.into_iter().map(|is| is != 0).collect();
         Ok(Row { epoch, number, tokens: Tokens { ids, mask }, prompt })
     }
 
@@ -228,10 +233,8 @@ impl<'a> Wire<'a> {
     fn size(&self, Shared { dtype, shape, offset }: &Shared) -> NodeResult<u64> {
         let (_, each) =
             SIZES.iter().find(|(name, _)| name == dtype).ok_or_else(|| format!("the dtype {dtype:?} is unknown"))?;
-        let (bytes, there) = (
-            shape.iter().fold(*each, |bytes, &size| bytes.saturating_mul(size)),
-            self.memory.from_plugin.metadata()?.len(),
-        );
+        let bytes = shape.iter().fold(*each, |bytes, &size| bytes.saturating_mul(size));
+        let there = self.memory.from_plugin.metadata()?.len();
         if offset.saturating_add(bytes) > there {
             return Err(format!(
                 "a tensor of the shape {shape:?} at {offset} passes the shared memory's {there} bytes"
@@ -261,7 +264,8 @@ impl<'a> Wire<'a> {
     }
 
     fn opaque(&self, kind: &str, rows: Rows, shared: BTreeMap<String, Shared>, data: Value) -> NodeResult<Opaque> {
-        let (mut tensors, mut bytes) = (Vec::new(), rows.bytes() + data.to_string().len());
+        let mut tensors = Vec::new();
+        let mut bytes = rows.bytes() + data.to_string().len();
         for (name, shared) in shared {
             let size = Some(self.size(&shared)?).filter(|&size| size <= LARGEST_TENSOR);
             let mut values = vec![0; size.ok_or_else(|| format!("its tensor {name:?} has over 4 GiB"))? as usize];

@@ -67,11 +67,14 @@ impl Finished {
             row: u64,
             pieces: usize,
         }
-        let (paths, mut all) =
-            (folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()), Self::default());
-        all.files = paths.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl")).collect();
+        let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        let files = paths.filter(|path| path.extension().is_some_and(|extension| extension == "jsonl")).collect();
+        let mut all = Self { files, ..Self::default() };
         for (number, path) in all.files.iter().enumerate() {
-            let (mut reader, mut line, mut bytes, mut seen) = (BufReader::new(File::open(path)?), Vec::new(), 0..0, 0);
+            let mut reader = BufReader::new(File::open(path)?);
+            let mut line = Vec::new();
+            let mut bytes = 0..0;
+            let mut seen = 0;
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 let Ok(Piece { row, pieces }) = serde_json::from_slice(&line) else { break };
                 (bytes.end, seen) = (bytes.end + line.len() as u64, seen + 1);

@@ -141,9 +141,10 @@ impl Node for Regenerate {
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let finished = self.finished.get_or_init(|| Finished::scan(&self.folder)).as_ref();
         let finished = finished.map_err(|error| format!("cannot read {}: {error}", self.folder.display()))?;
-        let (Planned { setup, dry_runs, .. }, stream) = (self.planned(), self.target.devices[replica].stream()?);
-        let (decoder, journal) =
-            (Decoder::load(setup, dry_runs[replica].arena_bytes, &stream)?, Journal::create(&self.folder)?);
+        let Planned { setup, dry_runs, .. } = self.planned();
+        let stream = self.target.devices[replica].stream()?;
+        let decoder = Decoder::load(setup, dry_runs[replica].arena_bytes, &stream)?;
+        let journal = Journal::create(&self.folder)?;
         let started = std::time::Instant::now();
         Ok(Box::new(replica::Replica { node: self, finished, stream, decoder, journal, leads: replica == 0, started }))
     }

@@ -47,8 +47,8 @@ impl Replica<'_> {
         if conversation.prompt.ids.len() >= self.node.planned().setup.max_length {
             return self.write(conversation);
         }
-        let (prompt, seed) =
-            (conversation.prompt.ids.clone(), crate::decoding::seed(context.seed, conversation.row, conversation.turn));
+        let prompt = conversation.prompt.ids.clone();
+        let seed = crate::decoding::seed(context.seed, conversation.row, conversation.turn);
         Ok(self.decoder.submit(Request { prompt, most: params.max_new_tokens, seed, tag: conversation })?)
     }
 
@@ -127,8 +127,10 @@ impl Worker for Replica<'_> {
         if !self.leads || context.rank.index > 0 {
             return Ok(());
         }
-        let (tokens, seconds) = (tokens.load(Ordering::Relaxed), self.started.elapsed().as_secs_f64());
-        let (all, path) = (Finished::scan(folder)?, folder.join(ANSWERS));
+        let tokens = tokens.load(Ordering::Relaxed);
+        let seconds = self.started.elapsed().as_secs_f64();
+        let all = Finished::scan(folder)?;
+        let path = folder.join(ANSWERS);
         if all.count() == 0 {
             return Err("the target gave no reply of two tokens or more; is it an instruction-tuned model?".into());
         }

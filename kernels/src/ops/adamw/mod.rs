@@ -98,7 +98,8 @@ impl Op for AdamW<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { weights, gradients, mean, square, rounded, clipping, .. } = *self;
-        let ((keep, rate, root_correction), count) = (self.factors(), weights.cols());
+        let (keep, rate, root_correction) = self.factors();
+        let count = weights.cols();
         let tensors: [&dyn Argument; _] = [weights, gradients, mean, square, &rounded, &count];
         let numbers: [&dyn Argument; _] = [&keep, &rate, &root_correction, &BETA1, &BETA2, &EPSILON];
         let grid = super::resident(stream, count.div_ceil(1024), 32, 256);
@@ -110,13 +111,18 @@ impl Op for AdamW<'_> {
 fn case(count: usize, clip: f32, divisor: f32) -> Case {
     Case::new(format!("adamw {count}, clip {clip}, divisor {divisor}"), PRECISE, move |harness| {
         let row = |deviation| harness.random_as(1, count, Dtype::F32, deviation);
-        let (weights, gradients, mean, square) = (&row(0.02)?, &row(1.0)?, &row(0.01)?, &row(0.0)?);
+        let weights = &row(0.02)?;
+        let gradients = &row(1.0)?;
+        let mean = &row(0.01)?;
+        let square = &row(0.0)?;
         harness.stream.run(super::Fill::constant(square, 1e-4))?;
-        let (rounded, partials) =
-            (&harness.stream.alloc(1, count, Dtype::Bf16)?, &harness.output_as(1, SumSquares::PARTIALS, Dtype::F32)?);
+        let rounded = &harness.stream.alloc(1, count, Dtype::Bf16)?;
+        let partials = &harness.output_as(1, SumSquares::PARTIALS, Dtype::F32)?;
         harness.stream.run(super::Convert { x: weights, out: rounded })?;
         harness.stream.run(SumSquares { x: gradients, minus: None, partials })?;
-        let (divisor, lr, weight_decay) = (&harness.stream.tensor(1, 1, &[divisor])?, 0.01, 0.1);
+        let divisor = &harness.stream.tensor(1, 1, &[divisor])?;
+        let lr = 0.01;
+        let weight_decay = 0.1;
         let op = AdamW {
             weights,
             gradients,

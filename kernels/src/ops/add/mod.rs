@@ -42,7 +42,8 @@ impl Op for Add<'_> {
 
 pub(super) fn suite() -> Suite {
     let bias = Case::new("add", ROUNDED, |harness| {
-        let (x, out) = (harness.random_as(1, 72, Dtype::F32, 1.0)?, harness.random(9, 72)?);
+        let x = harness.random_as(1, 72, Dtype::F32, 1.0)?;
+        let out = harness.random(9, 72)?;
         harness.stream.run(Add { x: &x, out: &out })?;
         Ok(vec![out])
     });

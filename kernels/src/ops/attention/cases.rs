@@ -9,7 +9,8 @@ use crate::harness::{Case, ROUNDED, Suite};
 /// The spans, and the number of keys, of blocks at evenly spread anchors in rows of (tokens, anchors).
 pub(super) fn anchored(rows: &[(usize, usize)], block: usize, window: Option<usize>) -> (Vec<Span>, usize) {
     let tokens: usize = rows.iter().map(|row| row.0).sum();
-    let (mut spans, mut start) = (Vec::new(), 0);
+    let mut spans = Vec::new();
+    let mut start = 0;
     for &(length, anchors) in rows {
         for anchor in (0..anchors).map(|i| i * length / anchors) {
             let own = tokens + spans.len();
@@ -43,13 +44,18 @@ fn case(
 ) -> Case {
     let name = format!("attention {name}, {heads}/{kv_heads} heads of {head_dim}");
     Case::new(name, ROUNDED, move |harness| {
-        let (queries, q_width, kv_width) = (spans.len(), heads * head_dim, kv_heads * head_dim);
+        let queries = spans.len();
+        let q_width = heads * head_dim;
+        let kv_width = kv_heads * head_dim;
         let visibility = &Visibility::new(&harness.stream, &harness.arena, &spans, keys)?;
-        let (q, k, v) =
-            (&harness.random(queries, q_width)?, &harness.random(keys, kv_width)?, &harness.random(keys, kv_width)?);
-        let (other, out) = (&harness.random(queries, q_width)?, &harness.output(queries, q_width)?);
+        let q = &harness.random(queries, q_width)?;
+        let k = &harness.random(keys, kv_width)?;
+        let v = &harness.random(keys, kv_width)?;
+        let other = &harness.random(queries, q_width)?;
+        let out = &harness.output(queries, q_width)?;
         let numbers = || harness.output_as(kv_heads, queries * heads / kv_heads, Dtype::F32);
-        let (logsumexps, gate) = (&numbers()?, (pass == Pass::Gated).then_some(other));
+        let logsumexps = &numbers()?;
+        let gate = (pass == Pass::Gated).then_some(other);
         let forward = FlashAttention::new([q, k, v], head_dim, visibility, out).gated(gate).saving(logsumexps);
         let forward = if pass == Pass::Scaled { forward.scaled(1.0 / 64.0) } else { forward };
         if pass != Pass::Backward {
@@ -57,8 +63,9 @@ fn case(
             return Ok(vec![out.clone(), logsumexps.clone()]);
         }
         harness.stream.run(forward)?;
-        let (d_q, d_k, d_v) =
-            (&harness.output(queries, q_width)?, &harness.output(keys, kv_width)?, &harness.output(keys, kv_width)?);
+        let d_q = &harness.output(queries, q_width)?;
+        let d_k = &harness.output(keys, kv_width)?;
+        let d_v = &harness.output(keys, kv_width)?;
         let backward = FlashAttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
         harness.measure(backward)?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
@@ -75,7 +82,9 @@ fn modules<const PASS: usize>((heads, kv_heads, head_dim): (usize, usize, usize)
 
 pub(crate) fn suite() -> Suite {
     let causal = |lengths: &[usize], window| (Span::causal(lengths, window), lengths.iter().sum());
-    let (small, usual, large) = ((9, 3, 64), (8, 2, 128), (6, 1, 256));
+    let small = (9, 3, 64);
+    let usual = (8, 2, 128);
+    let large = (6, 1, 256);
     let checks = vec![
         case("causal, packed rows", causal(&[1, 63, 64, 65, 300], None), small, Pass::Forward),
         case("causal, packed rows", causal(&[517, 2, 130], None), usual, Pass::Forward),

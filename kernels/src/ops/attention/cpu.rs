@@ -106,7 +106,8 @@ fn clear(tensor: &Tensor) {
 
 pub(super) fn forward(op: &FlashAttention<'_>) {
     clear(op.out);
-    let (tiles, group) = (Tile::all(op), op.group());
+    let tiles = Tile::all(op);
+    let group = op.group();
     let heads = (0..op.q.cols() / op.head_dim).into_par_iter();
     heads.flat_map(|head| tiles.par_iter().map(move |tile| (head, tile))).for_each(|(head, tile)| {
         let (mut probabilities, logsumexps) = tile.probabilities(op, head);
@@ -131,14 +132,16 @@ pub(super) fn forward(op: &FlashAttention<'_>) {
 pub(super) fn backward(op: &FlashAttentionBackward<'_>) {
     let forward = &op.forward;
     [op.d_q, op.d_k, op.d_v].into_iter().for_each(clear);
-    let (tiles, group) = (Tile::all(forward), forward.group());
+    let tiles = Tile::all(forward);
+    let group = forward.group();
     (0..forward.k.cols() / forward.head_dim).into_par_iter().for_each(|key_head| {
         for (head, tile) in (key_head * group..(key_head + 1) * group).flat_map(|h| tiles.iter().map(move |t| (h, t))) {
             let (mut probabilities, _) = tile.probabilities(forward, head);
             let d_out = tile.of_queries(op.d_out, head);
             let mut d_scores = tile.dots(d_out, forward.v, key_head);
             for (d_scores, probabilities) in d_scores.chunks_mut(tile.width()).zip(probabilities.chunks(tile.width())) {
-                let (offset, scale) = (cpu::dot(d_scores, probabilities), forward.scale);
+                let offset = cpu::dot(d_scores, probabilities);
+                let scale = forward.scale;
                 d_scores.iter_mut().zip(probabilities).for_each(|(d, p)| *d = p * (*d - offset) * scale);
             }
             // SAFETY: the columns of this key head and of its query heads belong to this task alone.

@@ -61,7 +61,9 @@ pub(super) struct Kernel<const PASS: usize> {
 
 impl<const PASS: usize> Kernel<PASS> {
     fn of(op: &FlashAttention<'_>) -> Self {
-        let (heads, kv_heads, head_dim) = (op.q.cols() / op.head_dim, op.k.cols() / op.head_dim, op.head_dim);
+        let heads = op.q.cols() / op.head_dim;
+        let kv_heads = op.k.cols() / op.head_dim;
+        let head_dim = op.head_dim;
         Self { heads, kv_heads, head_dim, anchored: op.visibility.reach.is_some(), queries: bucket(op.q.rows()) }
     }
 
@@ -129,7 +131,8 @@ pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
 
 pub(super) fn backward(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
-    let (queries, keys) = (Kernel::<QUERY_GRADIENT>::of(&op.forward), Kernel::<KEY_GRADIENT>::of(&op.forward));
+    let queries = Kernel::<QUERY_GRADIENT>::of(&op.forward);
+    let keys = Kernel::<KEY_GRADIENT>::of(&op.forward);
     stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, stream))?;
     stream.choose(keys)?.map_or(Ok(()), |tiling| keys.launch_backward(&tiling, op, stream))
 }
@@ -164,7 +167,8 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
             false => (Span::causal(&[queries], None), queries),
         };
         let visibility = Visibility::new(stream, &Arena::new(stream, 32 * keys + 1024)?, &spans, keys)?;
-        let (q_shape, kv_shape) = ((queries, heads * head_dim), (keys, kv_heads * head_dim));
+        let q_shape = (queries, heads * head_dim);
+        let kv_shape = (keys, kv_heads * head_dim);
         let mut inputs = Vec::new();
         for (seed, (rows, cols)) in (1..).zip([q_shape, kv_shape, kv_shape, q_shape, q_shape]) {
             let input = stream.alloc(rows, cols, Dtype::Bf16)?;

@@ -66,7 +66,8 @@ impl Convolution<'_> {
     }
 
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let (rows, cols) = (self.x.rows(), self.group() * self.groups());
+        let rows = self.x.rows();
+        let cols = self.group() * self.groups();
         self.x.expect("a convolution's input", rows, cols, dtype)?;
         self.slots.expect("the slots' places", rows, 1, Dtype::U32)?;
         self.base.expect("a convolution's base kernel", Self::TAPS, cols, Dtype::F32)?;
@@ -89,7 +90,8 @@ impl Convolution<'_> {
     /// `sum += tap * values`.
     #[inline(always)]
     fn add(&self, sum: &mut [f32], tap: usize, row: usize, values: &[f32]) {
-        let (group, own) = (self.group(), &self.dynamic.row::<f32>(row)[tap * self.groups()..]);
+        let group = self.group();
+        let own = &self.dynamic.row::<f32>(row)[tap * self.groups()..];
         let inputs = values.chunks(group).zip(self.base.row::<f32>(tap).chunks(group));
         for ((sum, own), (values, base)) in sum.chunks_mut(group).zip(own).zip(inputs) {
             sum.iter_mut().zip(values.iter().zip(base)).for_each(|(sum, (value, base))| *sum += (base + own) * value);
@@ -99,7 +101,9 @@ impl Convolution<'_> {
     /// # Safety
     /// `more` must be the kernel's other parameters, and everything must have been validated.
     unsafe fn launch(&self, function: &'static str, more: &[&dyn Argument], stream: &Stream) -> Result<()> {
-        let (Self { x, slots, base, dynamic }, rows, cols) = (*self, self.x.rows(), self.x.cols());
+        let Self { x, slots, base, dynamic } = *self;
+        let rows = self.x.rows();
+        let cols = self.x.cols();
         super::require_head("conv_group_size", self.group(), &[8, 16, 32, 64, 128, 256])?;
         let grid = Grid { blocks: [rows.div_ceil(STRETCH), cols.div_ceil(THREADS * 8)], threads: THREADS, shared: 0 };
         let args: [&dyn Argument; _] = [x, slots, base, dynamic, &rows, &cols];
@@ -119,7 +123,8 @@ impl Op for BlockConv<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let (Self { of, add, out }, address) = (*self, self.out.address());
+        let Self { of, add, out } = *self;
+        let address = self.out.address();
         stream.threads(|| {
             cpu::for_rows(out, |row, out: &mut [f32]| {
                 match add {
@@ -171,7 +176,8 @@ impl Op for BlockConvBackward<'_> {
                     if !of.reaches(tap, row) {
                         return d_own.fill(0.0);
                     }
-                    let (d, x) = (d_out.row::<f32>(row), of.x.row::<f32>(row - tap));
+                    let d = d_out.row::<f32>(row);
+                    let x = of.x.row::<f32>(row - tap);
                     d_base.iter_mut().zip(d.iter().zip(x)).for_each(|(sum, (d, x))| *sum += d * x);
                     let groups = d.chunks(of.group()).zip(x.chunks(of.group()));
                     d_own.iter_mut().zip(groups).for_each(|(d_own, (d, x))| *d_own = cpu::dot(d, x));
@@ -189,11 +195,15 @@ impl Op for BlockConvBackward<'_> {
 fn case(rows: usize, cols: usize, group: usize, block_size: usize, is_backward: bool) -> Case {
     let name = format!("block_conv{} {rows} x {cols}, groups of {group}", if is_backward { " backward" } else { "" });
     Case::new(name, ROUNDED, move |harness| {
-        let (width, kernel) = (Convolution::TAPS * cols / group, || harness.random_as(2, cols, Dtype::F32, 1.0));
-        let (x, slots) = (&harness.random(rows, cols)?, &harness.column((0..rows).map(|row| row % block_size))?);
+        let width = Convolution::TAPS * cols / group;
+        let kernel = || harness.random_as(2, cols, Dtype::F32, 1.0);
+        let x = &harness.random(rows, cols)?;
+        let slots = &harness.column((0..rows).map(|row| row % block_size))?;
         let of = Convolution { x, slots, base: &kernel()?, dynamic: &harness.random(rows, width)? };
-        let (other, out, d_base, d_dynamic) =
-            (&harness.random(rows, cols)?, &harness.output(rows, cols)?, &kernel()?, &harness.output(rows, width)?);
+        let other = &harness.random(rows, cols)?;
+        let out = &harness.output(rows, cols)?;
+        let d_base = &kernel()?;
+        let d_dynamic = &harness.output(rows, width)?;
         if !is_backward {
             harness.measure(BlockConv { of, add: (group == 16).then_some(other), out })?;
             return Ok(vec![out.clone()]);

@@ -51,7 +51,8 @@ impl Op for Convert<'_> {
 pub(super) fn suite() -> Suite {
     let both_ways = Case::new("convert", 0.0, |harness| {
         let values: Vec<_> = (0..5 * 33).map(|i| (i as f32).sin()).collect();
-        let (x, rounded) = (harness.stream.tensor(5, 33, &values)?, harness.stream.alloc(5, 33, Dtype::Bf16)?);
+        let x = harness.stream.tensor(5, 33, &values)?;
+        let rounded = harness.stream.alloc(5, 33, Dtype::Bf16)?;
         let back = harness.output_as(5, 33, Dtype::F32)?;
         harness.stream.run(Convert { x: &x, out: &rounded })?;
         harness.stream.run(Convert { x: &rounded, out: &back })?;

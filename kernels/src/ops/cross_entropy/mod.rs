@@ -57,7 +57,8 @@ fn module(is_soft: bool) -> Module {
 
 impl Op for CrossEntropy<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let (slots, vocabulary) = (self.logits.rows(), self.logits.cols());
+        let slots = self.logits.rows();
+        let vocabulary = self.logits.cols();
         self.logits.expect("the logits", slots, vocabulary, dtype)?;
         self.labels.expect("the labels", slots, 1, Dtype::U32)?;
         self.weights.expect("the slots' weights", slots, 1, Dtype::F32)?;
@@ -83,8 +84,10 @@ impl Op for CrossEntropy<'_> {
     fn cpu(&self, stream: &Stream) -> Result<()> {
         stream.threads(|| {
             cpu::for_rows(self.logits, |i, logits: &mut [f32]| {
-                let (label, weight) = (self.labels.row::<u32>(i)[0] as usize, self.weights.row::<f32>(i)[0]);
-                let (top, of_label) = (cpu::max(logits), logits[label]);
+                let label = self.labels.row::<u32>(i)[0] as usize;
+                let weight = self.weights.row::<f32>(i)[0];
+                let top = cpu::max(logits);
+                let of_label = logits[label];
                 let correct = f32::from(of_label == top && !logits[..label].contains(&top));
                 let distribution = self.teacher.map(|teacher| teacher.distribution(i));
                 let aim = distribution
@@ -122,13 +125,14 @@ impl Op for CrossEntropy<'_> {
 
 /// Scores random `logits`: against a teacher, or with every other label set to the best token.
 fn score(harness: &Harness, logits: Tensor, is_soft: bool) -> Result<Vec<Tensor>> {
-    let (logits, slots) = (harness.refill(logits.clone(), 3.0)?, logits.rows());
+    let logits = harness.refill(logits, 3.0)?;
+    let slots = logits.rows();
     let first = harness.stream.read(&logits.slice_rows(0..slots.min(8)))?;
     let best = |row: &[f32]| row.iter().position(|&logit| logit == cpu::max(row));
     let best_of = |i| first.chunks(logits.cols()).nth(i).filter(|_| i % 2 == 0).and_then(best);
     let labels = &harness.column((0..slots).map(|i| best_of(i).unwrap_or(logits.cols() - 1 - i % 7)))?;
-    let (weights, outcomes) =
-        (&harness.random_as(slots, 1, Dtype::F32, 1.0)?, &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?);
+    let weights = &harness.random_as(slots, 1, Dtype::F32, 1.0)?;
+    let outcomes = &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?;
     let positions = slots.div_ceil(2);
     let teacher = TeacherLogits {
         logits: &harness.random_as(positions, logits.cols(), logits.dtype(), 4.0)?,

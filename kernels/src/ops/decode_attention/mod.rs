@@ -85,17 +85,21 @@ impl<'a> DecodeAttention<'a> {
     /// One key head's group of query heads, for one token.
     #[inline(always)]
     fn attend(&self, run: Run, token: usize, kv_head: usize) {
-        let (dim, group, position) = (self.head_dim, self.q.cols() / self.k.cols(), run.position + token);
+        let dim = self.head_dim;
+        let group = self.q.cols() / self.k.cols();
+        let position = run.position + token;
         let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
         let keys = run.base + start..run.base + if self.causal { position + 1 } else { run.position + run.count };
         for head in kv_head * group..(kv_head + 1) * group {
-            let (dims, own, row) =
-                (head * dim..(head + 1) * dim, kv_head * dim..(kv_head + 1) * dim, run.first + token);
+            let dims = head * dim..(head + 1) * dim;
+            let own = kv_head * dim..(kv_head + 1) * dim;
+            let row = run.first + token;
             let q = &self.q.row::<f32>(row)[dims.clone()];
             let mut weights: Vec<_> =
                 keys.clone().map(|key| cpu::dot(q, &self.k.row(key)[own.clone()]) * self.scale).collect();
             let top = cpu::max(&weights);
-            let (sum, out) = (cpu::exp_shifted(&mut weights, top), self.out.slice_cols(dims.clone()));
+            let sum = cpu::exp_shifted(&mut weights, top);
+            let out = self.out.slice_cols(dims.clone());
             // SAFETY: this head of this token belongs to this task alone.
             let out = unsafe { out.row_mut::<f32>(row) };
             out.fill(0.0);
@@ -151,9 +155,11 @@ impl Op for DecodeAttention<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { q, k, v, head_dim, scale, runs, window, causal, gate, partials, out } = *self;
         super::require_head("head_dim", head_dim, &[64, 128, 256])?;
-        let (group, kv_heads) = (q.cols() / k.cols(), k.cols() / head_dim);
-        let (module, splits, tiles) =
-            (module(head_dim, group), splits(runs, kv_heads), (runs.longest * group).div_ceil(16));
+        let group = q.cols() / k.cols();
+        let kv_heads = k.cols() / head_dim;
+        let module = module(head_dim, group);
+        let splits = splits(runs, kv_heads);
+        let tiles = (runs.longest * group).div_ceil(16);
         let grid = Grid {
             blocks: [kv_heads * splits, runs.count() * tiles],
             threads: 32,
@@ -184,21 +190,19 @@ fn case(
         rows[0]
     );
     Case::new(name, ROUNDED, move |harness| {
-        let (mut runs, mut tokens, mut keys) = (Vec::new(), 0, 3);
+        let mut runs = Vec::new();
+        let mut tokens = 0;
+        let mut keys = 3;
         for &(position, count) in &rows {
             runs.push(Run { first: tokens, count, position, base: keys, slot: 0 });
             (tokens, keys) = (tokens + count, keys + position + count);
         }
-        let (runs, q_width, cache) = (
-            &Runs::new(&harness.stream, &harness.arena, &runs)?,
-            heads * head_dim,
-            harness.random(keys, 2 * kv_heads * head_dim)?,
-        );
-        let ([k, v], q, out) = (
-            &cache.split([kv_heads * head_dim; 2]),
-            &harness.random(tokens, q_width)?,
-            &harness.output(tokens, q_width)?,
-        );
+        let runs = &Runs::new(&harness.stream, &harness.arena, &runs)?;
+        let q_width = heads * head_dim;
+        let cache = harness.random(keys, 2 * kv_heads * head_dim)?;
+        let [k, v] = &cache.split([kv_heads * head_dim; 2]);
+        let q = &harness.random(tokens, q_width)?;
+        let out = &harness.output(tokens, q_width)?;
         let partials =
             &harness.output_as(tokens, DecodeAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
         let gate = (head_dim == 256).then(|| harness.random(tokens, q_width)).transpose()?;

@@ -85,7 +85,8 @@ impl Op for DeltaConv<'_> {
 fn case(lengths: &'static [usize], key_heads: usize, key_dim: usize, channels: usize) -> Case {
     Case::new(format!("delta_conv {lengths:?} x {channels}"), ROUNDED, move |harness| {
         let positions = &harness.column(lengths.iter().flat_map(|&length| 0..length))?;
-        let (x, out) = (&harness.random(positions.rows(), channels)?, &harness.output(positions.rows(), channels)?);
+        let x = &harness.random(positions.rows(), channels)?;
+        let out = &harness.output(positions.rows(), channels)?;
         let taps = &harness.random_as(channels, 4, Dtype::F32, 0.5)?;
         harness.measure(DeltaConv { x, taps, positions, key_heads, key_dim, out })?;
         Ok(out.split([key_heads * key_dim, key_heads * key_dim, channels - 2 * key_heads * key_dim]).into())

@@ -55,8 +55,11 @@ impl DeltaStep<'_> {
 
     #[inline(always)]
     fn scan(&self, run: Run, head: usize) {
-        let (Self { key_heads, key_dim, .. }, heads, value_dim) = (*self, self.a.cols(), self.value_dim());
-        let (key, value) = (head / (heads / key_heads) * key_dim, 2 * key_heads * key_dim + head * value_dim);
+        let Self { key_heads, key_dim, .. } = *self;
+        let heads = self.a.cols();
+        let value_dim = self.value_dim();
+        let key = head / (heads / key_heads) * key_dim;
+        let value = 2 * key_heads * key_dim + head * value_dim;
         let of_keys = key_heads * key_dim + key;
         let channels: Vec<_> =
             (key..key + key_dim).chain(of_keys..of_keys + key_dim).chain(value..value + value_dim).collect();
@@ -64,10 +67,13 @@ impl DeltaStep<'_> {
         let stored = unsafe { self.states.row_mut::<f32>(run.slot * heads + head) };
         let mut state = if run.position == 0 { vec![0.0; stored.len()] } else { stored.to_vec() };
         let (matrix, history) = state.split_at_mut(key_dim * value_dim);
-        let (mut mixed, mut result, width) = (vec![0.0; channels.len()], vec![0.0; value_dim], channels.len());
+        let mut mixed = vec![0.0; channels.len()];
+        let mut result = vec![0.0; value_dim];
+        let width = channels.len();
         for token in run.first..run.first + run.count {
             for (i, &channel) in channels.iter().enumerate() {
-                let (w, now) = (self.taps.row::<f32>(channel), self.x.row::<f32>(token)[channel]);
+                let w = self.taps.row::<f32>(channel);
+                let now = self.x.row::<f32>(token)[channel];
                 let y = w[3] * now + w[2] * history[i] + w[1] * history[width + i] + w[0] * history[2 * width + i];
                 mixed[i] = y * cpu::sigmoid(y);
                 (history[2 * width + i], history[width + i], history[i]) = (history[width + i], history[i], now);
@@ -93,7 +99,9 @@ impl DeltaStep<'_> {
 impl Op for DeltaStep<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { x, taps, key_heads, key_dim, a, b, a_log, dt_bias, runs, states, out, .. } = *self;
-        let (tokens, heads, value_dim) = (x.rows(), a.cols(), self.value_dim());
+        let tokens = x.rows();
+        let heads = a.cols();
+        let value_dim = self.value_dim();
         x.expect("the convolution's input", tokens, 2 * key_heads * key_dim + heads * value_dim, dtype)?;
         taps.expect("the convolution's taps", x.cols(), 4, Dtype::F32)?;
         a.expect("the delta rule's decay gates", tokens, heads.next_multiple_of(key_heads), dtype)?;
@@ -156,21 +164,21 @@ fn case(
     let name =
         format!("delta_step {} x {:?}, {heads} heads of {key_dim} x {value_dim}, commit {commit}", rows.len(), rows[0]);
     Case::new(name, ROUNDED, move |harness| {
-        let (mut runs, mut tokens) = (Vec::new(), 0);
+        let mut runs = Vec::new();
+        let mut tokens = 0;
         for (slot, &(position, count)) in (1..=rows.len()).rev().zip(&rows) {
             runs.push(Run { first: tokens, count, position, base: 0, slot });
             tokens += count;
         }
-        let (runs, channels) =
-            (&Runs::new(&harness.stream, &harness.arena, &runs)?, 2 * key_heads * key_dim + heads * value_dim);
-        let (x, taps) = (&harness.random(tokens, channels)?, &harness.random_as(channels, 4, Dtype::F32, 0.5)?);
-        let (a, b, out) = (
-            &harness.random(tokens, heads)?,
-            &harness.random(tokens, heads)?,
-            &harness.output(tokens, heads * value_dim)?,
-        );
-        let (a_log, dt_bias) =
-            (&harness.stream.tensor(1, heads, &vec![-3f32; heads])?, &harness.random_as(1, heads, Dtype::F32, 1.0)?);
+        let runs = &Runs::new(&harness.stream, &harness.arena, &runs)?;
+        let channels = 2 * key_heads * key_dim + heads * value_dim;
+        let x = &harness.random(tokens, channels)?;
+        let taps = &harness.random_as(channels, 4, Dtype::F32, 0.5)?;
+        let a = &harness.random(tokens, heads)?;
+        let b = &harness.random(tokens, heads)?;
+        let out = &harness.output(tokens, heads * value_dim)?;
+        let a_log = &harness.stream.tensor(1, heads, &vec![-3f32; heads])?;
+        let dt_bias = &harness.random_as(1, heads, Dtype::F32, 1.0)?;
         let states = &harness.random_as(
             (rows.len() + 1) * heads,
             DeltaStep::state_width(key_dim, value_dim),

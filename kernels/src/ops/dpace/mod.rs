@@ -82,11 +82,12 @@ fn case(block_size: usize) -> Case {
     Case::new(format!("dpace, blocks of {block_size}"), ROUNDED, move |harness| {
         let counts = |slot: &usize| !slot.is_multiple_of(block_size) && !slot.is_multiple_of(11);
         let row_of = |slot| if counts(&slot) { (0..slot).filter(counts).count() } else { NO_ROW as usize };
-        let (slot_rows, counted) =
-            (&harness.column((0..9 * block_size).map(row_of))?, (0..9 * block_size).filter(counts).count());
+        let slot_rows = &harness.column((0..9 * block_size).map(row_of))?;
+        let counted = (0..9 * block_size).filter(counts).count();
         let outcomes: Vec<_> = (0..counted).flat_map(|i| [0.0, 0.0, 2.0, 2.0 + (i % 7) as f32 / 4.0]).collect();
         let outcomes = &harness.stream.tensor(counted, Outcome::WIDTH, &outcomes)?;
-        let (weights, gradient) = (harness.output_as(counted, 1, Dtype::F32)?, harness.random(counted, 2104)?);
+        let weights = harness.output_as(counted, 1, Dtype::F32)?;
+        let gradient = harness.random(counted, 2104)?;
         harness
             .stream
             .run(DpaceWeights::new(ScoredSlots::new(outcomes, &weights, slot_rows, block_size), Some(&gradient)))?;

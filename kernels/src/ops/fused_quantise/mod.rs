@@ -113,11 +113,10 @@ fn case(is_norm: bool, rows: usize, width: usize) -> Case {
         format!("fp8 {} {rows} x {width}", if is_norm { "norm" } else { "swiglu" }),
         ROUNDED_APART,
         move |harness| {
-            let (x, weight) = (
-                &harness.random(rows, if is_norm { width } else { 2 * width })?,
-                &harness.random_as(1, width, Dtype::F32, 1.0)?,
-            );
-            let (out, product) = (&harness.output(rows, width)?, harness.output(rows, 256)?);
+            let x = &harness.random(rows, if is_norm { width } else { 2 * width })?;
+            let weight = &harness.random_as(1, width, Dtype::F32, 1.0)?;
+            let out = &harness.output(rows, width)?;
+            let product = harness.output(rows, 256)?;
             let a = &Quantised::room(out, false, Fp8::E4m3, &harness.stream, |rows, cols, dtype| {
                 harness.stream.alloc(rows, cols, dtype)
             })?;

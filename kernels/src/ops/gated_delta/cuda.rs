@@ -44,7 +44,10 @@ pub(super) struct Kernel {
 }
 
 pub(super) fn run(op: &GatedDelta<'_>, stream: &Stream) -> Result<()> {
-    let (key_heads, key_dim, heads, value_dim) = (op.key_heads(), op.key_dim, op.heads(), op.value_dim());
+    let key_heads = op.key_heads();
+    let key_dim = op.key_dim;
+    let heads = op.heads();
+    let value_dim = op.value_dim();
     crate::ops::require_head("linear_key_head_dim", key_dim, &[64, 128])?;
     crate::ops::require_head("linear_value_head_dim", value_dim, &[64, 128, 256])?;
     let kernel = Kernel { key_heads, key_dim, heads, value_dim, tokens: bucket(op.q.rows()) };
@@ -75,7 +78,8 @@ impl Kernel {
     fn launch(&self, slicing: &Slicing, op: &GatedDelta<'_>, stream: &Stream) -> Result<()> {
         let GatedDelta { q, k, v, a, b, a_log, dt_bias, segments, out, .. } = *op;
         let Segments { rows, chunks, mixers, decays } = segments;
-        let (module, group) = (self.module_of(slicing), self.heads / self.key_heads);
+        let module = self.module_of(slicing);
+        let group = self.heads / self.key_heads;
         let shared = CHUNK * (2 * 2 * self.key_dim + 4 * (2 + CHUNK + 4));
         let per_chunk = Grid { blocks: [chunks.rows(), self.heads], threads: 128, shared };
         let blocks = [rows.rows(), v.cols() / (slicing.warps * 16)];
@@ -119,7 +123,8 @@ impl Tunable for Kernel {
         let Self { key_heads, key_dim, heads, value_dim, tokens } = *self;
         let arena = Arena::new(stream, tokens * (heads * (4 * CHUNK + 8) + 16) + 4096)?;
         let Segments { rows, chunks, mixers, decays } = Segments::new(stream, &arena, &[tokens], heads)?;
-        let (unit, mut inputs) = ((key_dim as f32).sqrt().recip(), vec![rows, chunks, mixers, decays]);
+        let unit = (key_dim as f32).sqrt().recip();
+        let mut inputs = vec![rows, chunks, mixers, decays];
         let widths = [(key_heads * key_dim, unit), (key_heads * key_dim, unit), (heads * value_dim, 1.0), (heads, 1.0)];
         for (seed, (cols, deviation)) in (1..).zip(widths) {
             let input = stream.alloc(tokens, cols, Dtype::Bf16)?;
@@ -132,7 +137,12 @@ impl Tunable for Kernel {
 
     fn run(&self, slicing: &Slicing, scratch: &Scratch, stream: &Stream) -> Result<()> {
         let [rows, chunks, mixers, decays, q, k, v, gate, rate] = std::array::from_fn(|i| scratch.inputs[i].clone());
-        let (q, k, v, a, a_log, segments) = (&q, &k, &v, &gate, &rate, &Segments { rows, chunks, mixers, decays });
+        let q = &q;
+        let k = &k;
+        let v = &v;
+        let a = &gate;
+        let a_log = &rate;
+        let segments = &Segments { rows, chunks, mixers, decays };
         let op = GatedDelta {
             q,
             k,

@@ -24,7 +24,9 @@ pub struct Segments {
 impl Segments {
     /// The segments of rows packed one after another, for a layer with `heads` value heads.
     pub fn new(stream: &Stream, arena: &Arena, lengths: &[usize], heads: usize) -> Result<Self> {
-        let (mut rows, mut chunks, mut tokens) = (Vec::new(), Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut chunks = Vec::new();
+        let mut tokens = 0;
         for &length in lengths.iter().filter(|&&length| length > 0) {
             rows.push([tokens as u32, length as u32]);
             chunks.extend((0..length).step_by(CHUNK).map(|at| [(tokens + at) as u32, CHUNK.min(length - at) as u32]));
@@ -86,10 +88,12 @@ impl GatedDelta<'_> {
 
     #[inline(always)]
     fn scan(&self, tokens: std::ops::Range<usize>, head: usize) {
-        let (key_dim, value_dim) = (self.key_dim, self.value_dim());
+        let key_dim = self.key_dim;
+        let value_dim = self.value_dim();
         let key_col = head / (self.heads() / self.key_heads()) * key_dim;
         let out = self.out.slice_cols(head * value_dim..(head + 1) * value_dim);
-        let (mut state, mut update) = (vec![0.0; key_dim * value_dim], vec![0.0; value_dim]);
+        let mut state = vec![0.0; key_dim * value_dim];
+        let mut update = vec![0.0; value_dim];
         for token in tokens {
             let [q, k] = [self.q, self.k].map(|tensor| &tensor.row::<f32>(token)[key_col..][..key_dim]);
             update.copy_from_slice(&self.v.row(token)[head * value_dim..][..value_dim]);
@@ -124,7 +128,8 @@ pub(super) fn recur(state: &mut [f32], [q, k]: [&[f32]; 2], v: &mut [f32], (deca
 
 impl Op for GatedDelta<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let (tokens, heads) = (self.segments.mixers.rows(), self.segments.decays.rows());
+        let tokens = self.segments.mixers.rows();
+        let heads = self.segments.decays.rows();
         self.q.expect("the delta rule's queries", tokens, self.q.cols().next_multiple_of(self.key_dim), dtype)?;
         self.k.expect_like("the delta rule's keys", self.q)?;
         self.a.expect("the delta rule's decay gates", tokens, heads.next_multiple_of(self.key_heads()), dtype)?;
@@ -154,7 +159,8 @@ impl Op for GatedDelta<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let (rows, heads) = (&self.segments.rows, self.heads());
+        let rows = &self.segments.rows;
+        let heads = self.heads();
         stream.threads(|| {
             (0..rows.rows() * heads).into_par_iter().for_each(|task| {
                 let [first, length] = [0, 1].map(|i| rows.row::<u32>(task / heads)[i] as usize);
@@ -173,13 +179,13 @@ fn case(lengths: &'static [usize], (key_heads, heads, dim): (usize, usize, usize
     Case::new(format!("gated_delta {lengths:?} x {key_heads}/{heads} heads of {dim}"), ROUNDED, move |harness| {
         let tokens = lengths.iter().sum();
         let unit = || harness.refill(harness.output(tokens, key_heads * dim)?, (dim as f32).sqrt().recip());
-        let (q, k, v, out) =
-            (&unit()?, &unit()?, &harness.random(tokens, heads * dim)?, &harness.output(tokens, heads * dim)?);
-        let (a, b, dt_bias) = (
-            &harness.random(tokens, heads)?,
-            &harness.random(tokens, heads)?,
-            &harness.random_as(1, heads, Dtype::F32, 1.0)?,
-        );
+        let q = &unit()?;
+        let k = &unit()?;
+        let v = &harness.random(tokens, heads * dim)?;
+        let out = &harness.output(tokens, heads * dim)?;
+        let a = &harness.random(tokens, heads)?;
+        let b = &harness.random(tokens, heads)?;
+        let dt_bias = &harness.random_as(1, heads, Dtype::F32, 1.0)?;
         let a_log = &harness.stream.tensor(1, heads, &vec![rate; heads])?;
         let arena = Arena::new(&harness.stream, tokens * (heads * (8 * CHUNK + 8) + 16) + 4096)?;
         let segments = &Segments::new(&harness.stream, &arena, lengths, heads)?;

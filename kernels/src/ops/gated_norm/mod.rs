@@ -57,7 +57,8 @@ impl Op for GatedNorm<'_> {
 
 fn case(rows: usize, heads: usize) -> Case {
     Case::new(format!("gated_norm {rows} x {heads} heads of 128"), ROUNDED, move |harness| {
-        let (x, gate) = (&harness.random(rows, heads * 128)?, &harness.random(rows, heads * 128)?);
+        let x = &harness.random(rows, heads * 128)?;
+        let gate = &harness.random(rows, heads * 128)?;
         let weight = &harness.random_as(1, 128, Dtype::F32, 2.0)?;
         harness.measure(GatedNorm { x, gate, weight, eps: 0.1 })?;
         Ok(vec![x.clone()])

@@ -55,7 +55,8 @@ impl Op for Gather<'_> {
 
 pub(super) fn suite() -> Suite {
     let rows = Case::new("gather", 0.0, |harness| {
-        let (table, out) = (harness.random(50, 1096)?, harness.output(5, 1096)?);
+        let table = harness.random(50, 1096)?;
+        let out = harness.output(5, 1096)?;
         harness.stream.run(Gather {
             table: &table,
             indices: &harness.column([49, 0, NO_ROW as usize, 7, 7])?,

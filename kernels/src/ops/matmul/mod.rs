@@ -130,7 +130,9 @@ impl<'a> Matmul<'a> {
 impl Form {
     /// The shapes of `a`, `b` and the output for a layer's (tokens, inputs, outputs).
     fn shapes(self, (tokens, inputs, outputs): (usize, usize, usize)) -> [(usize, usize); 3] {
-        let (x, weight, y) = ((tokens, inputs), (outputs, inputs), (tokens, outputs));
+        let x = (tokens, inputs);
+        let weight = (outputs, inputs);
+        let y = (tokens, outputs);
         match self {
             Self::Forward => [x, weight, y],
             Self::InputGradient => [y, weight, x],
@@ -175,7 +177,9 @@ fn case(form: Form, sizes: (usize, usize, usize), residual: bool) -> Case {
     let name = format!("matmul {form:?} {tokens} x {inputs} -> {outputs}{}", if residual { " + residual" } else { "" });
     Case::new(name, ROUNDED, move |harness: &Harness| {
         let [a, b, out] = form.shapes(sizes);
-        let (a, b, term) = (harness.random(a.0, a.1)?, harness.random(b.0, b.1)?, harness.random(out.0, out.1)?);
+        let a = harness.random(a.0, a.1)?;
+        let b = harness.random(b.0, b.1)?;
+        let term = harness.random(out.0, out.1)?;
         let out = harness.random_as(out.0, out.1, form.output_type(harness.stream.dtype()), 4.0)?;
         let add = if form == Form::WeightGradient { Some(&out) } else { residual.then_some(&term) };
         let factors = if form == Form::Gram { [0.5, -9.0] } else { [1.0; 2] };

@@ -44,7 +44,8 @@ pub(super) struct Sizes {
 
 impl Sizes {
     pub(super) fn of(matmul: &Matmul<'_>, stream: &Stream) -> Self {
-        let ((tokens, inputs, outputs), adds) = (matmul.sizes(), matmul.add.is_some());
+        let (tokens, inputs, outputs) = matmul.sizes();
+        let adds = matmul.add.is_some();
         let (tokens, least_tokens) = stream.product_bucket(tokens);
         Self { form: matmul.form, tokens, least_tokens, inputs, outputs, adds, dtype: stream.dtype() }
     }
@@ -56,7 +57,9 @@ impl Sizes {
     }
 
     fn on<'a>(&self, scratch: &'a Scratch) -> Matmul<'a> {
-        let (a, b, out) = (&scratch.inputs[0], &scratch.inputs[1], &scratch.output);
+        let a = &scratch.inputs[0];
+        let b = &scratch.inputs[1];
+        let out = &scratch.output;
         Matmul { form: self.form, a, b, add: self.adds.then_some(out), factors: [1.0; 2], out }
     }
 }

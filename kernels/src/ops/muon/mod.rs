@@ -174,12 +174,16 @@ impl Op for Descend<'_> {
 
 fn case(divisor: f32) -> Case {
     Case::new(format!("muon, divisor {divisor}"), ROUNDED, move |harness| {
-        let (stream, matrix) = (&harness.stream, |deviation| harness.random_as(300, 136, Dtype::F32, deviation));
-        let (weights, gradients, mean) = (&matrix(0.002)?, &matrix(1.0)?, &matrix(0.0005)?);
-        let (rounded, unit) = (&stream.alloc(300, 136, Dtype::Bf16)?, &harness.output_as(300, 136, stream.dtype())?);
+        let stream = &harness.stream;
+        let matrix = |deviation| harness.random_as(300, 136, Dtype::F32, deviation);
+        let weights = &matrix(0.002)?;
+        let gradients = &matrix(1.0)?;
+        let mean = &matrix(0.0005)?;
+        let rounded = &stream.alloc(300, 136, Dtype::Bf16)?;
+        let unit = &harness.output_as(300, 136, stream.dtype())?;
         let sums = || harness.output_as(1, SumSquares::PARTIALS, Dtype::F32);
-        let (clipping, partials) =
-            (Clipping { partials: &sums()?, divisor: &stream.tensor(1, 1, &[divisor])?, clip: 1.0 }, &sums()?);
+        let clipping = Clipping { partials: &sums()?, divisor: &stream.tensor(1, 1, &[divisor])?, clip: 1.0 };
+        let partials = &sums()?;
         stream.run(Convert { x: weights, out: rounded })?;
         stream.run(SumSquares { x: gradients, minus: None, partials: clipping.partials })?;
         stream.run(Momentum { gradients, mean, clipping })?;

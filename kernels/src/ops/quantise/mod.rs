@@ -117,7 +117,9 @@ impl Op for Quantise<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
         stream.device().require_fp8()?;
-        let (module, rows, cols) = (module(x.dtype(), *format), x.rows(), x.cols());
+        let module = module(x.dtype(), *format);
+        let rows = x.rows();
+        let cols = x.cols();
         if !transpose {
             let grid = Grid::line(rows, (cols / 32).next_power_of_two().clamp(128, 1024));
             // SAFETY: the shapes were validated.

@@ -121,7 +121,8 @@ impl Op for RmsNormBackward<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, d_out, d_x, accumulate, d_weight } = *self;
         super::require_vectors(x.cols())?;
-        let (grid, accumulate) = (super::resident(stream, x.rows(), 2, THREADS), usize::from(accumulate));
+        let grid = super::resident(stream, x.rows(), 2, THREADS);
+        let accumulate = usize::from(accumulate);
         // SAFETY: the shapes were validated, and the module is compiled for their width.
         unsafe {
             stream.launch(
@@ -136,16 +137,18 @@ impl Op for RmsNormBackward<'_> {
 
 fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
     let forward = Case::new(format!("rms_norm {rows} x {cols}"), ROUNDED, move |harness| {
-        let (x, weight, out) =
-            (harness.random(rows, cols)?, harness.random_as(1, cols, Dtype::F32, 2.0)?, harness.output(rows, cols)?);
+        let x = harness.random(rows, cols)?;
+        let weight = harness.random_as(1, cols, Dtype::F32, 2.0)?;
+        let out = harness.output(rows, cols)?;
         harness.measure(RmsNorm { x: &x, weight: &weight, eps: 0.1, out: &out })?;
         Ok(vec![out])
     });
     let backward = Case::new(format!("rms_norm backward {rows} x {cols}"), ROUNDED, move |harness| {
-        let (x, d_out, d_x) =
-            (&harness.random(rows, cols)?, &harness.random(rows, cols)?, &harness.random(rows, cols)?);
-        let (weight, d_weight) =
-            (&harness.random_as(1, cols, Dtype::F32, 2.0)?, &harness.random_as(1, cols, Dtype::F32, 9.0)?);
+        let x = &harness.random(rows, cols)?;
+        let d_out = &harness.random(rows, cols)?;
+        let d_x = &harness.random(rows, cols)?;
+        let weight = &harness.random_as(1, cols, Dtype::F32, 2.0)?;
+        let d_weight = &harness.random_as(1, cols, Dtype::F32, 9.0)?;
         let op = RmsNormBackward { x, weight, eps: 0.1, d_out, d_x, accumulate, d_weight };
         harness.measure(op)?;
         Ok(vec![d_x.clone(), d_weight.clone()])

@@ -155,7 +155,8 @@ impl Op for Rotary<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, head_dim, weight, eps, angles, out } = *self;
-        let (module, heads) = (module(head_dim, angles.cols())?, x.cols() / head_dim);
+        let module = module(head_dim, angles.cols())?;
+        let heads = x.cols() / head_dim;
         // SAFETY: the shapes were validated, and the module is compiled for them.
         unsafe {
             stream.launch(&module, "forward", Grid::line(x.rows(), THREADS), &[x, &weight, angles, out, &heads, &eps])
@@ -195,7 +196,8 @@ impl Op for RotaryBackward<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, angles, gradient, d_weight } = *self;
-        let (module, heads) = (module(weight.cols(), angles.cols())?, x.cols() / weight.cols());
+        let module = module(weight.cols(), angles.cols())?;
+        let heads = x.cols() / weight.cols();
         let grid = super::resident(stream, x.rows(), 8, THREADS);
         // SAFETY: the shapes were validated, and the module is compiled for them.
         unsafe {
@@ -207,8 +209,8 @@ impl Op for RotaryBackward<'_> {
 /// The angles of positions around 32,000, where bf16 could not tell neighbours apart.
 fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
     let frequencies: Vec<_> = (0..rotary / 2).map(|pair| 1e6f32.powf(-2.0 * pair as f32 / rotary as f32)).collect();
-    let (frequencies, out) =
-        (harness.stream.tensor(1, rotary / 2, &frequencies)?, harness.output_as(rows, rotary, Dtype::F32)?);
+    let frequencies = harness.stream.tensor(1, rotary / 2, &frequencies)?;
+    let out = harness.output_as(rows, rotary, Dtype::F32)?;
     let positions = harness.column(31_990..31_990 + rows)?;
     harness.stream.run(RotaryTable { positions: &positions, frequencies: &frequencies, scale: 1.1, out: &out })?;
     Ok(out)
@@ -216,7 +218,8 @@ fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
 
 fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, normed: bool) -> Case {
     Case::new(format!("rotary (RoPE) {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
-        let (x, angles) = (&harness.random(rows, heads * head_dim)?, &far_angles(harness, rows, rotary)?);
+        let x = &harness.random(rows, heads * head_dim)?;
+        let angles = &far_angles(harness, rows, rotary)?;
         let weight = harness.random_as(1, head_dim, Dtype::F32, 2.0)?;
         let out = &if normed { harness.output(rows, x.cols())? } else { x.clone() };
         let op = Rotary { x, head_dim, weight: normed.then_some(&weight), eps: 0.1, angles, out };
@@ -227,9 +230,10 @@ fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, norme
 
 fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
     Case::new(format!("rotary (RoPE) backward {rows} x {heads} heads of {head_dim}"), ROUNDED, move |harness| {
-        let (x, gradient) = (&harness.random(rows, heads * head_dim)?, &harness.random(rows, heads * head_dim)?);
-        let (weight, d_weight) =
-            (&harness.random_as(1, head_dim, Dtype::F32, 1.0)?, &harness.random_as(1, head_dim, Dtype::F32, 9.0)?);
+        let x = &harness.random(rows, heads * head_dim)?;
+        let gradient = &harness.random(rows, heads * head_dim)?;
+        let weight = &harness.random_as(1, head_dim, Dtype::F32, 1.0)?;
+        let d_weight = &harness.random_as(1, head_dim, Dtype::F32, 9.0)?;
         let op =
             RotaryBackward { x, weight, eps: 0.1, angles: &far_angles(harness, rows, head_dim)?, gradient, d_weight };
         harness.measure(op)?;

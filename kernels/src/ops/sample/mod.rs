@@ -116,8 +116,8 @@ fn case(rows: usize, vocabulary: usize, sampling: Sampling) -> Case {
         format!("sample {rows} x {vocabulary}, temperature {temperature}, top {} and {top_p}", top_k.min(vocabulary)),
         0.0,
         move |harness| {
-            let (logits, out) =
-                (&harness.refill(harness.output(rows, vocabulary)?, 3.0)?, &harness.stream.alloc(rows, 1, Dtype::U32)?);
+            let logits = &harness.refill(harness.output(rows, vocabulary)?, 3.0)?;
+            let out = &harness.stream.alloc(rows, 1, Dtype::U32)?;
             let seeds =
                 &harness.stream.tensor(rows, 2, &(0..2 * rows as u64).map(|i| mix(i) as u32).collect::<Vec<_>>())?;
             harness.measure(Sample { logits, sampling, seeds, out })?;

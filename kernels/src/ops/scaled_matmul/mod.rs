@@ -44,13 +44,15 @@ impl<'a> ScaledMatmul<'a> {
     }
 
     fn run_as(&self, Variant { scaled, algorithm }: Variant, stream: &Stream) -> Result<()> {
-        let (queue, out) = (stream.gpu()?, self.out);
+        let queue = stream.gpu()?;
+        let out = self.out;
         queue.gpu().blas()?.multiply(queue, &self.product(scaled), algorithm)?;
         if scaled {
             return Ok(());
         }
         let grid = Grid { blocks: [out.rows(), out.cols().div_ceil(256 * 8)], threads: 256, shared: 0 };
-        let (term, [of_rows, of_cols]) = (self.add.map(|(term, _)| term), [&self.a.scales, &self.b.scales]);
+        let term = self.add.map(|(term, _)| term);
+        let [of_rows, of_cols] = [&self.a.scales, &self.b.scales];
         // SAFETY: the shapes were validated.
         unsafe {
             stream.launch(
@@ -66,7 +68,8 @@ impl<'a> ScaledMatmul<'a> {
 impl Op for ScaledMatmul<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { a, b, add, out, .. } = *self;
-        let (rows, cols) = (a.values.rows(), b.values.rows());
+        let rows = a.values.rows();
+        let cols = b.values.rows();
         super::quantise::require_fp8_width(cols)?;
         b.values.expect("an FP8 product's right factor", cols, a.values.cols(), Fp8::E4m3.dtype(dtype))?;
         self.raw().expect("an FP8 product before its scales", rows, cols, dtype)?;
@@ -93,7 +96,8 @@ impl Op for ScaledMatmul<'_> {
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { a, b, add, out, .. } = *self;
         stream.threads(|| {
-            let (left, right) = (Strided::of(&a.values), Strided::of(&b.values).transposed());
+            let left = Strided::of(&a.values);
+            let right = Strided::of(&b.values).transposed();
             // SAFETY: the tensors are alive, and the raw product is this operation's alone.
             unsafe { cpu::multiply(Strided::of(self.raw()), false, left, right, gemm::Parallelism::Rayon(0)) };
             let [of_rows, of_cols] = [a, b].map(|factor| factor.scales.row::<f32>(0));
@@ -123,11 +127,11 @@ fn case([rows, cols, depth]: [usize; 3], format: Fp8, adds: bool, gradient: bool
         let [a, b] = [rows, cols].map(|count| {
             if gradient { harness.random(depth, count) } else { harness.random_as(count, depth, Dtype::F32, 1.0) }
         });
-        let (a, b) =
-            (&harness.quantised(&a?, gradient, format, false)?, &harness.quantised(&b?, gradient, Fp8::E4m3, false)?);
+        let a = &harness.quantised(&a?, gradient, format, false)?;
+        let b = &harness.quantised(&b?, gradient, Fp8::E4m3, false)?;
         let out = &harness.random_as(rows, cols, if gradient { Dtype::F32 } else { harness.stream.dtype() }, 9.0)?;
-        let (term, spare) =
-            (if gradient { out.clone() } else { harness.random(rows, cols)? }, harness.output(rows, cols)?);
+        let term = if gradient { out.clone() } else { harness.random(rows, cols)? };
+        let spare = harness.output(rows, cols)?;
         let op =
             ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
         harness.measure(op)?;

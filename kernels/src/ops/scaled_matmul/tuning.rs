@@ -80,7 +80,8 @@ impl Sizes {
     }
 
     fn on<T>(&self, scratch: &Scratch, with: impl FnOnce(ScaledMatmul<'_>) -> T) -> T {
-        let ([a, b], out) = (&self.factors(scratch), &scratch.output);
+        let [a, b] = &self.factors(scratch);
+        let out = &scratch.output;
         with(ScaledMatmul { a, b, fast: self.fast, add: self.adds.then_some((out, &scratch.inputs[4])), out })
     }
 }

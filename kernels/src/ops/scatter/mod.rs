@@ -63,7 +63,8 @@ impl Op for Scatter<'_> {
 
 pub(super) fn suite() -> Suite {
     let rows = Case::new("scatter", 0.0, |harness| {
-        let (x, table) = (&harness.random(4, 2096)?, harness.random(50, 2096)?);
+        let x = &harness.random(4, 2096)?;
+        let table = harness.random(50, 2096)?;
         harness.stream.run(Scatter { x, indices: &harness.column([49, 0, NO_ROW as usize, 7])?, table: &table })?;
         Ok(vec![table])
     });

@@ -11,24 +11,29 @@ const VOCABULARY: usize = 61;
 /// One body for all three operations, since each takes what the one before leaves.
 fn case(count: usize, rank: usize) -> Case {
     Case::new(format!("selector of rank {rank} over {count} candidates"), ROUNDED, move |harness| {
-        let (stream, codebook) = (&harness.stream, || harness.random_as(VOCABULARY, rank, Dtype::F32, 0.4));
-        let (logits, hidden) = (&harness.random(SLOTS, VOCABULARY)?, &harness.random(SLOTS, rank)?);
-        let (tokens, values) =
-            (&stream.alloc(SLOTS, count, Dtype::U32)?, &harness.output_as(SLOTS, count, Dtype::F32)?);
+        let stream = &harness.stream;
+        let codebook = || harness.random_as(VOCABULARY, rank, Dtype::F32, 0.4);
+        let logits = &harness.random(SLOTS, VOCABULARY)?;
+        let hidden = &harness.random(SLOTS, rank)?;
+        let tokens = &stream.alloc(SLOTS, count, Dtype::U32)?;
+        let values = &harness.output_as(SLOTS, count, Dtype::F32)?;
         let selector = Selector { tokens, values, hidden, codebooks: &[codebook()?, codebook()?] };
         let ids = |step: usize| harness.column((0..SLOTS).map(|slot| slot * step % VOCABULARY));
-        let (previous, labels, walked) = (&ids(7)?, &ids(3)?, &ids(1)?);
+        let previous = &ids(7)?;
+        let labels = &ids(3)?;
+        let walked = &ids(1)?;
         stream.run(TopK { logits, tokens, values })?;
 
         let runs =
             [(0, 16), (16, 1), (17, 32)].map(|(first, count)| Run { first, count, position: 0, base: 0, slot: 0 });
         stream.run(Walk { selector, runs: &Runs::new(stream, &harness.arena, &runs)?, ids: previous, out: walked })?;
 
-        let (weights, outcomes) =
-            (&harness.random_as(SLOTS, 1, Dtype::F32, 1.0)?, &harness.output_as(SLOTS, Outcome::WIDTH, Dtype::F32)?);
+        let weights = &harness.random_as(SLOTS, 1, Dtype::F32, 1.0)?;
+        let outcomes = &harness.output_as(SLOTS, Outcome::WIDTH, Dtype::F32)?;
         stream.run(CrossEntropy { logits, labels, teacher: None, weights, outcomes })?;
         stream.run(Select { selector, previous, labels, weights, outcomes, d_logits: logits })?;
-        let (d_hidden, d_codebooks) = (&harness.output(SLOTS, rank)?, &[codebook()?, codebook()?]);
+        let d_hidden = &harness.output(SLOTS, rank)?;
+        let d_codebooks = &[codebook()?, codebook()?];
         stream.run(SelectBackward { selector, previous, weights, d_hidden, d_codebooks })?;
         let [loss, correct] = &outcomes.split([1, 1]);
         let results = [loss, correct, logits, values, d_hidden, &d_codebooks[0], &d_codebooks[1]].map(Tensor::clone);

@@ -80,7 +80,9 @@ fn best(scores: &[f32]) -> (usize, f32) {
 impl Selector<'_> {
     /// Also holds `columns` of token ids against the number of slots.
     fn validate(&self, columns: &[&Tensor], dtype: Dtype) -> Result<()> {
-        let (slots, count, rank) = (self.tokens.rows(), self.tokens.cols().min(TopK::MOST), self.hidden.cols());
+        let slots = self.tokens.rows();
+        let count = self.tokens.cols().min(TopK::MOST);
+        let rank = self.hidden.cols();
         self.tokens.expect("the candidates", slots, count, Dtype::U32)?;
         self.values.expect("the candidates' logits", slots, count, Dtype::F32)?;
         self.hidden.expect("the selector's projection", slots, rank, dtype)?;
@@ -157,12 +159,14 @@ impl Op for Select<'_> {
                 let (tokens, values, outcome) = unsafe {
                     (selector.tokens.row_mut::<u32>(slot), selector.values.row_mut(slot), outcomes.row_mut::<f32>(slot))
                 };
-                let (outcome, label) = (&mut bytemuck::cast_slice_mut::<_, Outcome>(outcome)[0], labels.row(slot)[0]);
+                let outcome = &mut bytemuck::cast_slice_mut::<_, Outcome>(outcome)[0];
+                let label = labels.row(slot)[0];
                 let found = tokens.iter().position(|&token| token == label);
                 let place = found.unwrap_or(tokens.len() - 1);
                 (tokens[place], values[place]) = (label, outcome.of_label);
                 let mut scores = selector.scores(slot, previous.row(slot)[0], tokens, values);
-                let ((chosen, top), of_label) = (best(&scores), scores[place]);
+                let (chosen, top) = best(&scores);
+                let of_label = scores[place];
                 let sum = cpu::exp_shifted(&mut scores, top);
                 outcome.loss += top - of_label + sum.ln();
                 outcome.correct = f32::from(found == Some(chosen));
@@ -212,15 +216,17 @@ impl Op for SelectBackward<'_> {
         // One slot after another, since they share rows of the codebooks.
         stream.threads(|| {
             for slot in 0..previous.rows() {
-                let (before, weight) = (previous.row::<u32>(slot)[0], weights.row::<f32>(slot)[0]);
-                let (query, mut d_query) = (selector.query(slot, before), vec![0.0; d_hidden.cols()]);
+                let before = previous.row::<u32>(slot)[0];
+                let weight = weights.row::<f32>(slot)[0];
+                let query = selector.query(slot, before);
+                let mut d_query = vec![0.0; d_hidden.cols()];
                 for (&token, d) in selector.tokens.row::<u32>(slot).iter().zip(selector.values.row::<f32>(slot)) {
                     cpu::add_scaled(&mut d_query, weight * d, successors.row(token as usize));
                     // SAFETY: the gradients are this operation's alone.
                     cpu::add_scaled(unsafe { d_successors.row_mut(token as usize) }, weight * d, &query);
                 }
-                let (predecessor, hidden) =
-                    (predecessors.row::<f32>(before as usize), selector.hidden.row::<f32>(slot));
+                let predecessor = predecessors.row::<f32>(before as usize);
+                let hidden = selector.hidden.row::<f32>(slot);
                 // SAFETY: as above.
                 let (d_predecessor, d_hidden) =
                     unsafe { (d_predecessors.row_mut::<f32>(before as usize), d_hidden.row_mut::<f32>(slot)) };

@@ -28,10 +28,13 @@ impl SumSquares<'_> {
 
     /// The sum over a range of the elements, counted row after row.
     fn over(&self, elements: std::ops::Range<usize>) -> f32 {
-        let (cols, mut sum, mut at) = (self.x.cols(), 0.0, elements.start);
+        let cols = self.x.cols();
+        let mut sum = 0.0;
+        let mut at = elements.start;
         while at < elements.end {
             // Short runs, so that f32 lanes never hold a long sum.
-            let (row, start) = (at / cols, at % cols);
+            let row = at / cols;
+            let start = at % cols;
             let run = start..cols.min(start + (elements.end - at).min(4096));
             at += run.len();
             let x = &self.x.row::<f32>(row)[run.clone()];
@@ -59,7 +62,8 @@ impl Op for SumSquares<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let (count, share) = (self.x.count(), self.x.count().div_ceil(Self::PARTIALS));
+        let count = self.x.count();
+        let share = self.x.count().div_ceil(Self::PARTIALS);
         stream.threads(|| {
             cpu::for_rows(self.partials, |_, partials: &mut [f32]| {
                 partials
@@ -72,7 +76,8 @@ impl Op for SumSquares<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, minus, partials } = *self;
-        let (is_bf16, grid) = (usize::from(x.dtype() == Dtype::Bf16), Grid::line(Self::PARTIALS, 256));
+        let is_bf16 = usize::from(x.dtype() == Dtype::Bf16);
+        let grid = Grid::line(Self::PARTIALS, 256);
         // SAFETY: the shapes were validated, and there is a block per partial sum.
         unsafe { stream.launch(&module(), "sum_squares", grid, &[x, &minus, &is_bf16, &x.rows(), &x.cols(), partials]) }
     }

@@ -87,12 +87,14 @@ impl Op for SwiGluBackward<'_> {
 
 fn cases(rows: usize, width: usize) -> Vec<Case> {
     let forward = Case::new(format!("swiglu {rows} x {width}"), ROUNDED, move |harness| {
-        let (gate_up, out) = (harness.random(rows, 2 * width)?, harness.output(rows, width)?);
+        let gate_up = harness.random(rows, 2 * width)?;
+        let out = harness.output(rows, width)?;
         harness.measure(SwiGlu { gate_up: &gate_up, out: &out })?;
         Ok(vec![out])
     });
     let backward = Case::new(format!("swiglu backward {rows} x {width}"), ROUNDED, move |harness| {
-        let (gate_up, d_out) = (harness.random(rows, 2 * width)?, harness.random(rows, width)?);
+        let gate_up = harness.random(rows, 2 * width)?;
+        let d_out = harness.random(rows, width)?;
         harness.measure(SwiGluBackward { gate_up: &gate_up, d_out: &d_out })?;
         Ok(vec![gate_up])
     });

@@ -123,8 +123,10 @@ impl Op for TallyMetrics<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { slots, rows, tokens, per_row, totals } = *self;
         let ScoredSlots { outcomes, weights, slot_rows, block_size } = slots;
-        let (counted, blocks, rows, tokens) =
-            (outcomes.rows(), slot_rows.rows() / block_size, rows as f32, tokens as f32);
+        let counted = outcomes.rows();
+        let blocks = slot_rows.rows() / block_size;
+        let rows = rows as f32;
+        let tokens = tokens as f32;
         let args: [&dyn crate::cuda::Argument; _] = [
             outcomes,
             &counted,
@@ -149,10 +151,8 @@ pub(super) fn suite() -> Suite {
             let mut counted = 0..3000;
             let slot_rows = (0..4400).map(|slot| (slot % 4 != 0 && slot % 17 != 0).then(|| counted.next()).flatten());
             let slot_rows = &harness.column(slot_rows.map(|at| at.unwrap_or(NO_ROW as usize)))?;
-            let (outcomes, weights) = (
-                &harness.stream.tensor(3000, Outcome::WIDTH, &outcomes)?,
-                &harness.random_as(3000, 1, Dtype::F32, 1.0)?,
-            );
+            let outcomes = &harness.stream.tensor(3000, Outcome::WIDTH, &outcomes)?;
+            let weights = &harness.random_as(3000, 1, Dtype::F32, 1.0)?;
             let totals = &harness.random_as(1, Totals::WIDTH, Dtype::F32, 100.0)?;
             harness.stream.run(TallyMetrics::new(
                 ScoredSlots::new(outcomes, weights, slot_rows, 4),

@@ -92,7 +92,8 @@ impl Op for TeacherLogits<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let (Self { logits, summaries, of_slots, labels }, slots) = (*self, self.labels.rows());
+        let Self { logits, summaries, of_slots, labels } = *self;
+        let slots = self.labels.rows();
         let grid = Grid::line(logits.rows(), THREADS);
         // SAFETY: the shapes were validated, and bf16 rows are padded to a multiple of eight.
         unsafe {
@@ -104,12 +105,10 @@ impl Op for TeacherLogits<'_> {
 
 fn case(positions: usize, vocabulary: usize) -> Case {
     Case::new(format!("teacher_logits {positions} x {vocabulary}"), PRECISE, move |harness| {
-        let (logits, summaries) = (
-            &harness.refill(harness.output(positions, vocabulary)?, 3.0)?,
-            &harness.output_as(positions, TeacherLogits::SUMMARY, Dtype::F32)?,
-        );
-        let (of_slots, labels) =
-            (&harness.column((0..300).map(|slot| slot * 5 % positions))?, &harness.column(0..300)?);
+        let logits = &harness.refill(harness.output(positions, vocabulary)?, 3.0)?;
+        let summaries = &harness.output_as(positions, TeacherLogits::SUMMARY, Dtype::F32)?;
+        let of_slots = &harness.column((0..300).map(|slot| slot * 5 % positions))?;
+        let labels = &harness.column(0..300)?;
         harness.measure(TeacherLogits { logits, summaries, of_slots, labels })?;
         Ok(vec![
             summaries.slice_cols(0..1),

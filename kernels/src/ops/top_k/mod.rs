@@ -28,7 +28,8 @@ fn module() -> Module {
 
 impl Op for TopK<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let (slots, count) = (self.logits.rows(), self.tokens.cols().clamp(1, Self::MOST.min(self.logits.cols())));
+        let slots = self.logits.rows();
+        let count = self.tokens.cols().clamp(1, Self::MOST.min(self.logits.cols()));
         self.logits.expect("the logits", slots, self.logits.cols(), dtype)?;
         self.tokens.expect("the candidates", slots, count, Dtype::U32)?;
         self.values.expect("the candidates' logits", slots, count, Dtype::F32)
@@ -43,7 +44,8 @@ impl Op for TopK<'_> {
         stream.threads(|| {
             cpu::for_rows_of(tokens, logits.cols(), |slot, tokens: &mut [u32]| {
                 // SAFETY: row `slot` of the values goes to this task alone, as that of the tokens does.
-                let (values, last) = (unsafe { values.row_mut::<f32>(slot) }, tokens.len() - 1);
+                let values = unsafe { values.row_mut::<f32>(slot) };
+                let last = tokens.len() - 1;
                 for (token, &logit) in logits.row::<f32>(slot).iter().enumerate() {
                     if token > last && logit <= values[last] {
                         continue;
@@ -68,8 +70,8 @@ impl Op for TopK<'_> {
 fn case(slots: usize, vocabulary: usize, count: usize, deviation: f32) -> Case {
     Case::new(format!("top_k {count} of {slots} x {vocabulary}, deviation {deviation}"), 0.0, move |harness| {
         let logits = &harness.refill(harness.output(slots, vocabulary)?, deviation)?;
-        let (tokens, values) =
-            (&harness.stream.alloc(slots, count, Dtype::U32)?, harness.output_as(slots, count, Dtype::F32)?);
+        let tokens = &harness.stream.alloc(slots, count, Dtype::U32)?;
+        let values = harness.output_as(slots, count, Dtype::F32)?;
         harness.measure(TopK { logits, tokens, values: &values })?;
         Ok(vec![harness.as_floats(tokens)?, values])
     })

@@ -168,7 +168,8 @@ impl Layer {
         let Slots { work, weights, distinct, counted, .. } = slots;
         let slot_rows = counted.map(|counted| &counted.slot_rows);
         let norm_backward = |x, id: PlainId, d_out, d_x, accumulate| {
-            let (weight, d_weight) = (&weights[id], &gradients[id]);
+            let weight = &weights[id];
+            let d_weight = &gradients[id];
             work.run(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate, d_weight })
         };
 

@@ -143,7 +143,8 @@ impl Backbone {
     ) -> Result<()> {
         let Slots { work, weights, .. } = slots;
         let norm_backward = |x, id: PlainId, d_out, d_x| {
-            let (weight, d_weight) = (&weights[id], &gradients[id]);
+            let weight = &weights[id];
+            let d_weight = &gradients[id];
             work.run(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate: false, d_weight })
         };
         // The normed slots have served, and make room for the gradient before their norm.

@@ -104,7 +104,8 @@ impl PackedContext {
         work.run(FlashAttentionBackward::new(self.attention(layer, saved), d_out, offsets, [&d.q, &d.k, &d.v]))?;
         for (x, norm, gradient) in [(&saved.projected.q, layer.q_norm, &d.q), (&saved.projected.k, layer.k_norm, &d.k)]
         {
-            let (weight, d_weight) = (&weights[norm], &gradients[norm]);
+            let weight = &weights[norm];
+            let d_weight = &gradients[norm];
             let angles = &self.angles_of(x);
             work.run(RotaryBackward { x, weight, eps: layer.shape.eps, angles, gradient, d_weight })?;
         }

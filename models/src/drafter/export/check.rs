@@ -69,7 +69,8 @@ impl Findings {
         for key in ["block_size", "num_target_layers"] {
             self.fault_if(config[key].is_null(), format!("{key} is missing"));
         }
-        let (outer, inner) = (&config["block_size"], &own["block_size"]);
+        let outer = &config["block_size"];
+        let inner = &own["block_size"];
         self.fault_if(
             !inner.is_null() && !outer.is_null() && inner != outer,
             format!("block_size is {outer}, but readers take the {inner} in dflash_config"),
@@ -122,7 +123,8 @@ impl Findings {
             drafter.taps.iter().map(|tap| tap.wrapping_sub(1)).eq(usual.iter().copied()),
             format!("its taps are each one above the usual {usual:?}; speculators and GGUF count that way, and this layout does not"),
         );
-        let (ours, theirs) = (drafter.shape.eps, target.drafter.shape.eps);
+        let ours = drafter.shape.eps;
+        let theirs = target.drafter.shape.eps;
         self.warn_if(ours != theirs, format!("its rms_norm_eps is {ours:e}, and the target's {theirs:e}"));
         self.warn_if(drafter.rope != target.drafter.rope, "its RoPE base or scaling is not the target's");
         self.warn_if(!target.sglang_serves(), format!("SGLang takes no {} target with DFlash", target.model_type));

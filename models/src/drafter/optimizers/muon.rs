@@ -16,9 +16,14 @@ const ADAMW_STEP: f32 = 0.2;
 
 /// Takes the singular values of an f32 matrix to about 1, by Newton-Schulz rounds in bf16.
 fn orthogonalise(matrix: &Tensor, Workspace { stream, arena }: Workspace<'_>) -> Result<()> {
-    let (rows, cols, [a, b, c]) = (matrix.rows(), matrix.cols(), COEFFICIENTS);
-    let (mut x, mut next, side) = (&arena.take(rows, cols)?, &arena.take(rows, cols)?, rows.min(cols));
-    let (gram, factor) = (&arena.take(side, side)?, &arena.take(side, side)?);
+    let rows = matrix.rows();
+    let cols = matrix.cols();
+    let [a, b, c] = COEFFICIENTS;
+    let mut x = &arena.take(rows, cols)?;
+    let mut next = &arena.take(rows, cols)?;
+    let side = rows.min(cols);
+    let gram = &arena.take(side, side)?;
+    let factor = &arena.take(side, side)?;
     let partials = &arena.take_as(1, SumSquares::PARTIALS, Dtype::F32)?;
     stream.run(SumSquares { x: matrix, minus: None, partials })?;
     stream.run(Normalise { x: matrix, partials, out: x })?;

@@ -24,7 +24,8 @@ impl Schedule {
     /// The share of the peak rate at `step` (from 1) of `steps`, of which the share `warmup` rises. Never zero, so
     /// that no step is wasted.
     pub fn factor(self, step: u64, steps: u64, warmup: f64) -> f64 {
-        let (step, rising) = (step as f64, (warmup * steps as f64).round());
+        let step = step as f64;
+        let rising = (warmup * steps as f64).round();
         if step <= rising {
             return step / rising;
         }

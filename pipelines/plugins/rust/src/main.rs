@@ -13,7 +13,8 @@ impl Node for FeatureMeter {
     type Params = NoParams;
 
     fn declare() -> Declaration {
-        let (kind, about) = ("feature-meter", "Records the largest magnitude among each step's features.");
+        let kind = "feature-meter";
+        let about = "Records the largest magnitude among each step's features.";
         let inputs = vec![Port::of::<Features>("features")];
         Declaration { kind, about, inputs, outputs: vec![], placement: Placement::Replicas }
     }

@@ -38,7 +38,8 @@ impl Tunable for Peak {
     fn run(&self, &lanes: &usize, Scratch { inputs, output }: &Scratch, stream: &Stream) -> Result<()> {
         let x = &inputs[0];
         if stream.device().is_gpu() {
-            let (module, grid) = (Module::new(Self::KERNEL, Self::SOURCE), Grid::line(x.rows(), lanes));
+            let module = Module::new(Self::KERNEL, Self::SOURCE);
+            let grid = Grid::line(x.rows(), lanes);
             // SAFETY: a block reads one row of `x`, and writes that row of `output`.
             return unsafe { stream.launch(&module, "peak", grid, &[x, &x.cols(), output]) };
         }
@@ -55,7 +56,8 @@ impl Tunable for Peak {
 /// The largest magnitude in a tensor.
 pub fn of(x: &Tensor, stream: &Stream) -> Result<f32> {
     let kernel = || Peak { rows: bucket(x.rows()), cols: x.cols() };
-    let (lanes, output) = (stream.choose(kernel())?.unwrap_or(32), stream.alloc(x.rows(), 1, Dtype::F32)?);
+    let lanes = stream.choose(kernel())?.unwrap_or(32);
+    let output = stream.alloc(x.rows(), 1, Dtype::F32)?;
     let tensors = Scratch { inputs: vec![x.clone()], output };
     kernel().run(&lanes, &tensors, stream)?;
     let peaks = stream.read(&tensors.output)?;
