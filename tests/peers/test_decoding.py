@@ -88,9 +88,7 @@ def test_the_tokens_are_those_of_generate(family, config, tmp_path):
     assert {1, 2, 3} < {length for trial in found["prompts"] for length in trial["acceptance_lengths"]}
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.7, 20, 0.9), (1.5, 0, 0.5)])
-def test_sampling_with_a_drafter_keeps_the_targets_distribution(temperature, top_k, top_p, tmp_path):
-    model, export, _ = trained(tmp_path, "llama", {}, eos_token_id=None)
+def assert_samples_follow_the_target(model, export, temperature, top_k, top_p, tmp_path):
     prompt, count, target = PROMPTS[3], 6000, references.load_target(model)
     data = ours.write_lines(tmp_path / "same.jsonl", [{"input_ids": prompt}] * count)
     options = [f"--temperature={temperature}", f"--top-k={top_k}", f"--top-p={top_p}", "--rows=256"]
@@ -106,6 +104,12 @@ def test_sampling_with_a_drafter_keeps_the_targets_distribution(temperature, top
         expected, seen = probabilities.sum(0), torch.bincount(drawn[:, position], minlength=tiny.VOCABULARY)
         statistic = ((seen - expected) ** 2 / expected)[expected > 5]
         assert torch.special.gammaincc(torch.tensor(len(statistic) / 2), statistic.sum() / 2) > 1e-3
+
+
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.7, 20, 0.9), (1.5, 0, 0.5)])
+def test_sampling_with_a_drafter_keeps_the_targets_distribution(temperature, top_k, top_p, tmp_path):
+    model, export, _ = trained(tmp_path, "llama", {}, eos_token_id=None)
+    assert_samples_follow_the_target(model, export, temperature, top_k, top_p, tmp_path)
 
 
 def test_a_drafter_in_speculators_layout_decodes_alike_and_starts_a_run(tmp_path):

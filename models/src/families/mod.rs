@@ -13,6 +13,7 @@ use crate::spec::{DrafterDefaults, ModelSpec};
 use crate::{Error, Result, Source};
 
 register!(FAMILIES: Family = FAMILY in [
+    granite,
     llama,
     mistral,
     qwen2,
