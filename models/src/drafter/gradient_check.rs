@@ -95,11 +95,13 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
         // Along the gradient a wrong size shows, and along noise a missing part.
         for direction in [gradient.clone(), noise(at.len()), noise(at.len())] {
             let step = STEP / norm(&direction);
-            let [ahead, behind] = [step, -step].map(|by| {
-                stream.write(view, &moved(&at, &direction, by)).unwrap();
-                loss()
-            });
-            let measured = (ahead - behind) / f64::from(2.0 * STEP);
+            // Of the fourth order: a plain central difference is itself further off than the tolerance.
+            let term = |(steps, weight): (f32, f64)| {
+                stream.write(view, &moved(&at, &direction, steps * step)).unwrap();
+                weight * loss()
+            };
+            let stencil = [(-1.0, 1.0), (-0.5, -8.0), (0.5, 8.0), (1.0, -1.0)];
+            let measured = stencil.map(term).iter().sum::<f64>() / f64::from(6.0 * STEP);
             let claimed = gradient.iter().zip(&direction).map(|(g, d)| g * d).sum::<f32>() / norm(&direction);
             let error = (measured - f64::from(claimed)).abs() / f64::from(norm(gradient));
             assert!(
