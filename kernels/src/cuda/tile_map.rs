@@ -9,26 +9,30 @@ use crate::{Dtype, Error, Result, Tensor};
 pub(crate) struct TileMap(sys::CUtensorMap);
 
 impl TileMap {
-    /// Tiles of `rows` rows of a bf16 matrix, in the swizzled panels of `Tile`. Past its edges they hold zeros. A kernel
-    /// that does not copy in bulk has the parameter too, and gets an empty one.
+    /// Tiles of `rows` rows of a bf16 or FP8 matrix, in the swizzled panels of `Tile`. Past its edges they hold zeros.
+    /// A kernel that does not copy in bulk has the parameter too, and gets an empty one.
     pub(crate) fn new(tensor: &Tensor, rows: usize, is_used: bool) -> Result<Self> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
         if !is_used {
             return Ok(Self(map));
         }
-        tensor.expect("a matrix copied in bulk", tensor.rows(), tensor.cols(), Dtype::Bf16)?;
+        let (dtype, element) = match tensor.dtype() {
+            dtype @ Dtype::Fp8(_) => (dtype, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8),
+            _ => (Dtype::Bf16, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
+        };
+        tensor.expect("a matrix copied in bulk", tensor.rows(), tensor.cols(), dtype)?;
         let sizes = [tensor.cols() as u64, tensor.rows() as u64];
         let pitch = [tensor.pitch() as u64];
         // SAFETY: the arrays have the lengths that a rank of 2 asks for, and the call only fills in `map`.
         let status = unsafe {
             sys::cuTensorMapEncodeTiled(
                 &mut map,
-                sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+                element,
                 2,
                 tensor.address() as *mut _,
                 sizes.as_ptr(),
                 pitch.as_ptr(),
-                [64, rows as u32].as_ptr(),
+                [128 / dtype.size() as u32, rows as u32].as_ptr(),
                 [1, 1].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,

@@ -1,9 +1,11 @@
 //! The fused operations. Each has a folder with its arguments, CPU twin, CUDA source, candidates and cases.
 
+mod activation;
 mod runs;
 mod scored_slots;
 mod update;
 
+pub use activation::Activation;
 pub use runs::{Run, Runs};
 pub use scored_slots::ScoredSlots;
 pub use update::Clipping;
@@ -32,12 +34,14 @@ operations!(
     add,
     attention,
     block_conv,
+    combine,
     convert,
     cross_entropy,
     decode_attention,
     delta_conv,
     delta_step,
     dpace,
+    expert_matmul,
     fill,
     fold,
     fused_quantise,
@@ -49,6 +53,7 @@ operations!(
     quantise,
     rms_norm,
     rope,
+    route,
     sample,
     scale,
     scaled_matmul,

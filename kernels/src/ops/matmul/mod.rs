@@ -14,6 +14,8 @@ use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 enum Form {
     /// `x Wᵀ`.
     Forward,
+    /// The same in f32.
+    Unrounded,
     /// `dy W`.
     InputGradient,
     /// `dyᵀ x`.
@@ -22,7 +24,7 @@ enum Form {
     Gram,
 }
 
-/// One product of a linear layer, with an optional term added on the variant out.
+/// One product of a linear layer, with an optional term added on the way out.
 #[derive(Clone, Copy)]
 pub struct Matmul<'a> {
     form: Form,
@@ -38,6 +40,11 @@ impl<'a> Matmul<'a> {
     /// `out = x weightᵀ`.
     pub fn linear(x: &'a Tensor, weight: &'a Tensor, out: &'a Tensor) -> Self {
         Self { form: Form::Forward, a: x, b: weight, add: None, factors: [1.0; 2], out }
+    }
+
+    /// The same with `out` in f32, as for a router's logits, whose near ties rounding would decide.
+    pub fn unrounded(x: &'a Tensor, weight: &'a Tensor, out: &'a Tensor) -> Self {
+        Self { form: Form::Unrounded, ..Self::linear(x, weight, out) }
     }
 
     /// `d_x = d_out weight`.
@@ -73,7 +80,7 @@ impl<'a> Matmul<'a> {
     /// The layer's (tokens, inputs, outputs).
     fn sizes(&self) -> (usize, usize, usize) {
         match self.form {
-            Form::Forward => (self.a.rows(), self.a.cols(), self.b.rows()),
+            Form::Forward | Form::Unrounded => (self.a.rows(), self.a.cols(), self.b.rows()),
             Form::InputGradient | Form::WeightGradient | Form::Gram => (self.a.rows(), self.b.cols(), self.a.cols()),
         }
     }
@@ -82,7 +89,7 @@ impl<'a> Matmul<'a> {
         let Self { form, a, b, add, factors, out } = *self;
         Product {
             a: (a, matches!(form, Form::WeightGradient | Form::Gram)),
-            b: (b, form == Form::Forward),
+            b: (b, matches!(form, Form::Forward | Form::Unrounded)),
             add,
             factors,
             out,
@@ -134,14 +141,14 @@ impl Form {
         let weight = (outputs, inputs);
         let y = (tokens, outputs);
         match self {
-            Self::Forward => [x, weight, y],
+            Self::Forward | Self::Unrounded => [x, weight, y],
             Self::InputGradient => [y, weight, x],
             Self::WeightGradient | Self::Gram => [y, x, weight],
         }
     }
 
     fn output_type(self, dtype: Dtype) -> Dtype {
-        if self == Self::WeightGradient { Dtype::F32 } else { dtype }
+        if matches!(self, Self::WeightGradient | Self::Unrounded) { Dtype::F32 } else { dtype }
     }
 }
 
@@ -193,6 +200,7 @@ pub(super) fn suite() -> Suite {
     let mut checks: Vec<_> =
         forms.iter().flat_map(|&f| [case(f, (301, 136, 264), false), case(f, (1, 64, 72), false)]).collect();
     checks.extend([case(Form::Forward, (77, 520, 128), true), case(Form::Gram, (301, 136, 136), true)]);
+    checks.extend([case(Form::Unrounded, (77, 520, 144), false), case(Form::Unrounded, (3, 64, 5), false)]);
     // A vocabulary need not be a multiple of anything.
     checks.extend([case(Form::Forward, (50, 64, 1001), false), case(Form::InputGradient, (50, 64, 1001), false)]);
     Suite { checks, benches: forms.map(|form| case(form, (8192, 4096, 24576), false)).into(), modules: vec![] }
