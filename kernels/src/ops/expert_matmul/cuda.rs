@@ -30,16 +30,14 @@ pub(super) struct Tiling {
     warps: usize,
     cols: usize,
     stages: usize,
-    fence: bool,
 }
 
 /// The default first.
-pub(super) const TILINGS: [Tiling; 5] = [
-    Tiling { wgmma: false, warps: 4, cols: 128, stages: 3, fence: true },
-    Tiling { wgmma: false, warps: 8, cols: 128, stages: 3, fence: true },
-    Tiling { wgmma: true, warps: 12, cols: 256, stages: 4, fence: true },
-    Tiling { wgmma: true, warps: 12, cols: 128, stages: 6, fence: true },
-    Tiling { wgmma: true, warps: 12, cols: 256, stages: 4, fence: false },
+pub(super) const TILINGS: [Tiling; 4] = [
+    Tiling { wgmma: false, warps: 4, cols: 128, stages: 3 },
+    Tiling { wgmma: false, warps: 8, cols: 128, stages: 3 },
+    Tiling { wgmma: true, warps: 12, cols: 256, stages: 4 },
+    Tiling { wgmma: true, warps: 12, cols: 128, stages: 6 },
 ];
 
 impl Tiling {
@@ -52,14 +50,7 @@ impl Tiling {
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {TILE} x {}, {} warps {}",
-            if self.wgmma { "wgmma, TMA" } else { "mma" },
-            self.cols,
-            self.warps,
-            self.fence
-        )
+        write!(f, "{} {TILE} x {}, {} warps", if self.wgmma { "wgmma, TMA" } else { "mma" }, self.cols, self.warps)
     }
 }
 
@@ -117,9 +108,8 @@ impl Kernel {
             .define("ACTIVATION", self.activation.map_or(0, Activation::code))
             .define("WGMMA", tiling.wgmma.into())
             .define("WARPS", tiling.warps)
-            .define("COLS", tiling.cols)
+            .define("JOB_COLS", tiling.cols)
             .define("STAGES", tiling.stages)
-            .define("FENCE", tiling.fence.into())
     }
 
     /// The matrices of one expert that it multiplies by.

@@ -30,9 +30,9 @@ INLINE void release(int stage) {
 #define PRODUCT(n, sums, a_b, add) INSTRUCTION(n, add, "{" sums "}, " a_b ", p, 1, 1, 0, 0")
 #endif
 
-// A product of 64 rows by COLS columns over 32 bytes.
-INLINE void multiply(float (&d)[COLS / 2], u64 a, u64 b, int add) {
-#if COLS == 256
+// A product of 64 rows by JOB_COLS columns over 32 bytes.
+INLINE void multiply(float (&d)[JOB_COLS / 2], u64 a, u64 b, int add) {
+#if JOB_COLS == 256
     asm volatile(PRODUCT("256", LIST128, "%128, %129", "%130") : ACC32(0), ACC32(32), ACC32(64), ACC32(96) : "l"(a), "l"(b), "r"(add));
 #else
     asm volatile(PRODUCT("128", LIST64, "%64, %65", "%66") : ACC32(0), ACC32(32) : "l"(a), "l"(b), "r"(add));
@@ -66,7 +66,7 @@ grouped(Rows<const Element> x, Rows<const float> x_scales, Rows<const u32> token
                 await_barrier(Ring::free(ring.stage), ring.lap ^ 1);
                 if (threadIdx.x == 256) {
                     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full), "n"(Right::BYTES) : "memory");
-                    UNROLL for (int n = 0; n < COLS; n += COLS / 2)
+                    UNROLL for (int n = 0; n < JOB_COLS; n += JOB_COLS / 2)
                         asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
                                      ::"r"(shared_address(right_of(ring.stage).start + 128 * n)), "l"(&weight_map), "r"(step * STEP),
                                      "r"(job.weight_row(n)), "r"(full) : "memory");
@@ -80,7 +80,7 @@ grouped(Rows<const Element> x, Rows<const float> x_scales, Rows<const u32> token
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
         const int columns = COLUMNS + warp * COLUMN_BYTES;
-        float acc[COLS / 2];
+        float acc[JOB_COLS / 2];
         while (job.count > 0) {
             const Job next = take_job();
             if (warp / 4 * 64 >= job.count) {
@@ -96,9 +96,7 @@ grouped(Rows<const Element> x, Rows<const float> x_scales, Rows<const u32> token
                     const u64 left = descriptor(left_of(ring.stage).start + warp / 4 * 64 * 128, 16);
                     const u64 right = descriptor(right_of(ring.stage).start, 16);
                     await_barrier(Ring::full(ring.stage), ring.lap);
-#if FENCE
                     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
                     begin_product();
                     UNROLL for (int k = 0; k < 4; k++) multiply(acc, left + 2 * k, right + 2 * k, step > 0 || k > 0);
                     commit_product();

@@ -27,7 +27,7 @@ grouped(Rows<const Element> x, Rows<const float> x_scales, Rows<const u32> token
         if (step < steps) {
             left_rows.fetch(left_of(step % STAGES), x, step, inputs);
             const int piece = threadIdx.x % 8, col = step * STEP + piece * PIECE;
-            UNROLL for (int base = 0; base < COLS; base += THREADS / 8) {
+            UNROLL for (int base = 0; base < JOB_COLS; base += THREADS / 8) {
                 const int n = base + threadIdx.x / 8;
                 const bool is_inside = col < inputs && job.has_column(n);
                 copy_async<16>(shared_address(right_of(step % STAGES).offset(n, piece)),
@@ -39,7 +39,7 @@ grouped(Rows<const Element> x, Rows<const float> x_scales, Rows<const u32> token
     if (warp == 0) job.fetch_columns(COLUMNS, weight_scales, bias);
     for (int step = 0; step < STAGES - 1; step++) prefetch(step);
 
-    float acc[BANDS][COLS / 2] = {};
+    float acc[BANDS][JOB_COLS / 2] = {};
     auto band_of = [&](int b) { return (b * WARPS + warp) * 16; };
     for (int step = 0; step < steps; step++) {
         await_copies<STAGES - 2>();
@@ -49,7 +49,7 @@ grouped(Rows<const Element> x, Rows<const float> x_scales, Rows<const u32> token
             u32 left[BANDS][4], right[4];
             UNROLL for (int b = 0; b < BANDS; b++)
                 load_matrices<false>(left[b], left_of(step % STAGES).offset(band_of(b) + lane % 16, 2 * k + lane / 16));
-            UNROLL for (int n = 0; n < COLS / 16; n++) {
+            UNROLL for (int n = 0; n < JOB_COLS / 16; n++) {
                 load_matrices<false>(right, right_of(step % STAGES).offset(16 * n + lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
                 UNROLL for (int b = 0; b < BANDS; b++) multiply(acc[b] + 8 * n, left[b], right);
             }

@@ -1,4 +1,4 @@
-// What both grouped products share. A job multiplies a tile of at most ROWS slots by COLS rows of its expert's matrix,
+// What both grouped products share. A job multiplies a tile of at most ROWS slots by JOB_COLS rows of its expert's matrix,
 // 128 bytes of the summed side at a time. FP8 selects the factors' type. With an ACTIVATION half of those rows are the
 // gate's, and half those of `up`.
 #if FP8
@@ -6,10 +6,10 @@ using Element = unsigned char;
 #else
 using Element = bf16;
 #endif
-constexpr int ROWS = 128, OUT_COLS = ACTIVATION ? COLS / 2 : COLS, PIECE = 16 / sizeof(Element), STEP = 8 * PIECE;
+constexpr int ROWS = 128, OUT_COLS = ACTIVATION ? JOB_COLS / 2 : JOB_COLS, PIECE = 16 / sizeof(Element), STEP = 8 * PIECE;
 using Left = Tile<ROWS, 64>;
-using Right = Tile<COLS, 64>;
-constexpr int STAGE_BYTES = Left::BYTES + Right::BYTES, COLUMN_BYTES = 8 * COLS;
+using Right = Tile<JOB_COLS, 64>;
+constexpr int STAGE_BYTES = Left::BYTES + Right::BYTES, COLUMN_BYTES = 8 * JOB_COLS;
 INLINE Left left_of(int stage) { return {stage * STAGE_BYTES}; }
 INLINE Right right_of(int stage) { return {stage * STAGE_BYTES + Left::BYTES}; }
 
@@ -39,25 +39,25 @@ struct Job {
 
     // One warp starts to copy the columns' scales to `offset`, and their biases after those.
     INLINE void fetch_columns(int offset, Rows<const float> scales, Rows<const float> bias) const {
-        UNROLL for (int n = 4 * lane_id(); n < COLS; n += 128) {
+        UNROLL for (int n = 4 * lane_id(); n < JOB_COLS; n += 128) {
             const int row = has_column(n) ? weight_row(n) : 0;
             if (FP8) copy_async<16>(shared_address(offset + 4 * n), scales.first + row, true);
-            if (BIAS) copy_async<16>(shared_address(offset + 4 * (COLS + n)), bias.first + row, true);
+            if (BIAS) copy_async<16>(shared_address(offset + 4 * (JOB_COLS + n)), bias.first + row, true);
         }
     }
 
     // Scales, activates and stores a warp's 16 rows from `band`.
-    INLINE void finish(const float (&acc)[COLS / 2], int band, float2 of_rows, int columns, Left staging, float limit,
+    INLINE void finish(const float (&acc)[JOB_COLS / 2], int band, float2 of_rows, int columns, Left staging, float limit,
                        Rows<bf16> out) const {
         const float* of_cols = (const float*)(shared_memory + columns);
         auto value = [&](int i) {
             const float product = FP8 ? acc[i] * (half_of(i) ? of_rows.y : of_rows.x) * of_cols[column_of(i)] : acc[i];
-            return BIAS ? product + of_cols[COLS + column_of(i)] : product;
+            return BIAS ? product + of_cols[JOB_COLS + column_of(i)] : product;
         };
         UNROLL for (int part = 0; part < OUT_COLS / 64; part++) {
             float values[32];
             UNROLL for (int i = 0; i < 32; i++)
-                values[i] = ACTIVATION ? activate(value(32 * part + i), value((32 * part + i + COLS / 4) % (COLS / 2)), limit)
+                values[i] = ACTIVATION ? activate(value(32 * part + i), value((32 * part + i + JOB_COLS / 4) % (JOB_COLS / 2)), limit)
                                        : value(32 * part + i);
             __syncwarp();
             staging.drain(values, [&](int row, int at, uint4 raw) {
