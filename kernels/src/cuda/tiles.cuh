@@ -46,18 +46,22 @@ template <int ROWS, int COLS> struct Tile {
 
     // Starts to copy the first `count` (at least 1) rows from `row_at(row)`; the others become zeros.
     template <int THREADS, class RowAt> INLINE void fetch(int count, RowAt row_at) const {
-        constexpr int APART = THREADS / PIECES;
-        const int piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
-        UNROLL for (int base = 0; base < ROWS; base += APART) {
-            const int row = base + first;
-            if (ROWS % APART == 0 || row < ROWS)
-                copy_async<16>(shared_address(offset(row, piece)), row_at(min(row, count - 1)) + piece * 8, row < count);
+        auto copy = [&](int row, int piece) {
+            copy_async<16>(shared_address(offset(row, piece)), row_at(min(row, count - 1)) + piece * 8, row < count);
+        };
+        if constexpr (THREADS % PIECES == 0) {
+            constexpr int APART = THREADS / PIECES;
+            const int piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
+            UNROLL for (int base = 0; base < ROWS; base += APART)
+                if (ROWS % APART == 0 || base + first < ROWS) copy(base + first, piece);
+        } else {
+            _Pragma("unroll 4") for (int i = threadIdx.x; i < ROWS * PIECES; i += THREADS) copy(i / PIECES, i % PIECES);
         }
     }
 
     // The same for rows that are `stride` elements apart.
     template <int THREADS> INLINE void fetch(int count, const bf16* first_row, i64 stride) const {
-        constexpr int APART = THREADS / PIECES;
+        constexpr int APART = THREADS % PIECES == 0 ? THREADS / PIECES : 1;
         if (ROWS % APART != 0 || APART % 8 != 0 || count < ROWS)
             return fetch<THREADS>(count, [&](int row) { return first_row + row * stride; });
         const int piece = threadIdx.x % PIECES, first = threadIdx.x / PIECES;
@@ -169,14 +173,17 @@ INLINE constexpr u64 columns_from(int step, int panel) { return (step / 4 * pane
 
 #define ACC8(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define ACC32(i) ACC8(i), ACC8(i + 8), ACC8(i + 16), ACC8(i + 24)
-#define LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LIST16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define LIST32 LIST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define INSTRUCTION(n, add, operands) \
     "{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 " operands "; }"
 
 template <int N> INLINE void wgmma(float* d, u64 a, u64 b, int add) {
-    static_assert(N == 64 || N == 128);
-    if constexpr (N == 64)
+    static_assert(N == 32 || N == 64 || N == 128);
+    if constexpr (N == 32)
+        asm volatile(INSTRUCTION("32", "%18", "{" LIST16 "}, %16, %17, p, 1, 1, 0, 0") : ACC8(0), ACC8(8) : "l"(a), "l"(b), "r"(add));
+    else if constexpr (N == 64)
         asm volatile(INSTRUCTION("64", "%34", "{" LIST32 "}, %32, %33, p, 1, 1, 0, 0") : ACC32(0) : "l"(a), "l"(b), "r"(add));
     else
         asm volatile(INSTRUCTION("128", "%66", "{" LIST64 "}, %64, %65, p, 1, 1, 0, 0")

@@ -33,6 +33,9 @@ enum Pass {
     Forward,
     Scaled,
     Gated,
+    Sinks,
+    /// With values of this many dimensions.
+    Narrow(usize),
     Backward,
 }
 
@@ -50,13 +53,18 @@ fn case(
         let visibility = &Visibility::new(&harness.stream, &harness.arena, &spans, keys)?;
         let q = &harness.random(queries, q_width)?;
         let k = &harness.random(keys, kv_width)?;
-        let v = &harness.random(keys, kv_width)?;
+        let value_dim = if let Pass::Narrow(dims) = pass { dims } else { head_dim };
+        let v = &harness.random(keys, kv_heads * value_dim)?;
         let other = &harness.random(queries, q_width)?;
-        let out = &harness.output(queries, q_width)?;
+        let out = &harness.output(queries, heads * value_dim)?;
+        let sinks = (pass == Pass::Sinks).then(|| harness.random_as(1, heads, Dtype::F32, 3.0)).transpose()?;
         let numbers = || harness.output_as(kv_heads, queries * heads / kv_heads, Dtype::F32);
         let logsumexps = &numbers()?;
         let gate = (pass == Pass::Gated).then_some(other);
-        let forward = FlashAttention::new([q, k, v], head_dim, visibility, out).gated(gate).saving(logsumexps);
+        let forward = FlashAttention::new([q, k, v], head_dim, visibility, out)
+            .gated(gate)
+            .with_sinks(sinks.as_ref())
+            .saving(logsumexps);
         let forward = if pass == Pass::Scaled { forward.scaled(1.0 / 64.0) } else { forward };
         if pass != Pass::Backward {
             harness.measure(forward)?;
@@ -75,7 +83,14 @@ fn case(
 fn modules<const PASS: usize>((heads, kv_heads, head_dim): (usize, usize, usize)) -> Vec<Module> {
     /// What a Hopper GPU gives a block.
     const MOST_SHARED_MEMORY: usize = 227 * 1024;
-    let kernel = Kernel::<PASS> { heads, kv_heads, head_dim, anchored: true, queries: 0 };
+    let kernel = Kernel::<PASS> {
+        heads,
+        kv_heads,
+        head_dim,
+        value_dim: if head_dim == 192 { 128 } else { head_dim },
+        anchored: true,
+        queries: 0,
+    };
     let tilings = kernel.tilings().filter(|tiling| kernel.shared_memory(tiling) <= MOST_SHARED_MEMORY);
     tilings.map(|tiling| kernel.module_of(&tiling)).collect()
 }
@@ -85,12 +100,17 @@ pub(crate) fn suite() -> Suite {
     let small = (9, 3, 64);
     let usual = (8, 2, 128);
     let large = (6, 1, 256);
+    let wide = (16, 2, 512);
+    let latent = (3, 3, 192);
     let checks = vec![
         case("causal, packed rows", causal(&[1, 63, 64, 65, 300], None), small, Pass::Forward),
         case("causal, packed rows", causal(&[517, 2, 130], None), usual, Pass::Forward),
         case("causal, window 100", causal(&[400, 90], Some(100)), usual, Pass::Forward),
         case("causal, scaled", causal(&[150, 33], None), small, Pass::Scaled),
         case("causal, gated", causal(&[200, 71], None), large, Pass::Gated),
+        case("causal, window 128, sinks", causal(&[260, 3], Some(128)), (16, 2, 64), Pass::Sinks),
+        case("causal, wide", causal(&[170, 1, 40], None), wide, Pass::Forward),
+        case("causal, values of 128", causal(&[300, 17], None), latent, Pass::Narrow(128)),
         case("anchored, blocks of 16", anchored(&[(600, 40), (33, 1), (150, 8)], 16, None), usual, Pass::Backward),
         case("anchored, window 200, blocks of 5", anchored(&[(500, 61), (90, 3)], 5, Some(200)), usual, Pass::Backward),
         case("anchored, blocks of 2", anchored(&[(200, 150), (2, 1)], 2, None), small, Pass::Backward),
@@ -99,10 +119,11 @@ pub(crate) fn suite() -> Suite {
     let benches = vec![
         case("causal 4096", causal(&[4096], None), (32, 8, 128), Pass::Forward),
         case("causal 4096", causal(&[4096], None), (24, 4, 256), Pass::Forward),
+        case("causal 4096", causal(&[4096], None), wide, Pass::Forward),
         case("anchored 4096 with 512 blocks of 16", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Forward),
         case("anchored backward", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Backward),
     ];
-    let forward = [small, usual, large].map(modules::<FORWARD>).concat();
+    let forward = [small, usual, large, wide, latent].map(modules::<FORWARD>).concat();
     let backward = [[small, usual].map(modules::<QUERY_GRADIENT>), [small, usual].map(modules::<KEY_GRADIENT>)];
     Suite { checks, benches, modules: [forward, backward.concat().concat()].concat() }
 }

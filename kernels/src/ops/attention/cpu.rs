@@ -19,13 +19,20 @@ unsafe fn add_product(out: Strided, a: Strided, b: Strided) {
     unsafe { cpu::multiply(out, true, a, b, gemm::Parallelism::None) }
 }
 
+/// The columns of one of a tensor's `heads`.
+fn dims(tensor: &Tensor, head: usize, heads: usize) -> Range<usize> {
+    let width = tensor.cols() / heads;
+    head * width..(head + 1) * width
+}
+
 /// Some neighbouring queries, and the keys that any of them sees. A score matrix has those keys side by side.
 struct Tile {
     queries: Range<usize>,
     spans: Vec<Span>,
     /// For contexts and for blocks: the keys, and their columns in a score matrix.
     parts: [(Range<usize>, Range<usize>); 2],
-    head_dim: usize,
+    /// The numbers of query heads and of key heads.
+    heads: [usize; 2],
 }
 
 impl Tile {
@@ -40,7 +47,7 @@ impl Tile {
                 width += keys.len();
                 (keys.clone(), width - keys.len()..width)
             });
-            Self { queries, spans, parts, head_dim: op.head_dim }
+            Self { queries, spans, parts, heads: [op.q, op.k].map(|of| of.cols() / op.head_dim) }
         };
         (0..op.q.rows()).step_by(TILE).map(tile).collect()
     }
@@ -49,20 +56,19 @@ impl Tile {
         self.parts[1].1.end
     }
 
-    fn dims(&self, head: usize) -> Range<usize> {
-        head * self.head_dim..(head + 1) * self.head_dim
-    }
-
     /// The tile's rows of one head of a tensor with a row per query.
     fn of_queries(&self, tensor: &Tensor, head: usize) -> Strided {
-        Strided::of(tensor).part(self.queries.clone(), self.dims(head))
+        Strided::of(tensor).part(self.queries.clone(), dims(tensor, head, self.heads[0]))
     }
 
     /// Each part of a score matrix, with the matching rows of one head of a tensor with a row per key.
     fn with_keys(&self, scores: &mut [f32], tensor: &Tensor, head: usize) -> Vec<(Strided, Strided)> {
         let scores = Strided::of_slice(scores, self.width());
         let pair = |(keys, cols): &(Range<usize>, Range<usize>)| {
-            (scores.part(0..self.queries.len(), cols.clone()), Strided::of(tensor).part(keys.clone(), self.dims(head)))
+            (
+                scores.part(0..self.queries.len(), cols.clone()),
+                Strided::of(tensor).part(keys.clone(), dims(tensor, head, self.heads[1])),
+            )
         };
         self.parts.iter().filter(|(keys, _)| !keys.is_empty()).map(pair).collect()
     }
@@ -90,7 +96,8 @@ impl Tile {
             cpu::vectorised(|| {
                 row.iter_mut().for_each(|score| *score *= scale);
                 let top = cpu::max(row);
-                let sum = cpu::exp_shifted(row, top);
+                let sum =
+                    cpu::exp_shifted(row, top) + op.sinks.map_or(0.0, |all| cpu::exp(all.row::<f32>(0)[head] - top));
                 row.iter_mut().for_each(|score| *score /= sum);
                 (top + sum.ln()) * std::f32::consts::LOG2_E
             })

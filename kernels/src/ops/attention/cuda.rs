@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, cases};
+use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, WIDEST_SLICE, cases};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
@@ -55,6 +55,7 @@ pub(super) struct Kernel<const PASS: usize> {
     pub(super) heads: usize,
     pub(super) kv_heads: usize,
     pub(super) head_dim: usize,
+    pub(super) value_dim: usize,
     pub(super) anchored: bool,
     pub(super) queries: usize,
 }
@@ -64,18 +65,25 @@ impl<const PASS: usize> Kernel<PASS> {
         let heads = op.q.cols() / op.head_dim;
         let kv_heads = op.k.cols() / op.head_dim;
         let head_dim = op.head_dim;
-        Self { heads, kv_heads, head_dim, anchored: op.visibility.reach.is_some(), queries: bucket(op.q.rows()) }
+        let anchored = op.visibility.reach.is_some();
+        Self { heads, kv_heads, head_dim, value_dim: op.value_dim(), anchored, queries: bucket(op.q.rows()) }
+    }
+
+    fn slice(&self) -> usize {
+        self.value_dim.min(WIDEST_SLICE)
     }
 
     /// The tilings whose sums fit the registers, the default first.
     pub(super) fn tilings(&self) -> impl Iterator<Item = Tiling> {
-        let portable =
-            [(4, 32), (4, 64), (8, 32), (8, 64)].map(|(warps, step)| Tiling { wgmma: false, tma: false, warps, step });
-        let hopper =
-            [(4, 64), (8, 64), (8, 128), (12, 64)].map(|(warps, step)| Tiling { wgmma: true, tma: false, warps, step });
-        let bulk = hopper.into_iter().filter(|_| PASS != KEY_GRADIENT).map(|tiling| Tiling { tma: true, ..tiling });
-        let head = self.head_dim;
-        portable.into_iter().chain(hopper).chain(bulk).filter(move |tiling| {
+        let [portable, hopper]: [&[_]; 2] = match self.head_dim {
+            ..=256 => [&[(4, 32), (4, 64), (8, 32), (8, 64)], &[(4, 64), (8, 64), (8, 128), (12, 64)]],
+            _ => [&[(2, 16), (4, 32)], &[(4, 32), (8, 32)]],
+        };
+        let portable = portable.iter().map(|&(warps, step)| Tiling { wgmma: false, tma: false, warps, step });
+        let hopper = hopper.iter().map(|&(warps, step)| Tiling { wgmma: true, tma: false, warps, step });
+        let bulk = hopper.clone().filter(|_| PASS != KEY_GRADIENT).map(|tiling| Tiling { tma: true, ..tiling });
+        let head = self.slice();
+        portable.chain(hopper).chain(bulk).filter(move |tiling| {
             let sums = [head / 2 + tiling.step * 3 / 4, head / 2 + tiling.step, head + tiling.step][PASS];
             sums + 40 <= (65536 / (tiling.warps * 32)).min(255)
         })
@@ -83,12 +91,15 @@ impl<const PASS: usize> Kernel<PASS> {
 
     pub(super) fn shared_memory(&self, tiling: &Tiling) -> usize {
         let owned = tiling.warps * 16 * if PASS == FORWARD { 1 } else { 2 };
-        (owned + 4 * tiling.step) * self.head_dim * 2 + if PASS == KEY_GRADIENT { 16 * tiling.step } else { 0 }
+        2 * (owned * self.head_dim + 2 * tiling.step * (self.head_dim + self.slice()))
+            + if PASS == KEY_GRADIENT { 16 * tiling.step } else { 0 }
     }
 
     pub(super) fn module_of(&self, tiling: &Tiling) -> Module {
         Module::new(NAMES[PASS], SOURCES[PASS])
             .define("HEAD", self.head_dim)
+            .define("VALUE", self.value_dim)
+            .define("SLICE", self.slice())
             .define("GROUP", self.heads / self.kv_heads)
             .define("WGMMA", tiling.wgmma.into())
             .define("TMA", tiling.tma.into())
@@ -98,7 +109,7 @@ impl<const PASS: usize> Kernel<PASS> {
 
     fn launch(&self, tiling: &Tiling, op: &FlashAttention<'_>, rest: &[&dyn Argument], stream: &Stream) -> Result<()> {
         let owned = if PASS == KEY_GRADIENT { op.k.rows() } else { op.q.rows() * op.group() };
-        let blocks = [self.kv_heads, owned.div_ceil(tiling.warps * 16)];
+        let blocks = [self.kv_heads * self.value_dim / self.slice(), owned.div_ceil(tiling.warps * 16)];
         let grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
         let common: [&dyn Argument; _] = [op.q, op.k, op.v, &op.visibility.spans, &op.q.rows(), &op.scale];
         let maps = [TileMap::new(op.k, tiling.step, tiling.tma)?, TileMap::new(op.v, tiling.step, tiling.tma)?];
@@ -109,7 +120,7 @@ impl<const PASS: usize> Kernel<PASS> {
     }
 
     fn launch_forward(&self, tiling: &Tiling, op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
-        self.launch(tiling, op, &[&op.gate, op.out, &op.logsumexps], stream)
+        self.launch(tiling, op, &[&op.gate, &op.sinks, op.out, &op.logsumexps], stream)
     }
 
     fn launch_backward(&self, tiling: &Tiling, op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
@@ -124,7 +135,7 @@ impl<const PASS: usize> Kernel<PASS> {
 }
 
 pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
-    crate::ops::require_head("head_dim", op.head_dim, &[64, 128, 256])?;
+    super::require_heads(op.head_dim, op.value_dim())?;
     let kernel = Kernel::<FORWARD>::of(op);
     stream.choose(kernel)?.map_or(Ok(()), |tiling| kernel.launch_forward(&tiling, op, stream))
 }
@@ -143,8 +154,12 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
     type Candidate = Tiling;
 
     fn key(&self) -> String {
-        let Self { heads, kv_heads, head_dim, anchored, queries } = *self;
-        format!("{} {queries} x {heads}/{kv_heads} heads of {head_dim}", if anchored { "anchored" } else { "causal" })
+        let Self { heads, kv_heads, head_dim, value_dim, anchored, queries } = *self;
+        let values = if value_dim == head_dim { String::new() } else { format!(", values of {value_dim}") };
+        format!(
+            "{} {queries} x {heads}/{kv_heads} heads of {head_dim}{values}",
+            if anchored { "anchored" } else { "causal" }
+        )
     }
 
     fn smaller(&self) -> Option<Self> {
@@ -161,7 +176,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
     }
 
     fn scratch(&self, stream: &Stream) -> Result<Scratch> {
-        let Self { heads, kv_heads, head_dim, anchored, queries } = *self;
+        let Self { heads, kv_heads, head_dim, value_dim, anchored, queries } = *self;
         let (spans, keys) = match anchored {
             true => cases::anchored(&[(queries / 2, queries / 16)], 16, None),
             false => (Span::causal(&[queries], None), queries),
@@ -169,8 +184,9 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         let visibility = Visibility::new(stream, &Arena::new(stream, 32 * keys + 1024)?, &spans, keys)?;
         let q_shape = (queries, heads * head_dim);
         let kv_shape = (keys, kv_heads * head_dim);
+        let out_shape = (queries, heads * value_dim);
         let mut inputs = Vec::new();
-        for (seed, (rows, cols)) in (1..).zip([q_shape, kv_shape, kv_shape, q_shape, q_shape]) {
+        for (seed, (rows, cols)) in (1..).zip([q_shape, kv_shape, (keys, kv_heads * value_dim), out_shape, out_shape]) {
             let input = stream.alloc(rows, cols, Dtype::Bf16)?;
             stream.run(Fill::normal(&input, seed, 1.0))?;
             inputs.push(input);
@@ -178,7 +194,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         let numbers = stream.alloc(2 * kv_heads, queries * heads / kv_heads, Dtype::F32)?;
         stream.run(Fill::constant(&numbers, 8.0))?;
         inputs.extend([numbers, visibility.spans].into_iter().chain(visibility.reach));
-        let (rows, cols) = if PASS == KEY_GRADIENT { (keys, 2 * kv_shape.1) } else { q_shape };
+        let (rows, cols) = if PASS == KEY_GRADIENT { (keys, 2 * kv_shape.1) } else { out_shape };
         Ok(Scratch { inputs, output: stream.alloc(rows, cols, Dtype::Bf16)? })
     }
 

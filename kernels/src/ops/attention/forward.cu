@@ -2,23 +2,24 @@
 // while it takes the exponentials of its own scores.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       MAP k_map, MAP v_map, Rows<const bf16> gate, Rows<bf16> out, Rows<float> logsumexps) {
+       MAP k_map, MAP v_map, Rows<const bf16> gate, Rows<const float> sinks, Rows<bf16> out, Rows<float> logsumexps) {
     const int rows = queries * GROUP, first = first_packed_row();
     const Owned q_tile{0};
     auto k_tile = [](int round) { return Walked{Owned::BYTES + round % 2 * Walked::BYTES}; };
-    auto v_tile = [](int round) { return Walked{Owned::BYTES + (2 + round % 2) * Walked::BYTES}; };
+    using Values = Tile<STEP, SLICE>;
+    auto v_tile = [](int round) { return Values{Owned::BYTES + 2 * Walked::BYTES + round % 2 * Values::BYTES}; };
     fetch_packed(q_tile, q, first, rows);
     Bulk bulk;
     const KeyWalk walk(spans, first, rows);
     walk.fetch(bulk, k_tile(0), k, k_map, 0);
     commit_copies(), bulk.commit();
 
-    float result[HEAD / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {}, shrink[2];
+    float result[SLICE / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {}, shrink[2];
     u32 probabilities[STEP / 4];
     scale *= LOG2_E;
     auto prefetch = [&](int round) {
         if (round + 1 < walk.rounds) walk.fetch(bulk, k_tile(round + 1), k, k_map, round + 1);
-        walk.fetch(bulk, v_tile(round), v, v_map, round);
+        walk.fetch(bulk, v_tile(round), v, v_map, round, blockIdx.x * SLICE);
         commit_copies(), bulk.commit();
     };
     auto exponentiate = [&](int round) {
@@ -52,7 +53,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         await_products<1>(scores);
         exponentiate(round);
         await_products<0>(result);
-        UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= shrink[half_of(i)];
+        UNROLL for (int i = 0; i < SLICE / 2; i++) result[i] *= shrink[half_of(i)];
         pack_all(probabilities, scores);
     }
     bulk.await(), await_copies<0>();
@@ -62,15 +63,17 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     UNROLL for (int h = 0; h < 2; h++) {
         sum[h] = lanes_sum<4>(sum[h]);
         const int row = first + warp_id() * 16 + lane_id() / 4 + 8 * h;
-        if (logsumexps && row < rows && lane_id() % 4 == 0) logsumexps[blockIdx.x][row] = top[h] + log2f(sum[h]);
+        if (sinks) sum[h] += fast_exp2(sinks.first[key_head() * GROUP + row % GROUP] * LOG2_E - top[h]);
+        if (logsumexps && row < rows && lane_id() % 4 == 0) logsumexps[key_head()][row] = top[h] + log2f(sum[h]);
         sum[h] = 1.f / sum[h];
     }
-    UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= sum[half_of(i)];
-    q_tile.drain(result, [&](int row, int col, uint4 raw) {
+    UNROLL for (int i = 0; i < SLICE / 2; i++) result[i] *= sum[half_of(i)];
+    Tile<OWNED, SLICE>{0}.drain(result, [&](int row, int col, uint4 raw) {
         if (first + row >= rows) return;
-        bf16* to = packed_row(out, first + row) + col;
+        col += blockIdx.x % (VALUE / SLICE) * SLICE;
+        bf16* to = packed_row<VALUE>(out, first + row) + col;
         if (gate) {
-            Eight gated = load(packed_row(gate, first + row) + col), value = unpack(raw);
+            Eight gated = load(packed_row<VALUE>(gate, first + row) + col), value = unpack(raw);
             EACH(i) gated[i] = value[i] * sigmoid(gated[i]);
             store(to, gated);
         } else {

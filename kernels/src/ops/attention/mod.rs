@@ -13,6 +13,10 @@ use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// The share of a plain product's rate that the kernels reach.
 const EFFICIENCY: f64 = 2.0 / 3.0;
+/// The same with heads above 256, whose scores are computed once for each slice of the values.
+const WIDE_EFFICIENCY: f64 = 0.3;
+/// The most value dimensions whose sums fit a warp's registers.
+pub(super) const WIDEST_SLICE: usize = 256;
 
 /// `out = softmax(scale q kᵀ) v` per head, over the visible keys.
 #[derive(Clone, Copy)]
@@ -22,17 +26,19 @@ pub struct FlashAttention<'a> {
     pub q: &'a Tensor,
     /// A row per key; each head serves a group of neighbouring query heads.
     pub k: &'a Tensor,
-    /// Like `k`.
+    /// As many heads as `k`, which may be narrower.
     pub v: &'a Tensor,
-    /// Dimensions in a head.
+    /// Dimensions in a head of `q` and `k`.
     pub head_dim: usize,
     /// What multiplies the scores.
     pub scale: f32,
     /// What each query sees.
     pub visibility: &'a Visibility,
-    /// Like `q`; its sigmoid multiplies the result.
+    /// Like `out`; its sigmoid multiplies the result.
     pub gate: Option<&'a Tensor>,
-    /// Like `q`.
+    /// One f32 row: for each head a further logit of the softmax, which has no value.
+    pub sinks: Option<&'a Tensor>,
+    /// A row per query.
     pub out: &'a Tensor,
     /// Saved for the backward pass: f32, a row per key head and a column per query and head of the group.
     pub logsumexps: Option<&'a Tensor>,
@@ -72,7 +78,7 @@ impl<'a> FlashAttention<'a> {
     /// Attention with the scale `head_dim^-0.5`, no gate, and nothing saved for a backward pass.
     pub fn new([q, k, v]: [&'a Tensor; 3], head_dim: usize, visibility: &'a Visibility, out: &'a Tensor) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        Self { q, k, v, head_dim, scale, visibility, gate: None, out, logsumexps: None }
+        Self { q, k, v, head_dim, scale, visibility, gate: None, sinks: None, out, logsumexps: None }
     }
 
     /// Sets the scale.
@@ -83,6 +89,11 @@ impl<'a> FlashAttention<'a> {
     /// Sets the gate.
     pub fn gated(self, gate: Option<&'a Tensor>) -> Self {
         Self { gate, ..self }
+    }
+
+    /// Sets the sinks.
+    pub fn with_sinks(self, sinks: Option<&'a Tensor>) -> Self {
+        Self { sinks, ..self }
     }
 
     /// Saves what the backward pass needs.
@@ -103,6 +114,10 @@ impl<'a> FlashAttention<'a> {
         2 * self.visibility.pairs * self.q.cols()
     }
 
+    fn value_dim(&self) -> usize {
+        self.v.cols() / (self.k.cols() / self.head_dim)
+    }
+
     fn group(&self) -> usize {
         self.q.cols() / self.k.cols()
     }
@@ -112,23 +127,48 @@ impl<'a> FlashAttention<'a> {
     }
 }
 
+/// Refuses values, a gate, sinks or an output that do not go with these queries and keys.
+pub(super) fn expect_outputs(
+    [q, k, v]: [&Tensor; 3],
+    head_dim: usize,
+    gate: Option<&Tensor>,
+    sinks: Option<&Tensor>,
+    out: &Tensor,
+) -> Result<()> {
+    v.expect("the values", k.rows(), v.cols().next_multiple_of(k.cols() / head_dim), k.dtype())?;
+    out.expect("attention's output", q.rows(), q.cols() / k.cols() * v.cols(), q.dtype())?;
+    gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", out))?;
+    sinks.map_or(Ok(()), |sinks| sinks.expect("attention's sinks", 1, q.cols() / head_dim, Dtype::F32))
+}
+
+/// Refuses heads that the CUDA kernels are not written for.
+pub(super) fn require_heads(head_dim: usize, value_dim: usize) -> Result<()> {
+    super::require_head("head_dim", head_dim, &[64, 128, 192, 256, 320, 512, 576])?;
+    let within: Vec<_> = [64, 128, 256, 512].into_iter().filter(|&size| size <= head_dim).collect();
+    super::require_head("a head of the values", value_dim, &within)
+}
+
 impl Op for FlashAttention<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let Self { q, k, v, head_dim, visibility, gate, out, logsumexps, .. } = *self;
+        let Self { q, k, v, head_dim, visibility, gate, sinks, out, logsumexps, .. } = *self;
         k.expect("the keys", visibility.keys, k.cols().next_multiple_of(head_dim), dtype)?;
         q.expect("the queries", visibility.spans.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
-        v.expect_like("the values", k)?;
-        gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", q))?;
-        logsumexps.map_or(Ok(()), |logsumexps| self.expect_numbers("attention's logsumexps", logsumexps))?;
-        out.expect_like("attention's output", q)
+        expect_outputs([q, k, v], head_dim, gate, sinks, out)?;
+        logsumexps.map_or(Ok(()), |logsumexps| self.expect_numbers("attention's logsumexps", logsumexps))
     }
 
     fn operands(&self) -> Operands<'_> {
-        self.inputs().read("gate", self.gate).write("out", self.out).write("logsumexps", self.logsumexps)
+        self.inputs()
+            .read("gate", self.gate)
+            .read("sinks", self.sinks)
+            .write("out", self.out)
+            .write("logsumexps", self.logsumexps)
     }
 
     fn cost(&self) -> OpCost {
-        OpCost::moving(self.operands().bytes()).multiplying(2 * self.product_flops(), EFFICIENCY)
+        let of_values = 2 * self.visibility.pairs * self.out.cols();
+        let efficiency = if self.head_dim > 256 { WIDE_EFFICIENCY } else { EFFICIENCY };
+        OpCost::moving(self.operands().bytes()).multiplying(self.product_flops() + of_values, efficiency)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
@@ -143,10 +183,13 @@ impl Op for FlashAttention<'_> {
 impl Op for FlashAttentionBackward<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let forward = &self.forward;
-        if forward.gate.is_some() || forward.logsumexps.is_none() {
-            return Err(crate::Error::Unsupported("attention's backward pass takes logsumexps and no gate".into()));
+        if forward.gate.or(forward.sinks).is_some() || forward.logsumexps.is_none() {
+            return Err(crate::Error::Unsupported(
+                "attention's backward pass takes logsumexps, and no gate or sinks".into(),
+            ));
         }
         forward.validate(dtype)?;
+        forward.v.expect_like("the values", forward.k)?;
         forward.expect_numbers("attention's offsets", self.offsets)?;
         self.d_out.expect_like("the gradient of attention's output", forward.q)?;
         self.d_q.expect_like("the queries' gradient", forward.q)?;

@@ -1,5 +1,6 @@
 // What the three attention kernels share. They are compiled for HEAD dimensions, GROUP query heads per key head,
-// WARPS warps, and STEP rows of the walked operand per round.
+// WARPS warps, and STEP rows of the walked operand per round. In the forward pass a head's values have VALUE dimensions,
+// of which a block takes SLICE.
 //
 // The query heads of a group lie side by side in a tile, so they share each tile of keys: packed row r is query
 // r / GROUP with the group's head r % GROUP. Scores are kept in units of log 2.
@@ -8,15 +9,17 @@ constexpr int THREADS = WARPS * 32, OWNED = WARPS * 16;
 using Owned = Tile<OWNED, HEAD>;
 using Walked = Tile<STEP, HEAD>;
 
-template <class T> INLINE T* packed_row(Rows<T> heads, int row) {
-    return heads[row / GROUP] + (blockIdx.x * GROUP + row % GROUP) * HEAD;
+INLINE int key_head() { return blockIdx.x / (VALUE / SLICE); }
+
+template <int WIDTH = HEAD, class T> INLINE T* packed_row(Rows<T> heads, int row) {
+    return heads[row / GROUP] + (key_head() * GROUP + row % GROUP) * WIDTH;
 }
 
 // Starts to copy the packed rows from `first` into a tile.
 template <int ROWS> INLINE void fetch_packed(Tile<ROWS, HEAD> tile, Rows<const bf16> heads, int first, int rows) {
-    if constexpr (GROUP <= 8 && 8 % GROUP == 0 && THREADS / tile.PIECES % 8 == 0 && ROWS % (THREADS / tile.PIECES) == 0) {
+    constexpr int APART = THREADS % tile.PIECES == 0 ? THREADS / tile.PIECES : 1;
+    if constexpr (GROUP <= 8 && 8 % GROUP == 0 && APART % 8 == 0 && ROWS % APART == 0) {
         // A thread stays with one head, so its rows are evenly spaced.
-        constexpr int APART = THREADS / tile.PIECES;
         if (first + ROWS <= rows) {
             const int piece = threadIdx.x % tile.PIECES, row = threadIdx.x / tile.PIECES;
             const bf16* from = packed_row(heads, first + row) + piece * 8;
@@ -55,9 +58,11 @@ struct KeyWalk {
         return round < context_rounds ? start[0] + round * STEP : start[1] + (round - context_rounds) * STEP;
     }
 
-    INLINE void fetch(const Bulk& bulk, Walked tile, Rows<const bf16> heads, const Map& map, int round) const {
+    template <int COLS>
+    INLINE void fetch(const Bulk& bulk, Tile<STEP, COLS> tile, Rows<const bf16> heads, const Map& map, int round,
+                      int col = key_head() * HEAD) const {
         const int key = first_key(round), count = (round < context_rounds ? end[0] : end[1]) - key;
-        bulk.fetch<THREADS>(tile, heads, map, key, blockIdx.x * HEAD, count);
+        bulk.fetch<THREADS>(tile, heads, map, key, col, count);
     }
 
     // Sets the scores of keys that a row does not see to minus infinity. Most rounds have none.

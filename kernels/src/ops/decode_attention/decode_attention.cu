@@ -1,24 +1,28 @@
 // One warp takes 16 packed rows of a run (row r is its token r / GROUP with the group's head r % GROUP) through every
 // `splits`-th round of STEP keys. Rounds count from the row's position 0, and one that a query does not see adds
 // exactly nothing, so a token's result is the same bits whatever else is in its run.
-constexpr int STEP = 32;
-using Walked = Tile<STEP, HEAD>;
+// Keys have HEAD dimensions and values VALUE, of which a warp takes SLICE.
+constexpr int SLICES = VALUE / SLICE;
+using Keys = Tile<STEP, HEAD>;
+using Values = Tile<STEP, SLICE>;
 
 extern "C" __global__ void __launch_bounds__(32)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int> runs, i64 tiles, i64 splits, i64 window,
        i64 causal, float scale, Rows<float> partials) {
     const Run run = run_at(runs, blockIdx.y / tiles);
-    const int first = blockIdx.y % tiles * 16, rows = run.count * GROUP, head = blockIdx.x / splits, split = blockIdx.x % splits;
+    const int first = blockIdx.y % tiles * 16, rows = run.count * GROUP, slice = blockIdx.x % SLICES * SLICE;
+    const int head = blockIdx.x / SLICES / splits, split = blockIdx.x / SLICES % splits;
     if (first >= rows) return;
     auto start_of = [&](int row) { return max(0, run.position + row / GROUP + 1 - (int)window); };
     auto end_of = [&](int row) { return run.position + (causal ? row / GROUP + 1 : run.count); };
     const int end = end_of(min(first + 15, rows - 1)), lowest = start_of(first) / STEP;
     const Tile<16, HEAD> q_tile{0};
-    auto tile = [&](int round, int part) { return Walked{q_tile.BYTES + (round % 2 * 2 + part) * Walked::BYTES}; };
+    auto k_tile = [&](int round) { return Keys{q_tile.BYTES + round % 2 * (Keys::BYTES + Values::BYTES)}; };
+    auto v_tile = [&](int round) { return Values{k_tile(round).start + Keys::BYTES}; };
     auto prefetch = [&](int round, int key) {
         if (key < end) {
-            tile(round, 0).fetch<32>(end - key, k[run.base + key] + head * HEAD, k.stride);
-            tile(round, 1).fetch<32>(end - key, v[run.base + key] + head * HEAD, v.stride);
+            k_tile(round).fetch<32>(end - key, k[run.base + key] + head * HEAD, k.stride);
+            v_tile(round).fetch<32>(end - key, v[run.base + key] + head * VALUE + slice, v.stride);
         }
         commit_copies();
     };
@@ -28,7 +32,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     int key = (lowest + (split + splits - lowest % splits) % splits) * STEP;
     prefetch(0, key);
 
-    float result[HEAD / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {};
+    float result[SLICE / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {};
     int from[2], until[2];
     UNROLL for (int h = 0; h < 2; h++) {
         const int row = min(first + lane_id() / 4 + 8 * h, rows - 1);
@@ -38,7 +42,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         __syncwarp();
         prefetch(round + 1, key + splits * STEP);
         await_copies<1>();
-        times_transposed(scores, q_tile, tile(round, 0));
+        times_transposed(scores, q_tile, k_tile(round));
         float here[2] = {MINUS_INFINITY, MINUS_INFINITY}, shrink[2];
         UNROLL for (int i = 0; i < STEP / 2; i++) {
             const int seen = key + column_of(i);
@@ -52,10 +56,10 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
             sum[h] *= shrink[h];
         }
         UNROLL for (int i = 0; i < STEP / 2; i++) sum[half_of(i)] += scores[i] = fast_exp2(scores[i] - top[half_of(i)]);
-        UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= shrink[half_of(i)];
+        UNROLL for (int i = 0; i < SLICE / 2; i++) result[i] *= shrink[half_of(i)];
         u32 probabilities[STEP / 4];
         pack_all(probabilities, scores);
-        add_times(result, probabilities, tile(round, 1));
+        add_times(result, probabilities, v_tile(round));
     }
     await_copies<0>();
 
@@ -64,23 +68,23 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         const int row = first + lane_id() / 4 + 8 * h;
         sum[h] = lanes_sum<4>(sum[h]);
         if (row >= rows) continue;
-        float* to = partials[run.first + row / GROUP] + ((head * GROUP + row % GROUP) * splits + split) * (HEAD + 2);
-        UNROLL for (int i = 2 * h; i < HEAD / 2; i += 4) *(float2*)(to + column_of(i)) = make_float2(result[i], result[i + 1]);
-        if (lane_id() % 4 == 0) *(float2*)(to + HEAD) = make_float2(top[h], sum[h]);
+        float* to = partials[run.first + row / GROUP] + ((head * GROUP + row % GROUP) * splits + split) * (VALUE + 2);
+        UNROLL for (int i = 2 * h; i < SLICE / 2; i += 4) *(float2*)(to + slice + column_of(i)) = make_float2(result[i], result[i + 1]);
+        if (slice == 0 && lane_id() % 4 == 0) *(float2*)(to + VALUE) = make_float2(top[h], sum[h]);
     }
 }
 
 // A block joins the splits, at most 32, of one head of one token.
-extern "C" __global__ void __launch_bounds__(HEAD)
-join(Rows<const float> partials, i64 splits, Rows<const bf16> gate, Rows<bf16> out) {
-    const float* parts = partials[blockIdx.x] + blockIdx.y * splits * (HEAD + 2);
-    const float2 own = lane_id() < splits ? *(const float2*)(parts + lane_id() * (HEAD + 2) + HEAD) : make_float2(-1e30f, 0.f);
+extern "C" __global__ void __launch_bounds__(VALUE)
+join(Rows<const float> partials, i64 splits, Rows<const bf16> gate, Rows<const float> sinks, Rows<bf16> out) {
+    const float* parts = partials[blockIdx.x] + blockIdx.y * splits * (VALUE + 2);
+    const float2 own = lane_id() < splits ? *(const float2*)(parts + lane_id() * (VALUE + 2) + VALUE) : make_float2(-1e30f, 0.f);
     float values[32];
-    UNROLL for (int split = 0; split < 32; split++) values[split] = split < splits ? parts[split * (HEAD + 2) + threadIdx.x] : 0.f;
-    const float weight = fast_exp2(own.x - lanes_max<32>(own.x));
+    UNROLL for (int split = 0; split < 32; split++) values[split] = split < splits ? parts[split * (VALUE + 2) + threadIdx.x] : 0.f;
+    const float top = lanes_max<32>(own.x), weight = fast_exp2(own.x - top);
     float value = 0.f;
     UNROLL for (int split = 0; split < 32; split++) value += __shfl_sync(ALL_LANES, weight, split) * values[split];
-    value /= lanes_sum<32>(weight * own.y);
-    const int col = blockIdx.y * HEAD + threadIdx.x;
+    value /= lanes_sum<32>(weight * own.y) + (sinks ? fast_exp2(sinks.first[blockIdx.y] * LOG2_E - top) : 0.f);
+    const int col = blockIdx.y * VALUE + threadIdx.x;
     out[blockIdx.x][col] = to_bf16(gate ? value * sigmoid(to_f32(gate[blockIdx.x][col])) : value);
 }

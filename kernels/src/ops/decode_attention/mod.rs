@@ -2,6 +2,7 @@
 
 use rayon::prelude::*;
 
+use super::attention::{WIDEST_SLICE, expect_outputs, require_heads};
 use super::{Run, Runs};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
@@ -19,9 +20,9 @@ pub struct DecodeAttention<'a> {
     pub q: &'a Tensor,
     /// The KV cache's keys.
     pub k: &'a Tensor,
-    /// Its values.
+    /// Its values: as many heads, which may be narrower.
     pub v: &'a Tensor,
-    /// Dimensions in a head.
+    /// Dimensions in a head of `q` and `k`.
     pub head_dim: usize,
     /// What multiplies the scores.
     pub scale: f32,
@@ -31,22 +32,36 @@ pub struct DecodeAttention<'a> {
     pub window: Option<usize>,
     /// Whether a token sees its run only up to itself.
     pub causal: bool,
-    /// Like `q`; its sigmoid multiplies the result.
+    /// Like `out`; its sigmoid multiplies the result.
     pub gate: Option<&'a Tensor>,
+    /// One f32 row: for each head a further logit of the softmax, which has no value.
+    pub sinks: Option<&'a Tensor>,
     /// Working memory: f32, a row per token of [`DecodeAttention::working_width`].
     pub partials: &'a Tensor,
-    /// Like `q`.
+    /// A row per token.
     pub out: &'a Tensor,
 }
 
-fn splits(runs: &Runs, kv_heads: usize) -> usize {
-    (WARPS_WANTED / (runs.count() * kv_heads).max(1)).clamp(1, MOST_SPLITS)
+fn splits(runs: &Runs, heads: usize, kv_heads: usize) -> usize {
+    let warps = runs.count() * kv_heads * (heads / kv_heads).div_ceil(16);
+    (WARPS_WANTED / warps.max(1)).clamp(1, MOST_SPLITS)
 }
 
-fn module(head_dim: usize, group: usize) -> Module {
+/// The keys of one round, which with their values must fit the shared memory of any GPU.
+fn step(head_dim: usize) -> usize {
+    if head_dim > 256 { 16 } else { 32 }
+}
+
+fn module(head_dim: usize, value_dim: usize, group: usize) -> Module {
     let source =
         concat!(include_str!("../../cuda/tiles.cuh"), include_str!("../runs.cuh"), include_str!("decode_attention.cu"));
-    Module::new("decode attention", source).define("HEAD", head_dim).define("GROUP", group).define("WGMMA", 0)
+    Module::new("decode attention", source)
+        .define("HEAD", head_dim)
+        .define("VALUE", value_dim)
+        .define("SLICE", value_dim.min(WIDEST_SLICE))
+        .define("STEP", step(head_dim))
+        .define("GROUP", group)
+        .define("WGMMA", 0)
 }
 
 impl<'a> DecodeAttention<'a> {
@@ -59,7 +74,7 @@ impl<'a> DecodeAttention<'a> {
         out: &'a Tensor,
     ) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        Self { q, k, v, head_dim, scale, runs, window: None, causal: true, gate: None, partials, out }
+        Self { q, k, v, head_dim, scale, runs, window: None, causal: true, gate: None, sinks: None, partials, out }
     }
 
     /// Sets the scale.
@@ -77,9 +92,18 @@ impl<'a> DecodeAttention<'a> {
         Self { gate, ..self }
     }
 
+    /// Sets the sinks.
+    pub fn with_sinks(self, sinks: Option<&'a Tensor>) -> Self {
+        Self { sinks, ..self }
+    }
+
     /// The width of the working memory for these runs and heads.
-    pub fn working_width(runs: &Runs, heads: usize, kv_heads: usize, head_dim: usize) -> usize {
-        heads * splits(runs, kv_heads) * (head_dim + 2)
+    pub fn working_width(runs: &Runs, heads: usize, kv_heads: usize, value_dim: usize) -> usize {
+        heads * splits(runs, heads, kv_heads) * (value_dim + 2)
+    }
+
+    fn value_dim(&self) -> usize {
+        self.v.cols() / (self.k.cols() / self.head_dim)
     }
 
     /// One key head's group of query heads, for one token.
@@ -91,14 +115,16 @@ impl<'a> DecodeAttention<'a> {
         let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
         let keys = run.base + start..run.base + if self.causal { position + 1 } else { run.position + run.count };
         for head in kv_head * group..(kv_head + 1) * group {
-            let dims = head * dim..(head + 1) * dim;
-            let own = kv_head * dim..(kv_head + 1) * dim;
+            let columns = |dim: usize| [head, kv_head].map(|head| head * dim..(head + 1) * dim);
+            let [dims, own] = columns(dim);
             let row = run.first + token;
-            let q = &self.q.row::<f32>(row)[dims.clone()];
+            let q = &self.q.row::<f32>(row)[dims];
             let mut weights: Vec<_> =
                 keys.clone().map(|key| cpu::dot(q, &self.k.row(key)[own.clone()]) * self.scale).collect();
             let top = cpu::max(&weights);
-            let sum = cpu::exp_shifted(&mut weights, top);
+            let sink = self.sinks.map_or(0.0, |all| cpu::exp(all.row::<f32>(0)[head] - top));
+            let sum = cpu::exp_shifted(&mut weights, top) + sink;
+            let [dims, own] = columns(self.value_dim());
             let out = self.out.slice_cols(dims.clone());
             // SAFETY: this head of this token belongs to this task alone.
             let out = unsafe { out.row_mut::<f32>(row) };
@@ -115,15 +141,13 @@ impl<'a> DecodeAttention<'a> {
 
 impl Op for DecodeAttention<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let Self { q, k, v, head_dim, runs, gate, partials, out, .. } = *self;
+        let Self { q, k, v, head_dim, runs, gate, sinks, partials, out, .. } = *self;
         k.expect("the cached keys", k.rows(), k.cols().next_multiple_of(head_dim), dtype)?;
         q.expect("the queries", q.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
-        v.expect_like("the cached values", k)?;
-        gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", q))?;
-        let width = Self::working_width(runs, q.cols() / head_dim, k.cols() / head_dim, head_dim);
+        expect_outputs([q, k, v], head_dim, gate, sinks, out)?;
+        let width = Self::working_width(runs, q.cols() / head_dim, k.cols() / head_dim, self.value_dim());
         partials.expect("attention's working memory", q.rows(), width, Dtype::F32)?;
-        runs.expect_within([q.rows(), k.rows(), usize::MAX])?;
-        out.expect_like("attention's output", q)
+        runs.expect_within([q.rows(), k.rows(), usize::MAX])
     }
 
     fn operands(&self) -> Operands<'_> {
@@ -133,6 +157,7 @@ impl Op for DecodeAttention<'_> {
             .read("v", self.v)
             .read("runs", &self.runs.table)
             .read("gate", self.gate)
+            .read("sinks", self.sinks)
             .write("partials", self.partials)
             .write("out", self.out)
     }
@@ -153,26 +178,28 @@ impl Op for DecodeAttention<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { q, k, v, head_dim, scale, runs, window, causal, gate, partials, out } = *self;
-        super::require_head("head_dim", head_dim, &[64, 128, 256])?;
+        let Self { q, k, v, head_dim, scale, runs, window, causal, gate, sinks, partials, out } = *self;
+        let value_dim = self.value_dim();
+        require_heads(head_dim, value_dim)?;
+        let slice = value_dim.min(WIDEST_SLICE);
         let group = q.cols() / k.cols();
         let kv_heads = k.cols() / head_dim;
-        let module = module(head_dim, group);
-        let splits = splits(runs, kv_heads);
+        let module = module(head_dim, value_dim, group);
+        let splits = splits(runs, kv_heads * group, kv_heads);
         let tiles = (runs.longest * group).div_ceil(16);
         let grid = Grid {
-            blocks: [kv_heads * splits, runs.count() * tiles],
+            blocks: [kv_heads * splits * value_dim / slice, runs.count() * tiles],
             threads: 32,
-            shared: (16 + 4 * 32) * head_dim * 2,
+            shared: 2 * (16 * head_dim + 2 * step(head_dim) * (head_dim + slice)),
         };
         let window = window.unwrap_or(usize::MAX).min(1 << 30);
         let causal = usize::from(causal);
         let args: [&dyn Argument; _] = [q, k, v, &runs.table, &tiles, &splits, &window, &causal, &scale, partials];
-        let per_head = Grid { blocks: [q.rows(), kv_heads * group], threads: head_dim, shared: 0 };
+        let per_head = Grid { blocks: [q.rows(), kv_heads * group], threads: value_dim, shared: 0 };
         // SAFETY: the shapes were validated, and the runs against them.
         unsafe {
             stream.launch(&module, "attend", grid, &args)?;
-            stream.launch(&module, "join", per_head, &[partials, &splits, &gate, out])
+            stream.launch(&module, "join", per_head, &[partials, &splits, &gate, &sinks, out])
         }
     }
 }
@@ -201,15 +228,19 @@ fn case(
         let q_width = heads * head_dim;
         let cache = harness.random(keys, 2 * kv_heads * head_dim)?;
         let [k, v] = &cache.split([kv_heads * head_dim; 2]);
+        // Latent attention's values are a part of its keys.
+        let v = &if head_dim == 576 { k.slice_cols(64..576) } else { v.clone() };
+        let value_dim = v.cols() / kv_heads;
         let q = &harness.random(tokens, q_width)?;
-        let out = &harness.output(tokens, q_width)?;
+        let out = &harness.output(tokens, heads * value_dim)?;
+        let sinks = (heads == 16).then(|| harness.random_as(1, heads, Dtype::F32, 3.0)).transpose()?;
         let partials =
-            &harness.output_as(tokens, DecodeAttention::working_width(runs, heads, kv_heads, head_dim), Dtype::F32)?;
+            &harness.output_as(tokens, DecodeAttention::working_width(runs, heads, kv_heads, value_dim), Dtype::F32)?;
         let gate = (head_dim == 256).then(|| harness.random(tokens, q_width)).transpose()?;
         let op =
             DecodeAttention::new([q, k, v], head_dim, runs, partials, out).masked(window, causal).gated(gate.as_ref());
         let op = if head_dim == 64 { op.scaled(1.0 / 64.0) } else { op };
-        harness.measure(op)?;
+        harness.measure(op.with_sinks(sinks.as_ref()))?;
         Ok(vec![out.clone()])
     })
 }
@@ -220,12 +251,15 @@ pub(super) fn suite() -> Suite {
             case(vec![(1500, 16), (0, 1), (31, 3)], (8, 2, 128), None, true),
             case(vec![(300, 8), (2, 8)], (9, 3, 64), Some(40), true),
             case(vec![(77, 32), (5, 2)], (6, 1, 256), None, false),
+            case(vec![(200, 8), (0, 2)], (16, 2, 64), Some(128), true),
+            case(vec![(700, 5), (9, 1)], (8, 2, 512), None, true),
+            case(vec![(333, 4), (0, 1)], (20, 1, 576), None, true),
             case((0..150).map(|row| (row * 3, 1)).collect(), (8, 8, 128), Some(200), false),
         ],
         benches: vec![
             case(vec![(400, 1); 256], (32, 8, 128), None, true),
             case(vec![(600, 1)], (32, 8, 128), None, true),
         ],
-        modules: vec![module(128, 4), module(256, 6)],
+        modules: vec![module(128, 128, 4), module(256, 256, 6), module(576, 512, 20)],
     }
 }
