@@ -151,6 +151,13 @@ impl Strided {
         Self { first, rows: rows.len(), cols: cols.len(), ..self }
     }
 
+    /// Every `step`-th row from `first`, of a multiple of `step` rows.
+    pub(crate) fn every(self, step: usize, first: usize) -> Self {
+        assert!(first < step && self.rows.is_multiple_of(step));
+        let first = self.first.wrapping_add(first * self.row_step);
+        Self { first, rows: self.rows / step, row_step: self.row_step * step, ..self }
+    }
+
     pub(crate) fn transposed(self) -> Self {
         Self { rows: self.cols, cols: self.rows, row_step: self.col_step, col_step: self.row_step, ..self }
     }

@@ -125,6 +125,11 @@ impl Tensor {
         self.stride == self.cols || self.rows <= 1
     }
 
+    /// Whether it is in bf16, and its rows are whole aligned pieces of 16 bytes.
+    pub(crate) fn is_in_vectors(&self) -> bool {
+        self.dtype == Dtype::Bf16 && [self.offset / 2, self.cols, self.stride].iter().all(|size| size.is_multiple_of(8))
+    }
+
     pub(crate) fn stride(&self) -> usize {
         self.stride
     }

@@ -15,7 +15,7 @@ pub use crate::compat::ops::*;
 use crate::cuda::Grid;
 use crate::harness::Suite;
 pub use crate::memory::Fp8;
-use crate::{Error, Result, Stream};
+use crate::{Error, Result, Stream, Tensor};
 
 macro_rules! operations {
     ($($name:ident),* $(,)?) => {
@@ -48,8 +48,11 @@ operations!(
     gated_delta,
     gated_norm,
     gather,
+    glu,
+    head_matmul,
     matmul,
     muon,
+    post_norm,
     quantise,
     rms_norm,
     rope,
@@ -59,6 +62,7 @@ operations!(
     scaled_matmul,
     scatter,
     selector,
+    soft_cap,
     sum_squares,
     swiglu,
     tally,
@@ -72,6 +76,12 @@ pub const NO_ROW: u32 = u32::MAX;
 /// The grid of a kernel that walks `count` items with `GRID_LOOP`.
 fn spread(count: usize) -> Grid {
     Grid::line(count.div_ceil(256).min(1 << 20), 256)
+}
+
+/// The grid of a kernel with a thread for each eight columns of each row.
+fn by_vectors(out: &Tensor) -> Result<Grid> {
+    require_vectors(out.cols())?;
+    Ok(Grid { blocks: [out.rows(), out.cols().div_ceil(128 * 8)], threads: 128, shared: 0 })
 }
 
 /// A grid of as many blocks as stay on the GPU at once, for a kernel that keeps sums while it walks `count` rows.

@@ -32,6 +32,10 @@ impl Op for Add<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, out } = *self;
+        if out.is_in_vectors() {
+            // SAFETY: the shapes were validated, and the rows are aligned.
+            return unsafe { stream.launch(&module(), "add_vectors", super::by_vectors(out)?, &[x, out, &out.cols()]) };
+        }
         let is_bf16 = usize::from(out.dtype() == Dtype::Bf16);
         // SAFETY: the shapes were validated.
         unsafe {
@@ -45,6 +49,7 @@ pub(super) fn suite() -> Suite {
         let x = harness.random_as(1, 72, Dtype::F32, 1.0)?;
         let out = harness.random(9, 72)?;
         harness.stream.run(Add { x: &x, out: &out })?;
+        harness.stream.run(Add { x: &x.slice_cols(0..5), out: &out.slice_cols(3..8) })?;
         Ok(vec![out])
     });
     Suite { checks: vec![bias], benches: vec![], modules: vec![module()] }

@@ -1,7 +1,7 @@
 //! The end of an expert layer: each token's weighted sum of its experts' outputs.
 
 use super::{Route, Router, Routing};
-use crate::cuda::{Argument, Grid, Module};
+use crate::cuda::{Argument, Module};
 use crate::harness::{Case, ROUNDED, Suite};
 use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
@@ -80,8 +80,7 @@ impl Op for Combine<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, routing, shared, gate, residual, out } = *self;
-        super::require_vectors(out.cols())?;
-        let grid = Grid { blocks: [out.rows(), out.cols().div_ceil(128 * 8)], threads: 128, shared: 0 };
+        let grid = super::by_vectors(out)?;
         let args: [&dyn Argument; _] =
             [x, &routing.slots, &routing.weights, &shared, &gate, &residual, out, &out.cols()];
         // SAFETY: the shapes were validated, and a routing names no slot past its own.

@@ -41,6 +41,11 @@ impl Op for Convert<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, out } = *self;
+        if x.is_in_vectors() && out.is_in_vectors() {
+            let grid = super::spread(x.count() / 8);
+            // SAFETY: both tensors have these rows of aligned vectors.
+            return unsafe { stream.launch(&module(), "copy_vectors", grid, &[x, out, &x.rows(), &(x.cols() / 8)]) };
+        }
         let [x_is_bf16, out_is_bf16] = [x, out].map(|tensor| usize::from(tensor.dtype() == Dtype::Bf16));
         let grid = super::spread(x.count());
         // SAFETY: both tensors have `rows` x `cols` elements of the stated types.
@@ -56,7 +61,9 @@ pub(super) fn suite() -> Suite {
         let back = harness.output_as(5, 33, Dtype::F32)?;
         harness.stream.run(Convert { x: &x, out: &rounded })?;
         harness.stream.run(Convert { x: &rounded, out: &back })?;
-        Ok(vec![rounded, back])
+        let copy = harness.output(9, 72)?;
+        harness.stream.run(Convert { x: &harness.random(9, 72)?, out: &copy })?;
+        Ok(vec![rounded, back, copy])
     });
     Suite { checks: vec![both_ways], benches: vec![], modules: vec![module()] }
 }

@@ -31,7 +31,7 @@ pub struct Rotary<'a> {
     pub weight: Option<&'a Tensor>,
     /// The norm's `eps`.
     pub eps: f32,
-    /// From [`RotaryTable`], `r` wide.
+    /// From [`RotaryTable`], `r` wide. With no columns, only the norm is left.
     pub angles: &'a Tensor,
     /// Like `x`, or `x` itself.
     pub out: &'a Tensor,
@@ -62,6 +62,15 @@ fn module(head_dim: usize, rotary: usize) -> Result<Module> {
     super::require_head("head_dim", head_dim, &[64, 128, 256])?;
     super::require_head("the rotary part of a head", rotary, &[16, 32, 64, 128, 256])?;
     Ok(table_module(rotary).define("HEAD", head_dim).define("THREADS", THREADS))
+}
+
+/// The usual sizes have a kernel of their own, which keeps a token's angles in registers.
+fn forward_module(head_dim: usize, rotary: usize) -> Result<Module> {
+    module(head_dim, rotary).or_else(|refusal| {
+        let any = Module::new("rope of any head", include_str!("any_head.cu")).define("THREADS", THREADS);
+        let fits = head_dim.is_multiple_of(8) && rotary.is_multiple_of(16);
+        fits.then(|| any.define("HEAD", head_dim).define("ROTARY", rotary)).ok_or(refusal)
+    })
 }
 
 /// Rotates a head by its angles, or back with a `direction` of -1.
@@ -155,7 +164,7 @@ impl Op for Rotary<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, head_dim, weight, eps, angles, out } = *self;
-        let module = module(head_dim, angles.cols())?;
+        let module = forward_module(head_dim, angles.cols())?;
         let heads = x.cols() / head_dim;
         // SAFETY: the shapes were validated, and the module is compiled for them.
         unsafe {
@@ -250,13 +259,21 @@ pub(super) fn suite() -> Suite {
             forward_case(20, 9, 64, 64, false),
             forward_case(20, 11, 128, 128, true),
             forward_case(20, 5, 256, 64, true),
+            forward_case(20, 11, 512, 512, true),
+            forward_case(20, 9, 192, 64, false),
+            Case::new("rotary (RoPE) with a norm alone", ROUNDED, |harness| {
+                let x = &harness.random(20, 3 * 256)?;
+                let weight = Some(&harness.random_as(1, 256, Dtype::F32, 2.0)?);
+                let angles = &far_angles(harness, 20, 64)?.slice_cols(0..0);
+                harness.measure(Rotary { x, head_dim: 256, weight, eps: 0.1, angles, out: x }).map(|()| vec![x.clone()])
+            }),
             backward_case(1200, 3, 64),
             backward_case(20, 11, 128),
         ],
         benches: vec![forward_case(8192, 32, 128, 128, true), backward_case(8192, 32, 128)],
-        modules: [(64, 64), (128, 128), (256, 64)]
+        modules: [(64, 64), (128, 128), (256, 64), (512, 512), (256, 0)]
             .into_iter()
-            .flat_map(|(head, rotary)| module(head, rotary))
+            .flat_map(|(head, rotary)| forward_module(head, rotary))
             .collect(),
     }
 }
