@@ -39,6 +39,7 @@ operations!(
     cross_entropy,
     decode_attention,
     delta_conv,
+    delta_prefill,
     delta_step,
     dpace,
     expert_matmul,

@@ -43,6 +43,14 @@ fn module(key_dim: usize, value_dim: usize) -> Module {
     Module::new("delta_step", source).define("KEY_DIM", key_dim).define("VALUE_DIM", value_dim)
 }
 
+/// The channels of a value head's query, key and value.
+pub(super) fn channels([key_heads, key_dim]: [usize; 2], [heads, value_dim]: [usize; 2], head: usize) -> Vec<usize> {
+    let query = head / (heads / key_heads) * key_dim;
+    let key = key_heads * key_dim + query;
+    let value = 2 * key_heads * key_dim + head * value_dim;
+    (query..query + key_dim).chain(key..key + key_dim).chain(value..value + value_dim).collect()
+}
+
 impl DeltaStep<'_> {
     /// The matrix of the rule, then the head's channels of the last three tokens, the latest first.
     pub fn state_width(key_dim: usize, value_dim: usize) -> usize {
@@ -58,11 +66,7 @@ impl DeltaStep<'_> {
         let Self { key_heads, key_dim, .. } = *self;
         let heads = self.a.cols();
         let value_dim = self.value_dim();
-        let key = head / (heads / key_heads) * key_dim;
-        let value = 2 * key_heads * key_dim + head * value_dim;
-        let of_keys = key_heads * key_dim + key;
-        let channels: Vec<_> =
-            (key..key + key_dim).chain(of_keys..of_keys + key_dim).chain(value..value + value_dim).collect();
+        let channels = channels([key_heads, key_dim], [heads, value_dim], head);
         // SAFETY: this head of this slot belongs to this task alone.
         let stored = unsafe { self.states.row_mut::<f32>(run.slot * heads + head) };
         let mut state = if run.position == 0 { vec![0.0; stored.len()] } else { stored.to_vec() };

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{CHUNK, GatedDelta, Segments};
+use super::{CHUNK, FinalStates, GatedDelta, Segments};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
@@ -43,7 +43,7 @@ pub(super) struct Kernel {
     pub(super) tokens: usize,
 }
 
-pub(super) fn run(op: &GatedDelta<'_>, stream: &Stream) -> Result<()> {
+pub(super) fn run(op: &GatedDelta<'_>, last: FinalStates<'_>, stream: &Stream) -> Result<()> {
     let key_heads = op.key_heads();
     let key_dim = op.key_dim;
     let heads = op.heads();
@@ -51,7 +51,7 @@ pub(super) fn run(op: &GatedDelta<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("linear_key_head_dim", key_dim, &[64, 128])?;
     crate::ops::require_head("linear_value_head_dim", value_dim, &[64, 128, 256])?;
     let kernel = Kernel { key_heads, key_dim, heads, value_dim, tokens: bucket(op.q.rows()) };
-    stream.choose(kernel)?.map_or(Ok(()), |slicing| kernel.launch(&slicing, op, stream))
+    stream.choose(kernel)?.map_or(Ok(()), |slicing| kernel.launch(&slicing, op, last, stream))
 }
 
 impl Kernel {
@@ -75,7 +75,7 @@ impl Kernel {
             .define("WARPS", slicing.warps)
     }
 
-    fn launch(&self, slicing: &Slicing, op: &GatedDelta<'_>, stream: &Stream) -> Result<()> {
+    fn launch(&self, slicing: &Slicing, op: &GatedDelta<'_>, last: FinalStates<'_>, stream: &Stream) -> Result<()> {
         let GatedDelta { q, k, v, a, b, a_log, dt_bias, segments, out, .. } = *op;
         let Segments { rows, chunks, mixers, decays } = segments;
         let module = self.module_of(slicing);
@@ -86,7 +86,9 @@ impl Kernel {
         let per_row = Grid { blocks, threads: slicing.warps * 32, shared: self.scan_memory(slicing) };
         let prepare: [&dyn Argument; _] = [q, k, a, b, a_log, dt_bias, chunks, &group, mixers, decays];
         let map = |tensor| TileMap::new(tensor, CHUNK, slicing.tma);
-        let scan: [&dyn Argument; _] = [q, k, v, rows, &group, mixers, decays, out, &map(k)?, &map(v)?, &map(mixers)?];
+        let (runs, states) = last.map(|(runs, states)| (&runs.table, states)).unzip();
+        let scan: [&dyn Argument; _] =
+            [q, k, v, rows, &group, mixers, decays, out, &map(k)?, &map(v)?, &map(mixers)?, &runs, &states];
         // SAFETY: the shapes were validated, and the segments' tables cover exactly the tokens.
         unsafe {
             stream.launch(&module, "prepare", per_chunk, &prepare)?;
@@ -97,7 +99,8 @@ impl Kernel {
 
 impl Tunable for Kernel {
     const KERNEL: &'static str = "gated delta rule";
-    const SOURCE: &'static str = concat!(include_str!("../../cuda/tiles.cuh"), include_str!("gated_delta.cu"));
+    const SOURCE: &'static str =
+        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("../runs.cuh"), include_str!("gated_delta.cu"));
     type Candidate = Slicing;
 
     fn key(&self) -> String {
@@ -155,6 +158,6 @@ impl Tunable for Kernel {
             segments,
             out: &scratch.output,
         };
-        self.launch(slicing, &op, stream)
+        self.launch(slicing, &op, None, stream)
     }
 }

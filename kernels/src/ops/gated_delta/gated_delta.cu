@@ -97,7 +97,8 @@ struct Stage {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 scan(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const uint2> rows, i64 group,
-     Rows<const bf16> mixers, Rows<const float> decays, Rows<bf16> out, MAP k_map, MAP v_map, MAP mixer_map) {
+     Rows<const bf16> mixers, Rows<const float> decays, Rows<bf16> out, MAP k_map, MAP v_map, MAP mixer_map,
+     Rows<const int> runs, Rows<float> states) {
     Bulk bulk;
     const int start = rows.first[blockIdx.x].x, length = rows.first[blockIdx.x].y, lane = lane_id();
     const int value_col = blockIdx.y * SLICE, head = value_col / VALUE_DIM, key_col = head / group * KEY_DIM;
@@ -145,7 +146,7 @@ scan(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const uint
             }
         }
         times_transposed(acc, operand, stage.t, false);
-        const float whole_decay = ((const float2*)(shared_memory + stage.decays))[CHUNK - 1].x;
+        const float whole_decay = ((const float2*)(shared_memory + stage.decays))[min(count, CHUNK) - 1].x;
         UNROLL for (int i = 0; i < KEY_DIM / 2; i++) state[i] *= whole_decay;
         await_products<0>(acc);
         pack_all(operand, acc);
@@ -169,4 +170,8 @@ scan(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const uint
             if (token < count) *(u32*)(out[first + token] + col) = pair;
         }
     }
+    if (!states) return;
+    float* last = states[(i64)run_at(runs, blockIdx.x).slot * (gridDim.y * SLICE / VALUE_DIM) + head];
+    UNROLL for (int i = 0; i < KEY_DIM / 2; i++)
+        last[column_of(i) * VALUE_DIM + value_col % VALUE_DIM + threadIdx.x / 32 * 16 + lane / 4 + 8 * half_of(i)] = state[i];
 }

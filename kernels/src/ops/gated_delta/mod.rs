@@ -4,12 +4,16 @@ mod cuda;
 
 use rayon::prelude::*;
 
+use super::Runs;
 use crate::harness::{Case, ROUNDED, Suite};
 use crate::{Arena, Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 const CHUNK: usize = 64;
 /// The share of a plain product's rate that the chunked kernels reach.
 const EFFICIENCY: f64 = 0.13;
+
+/// The rows again with their slots, and the recurrent states that receive each row's last `S`.
+pub(super) type FinalStates<'a> = Option<(&'a Runs, &'a Tensor)>;
 
 /// Where a micro-batch's rows and chunks lie, with the working memory that all its gated delta layers share.
 pub struct Segments {
@@ -74,20 +78,44 @@ pub struct GatedDelta<'a> {
 }
 
 impl GatedDelta<'_> {
-    fn heads(&self) -> usize {
+    pub(super) fn heads(&self) -> usize {
         self.a.cols()
     }
 
-    fn key_heads(&self) -> usize {
+    pub(super) fn key_heads(&self) -> usize {
         self.q.cols() / self.key_dim
     }
 
-    fn value_dim(&self) -> usize {
+    pub(super) fn value_dim(&self) -> usize {
         self.v.cols() / self.heads()
     }
 
+    pub(super) fn row_count(&self) -> usize {
+        self.segments.rows.rows()
+    }
+
+    pub(super) fn run(&self, last: FinalStates<'_>, stream: &Stream) -> Result<()> {
+        if stream.device().is_gpu() {
+            return cuda::run(self, last, stream);
+        }
+        let rows = &self.segments.rows;
+        let heads = self.heads();
+        stream.threads(|| {
+            (0..rows.rows() * heads).into_par_iter().for_each(|task| {
+                let [first, length] = [0, 1].map(|i| rows.row::<u32>(task / heads)[i] as usize);
+                let state = cpu::vectorised(|| self.scan(first..first + length, task % heads));
+                if let Some((runs, states)) = last {
+                    // SAFETY: this head of this slot belongs to this task alone.
+                    let stored = unsafe { states.row_mut(runs.read(task / heads).slot * heads + task % heads) };
+                    stored[..state.len()].copy_from_slice(&state);
+                }
+            });
+        })
+    }
+
+    /// Returns the last state.
     #[inline(always)]
-    fn scan(&self, tokens: std::ops::Range<usize>, head: usize) {
+    fn scan(&self, tokens: std::ops::Range<usize>, head: usize) -> Vec<f32> {
         let key_dim = self.key_dim;
         let value_dim = self.value_dim();
         let key_col = head / (self.heads() / self.key_heads()) * key_dim;
@@ -101,6 +129,7 @@ impl GatedDelta<'_> {
             // SAFETY: this head of this token belongs to this task alone.
             recur(&mut state, [q, k], &mut update, gates, unsafe { out.row_mut::<f32>(token) });
         }
+        state
     }
 }
 
@@ -159,18 +188,11 @@ impl Op for GatedDelta<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let rows = &self.segments.rows;
-        let heads = self.heads();
-        stream.threads(|| {
-            (0..rows.rows() * heads).into_par_iter().for_each(|task| {
-                let [first, length] = [0, 1].map(|i| rows.row::<u32>(task / heads)[i] as usize);
-                cpu::vectorised(|| self.scan(first..first + length, task % heads));
-            });
-        })
+        self.run(None, stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        cuda::run(self, stream)
+        self.run(None, stream)
     }
 }
 
