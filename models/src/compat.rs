@@ -64,10 +64,10 @@ pub(crate) mod target {
                 mixers().find_map(|mixer| if let MixerSpec::Attention(of) = mixer { Some(of) } else { None });
             let mixer = |mixer: &MixerSpec| match mixer {
                 MixerSpec::Attention(attention) => Mixer::Attention(attention.window),
+                MixerSpec::LatentAttention(_) => Mixer::Attention(None),
                 MixerSpec::GatedDelta(delta) => Mixer::Delta(delta.shape),
             };
             let has_bias = |linear: &LinearSpec| !linear.biases.is_empty();
-            let FeedForwardSpec::Mlp(mlp) = &spec.layers[0].feed_forward;
             let usual = spec.drafter.shape;
             Self {
                 family: FAMILIES.iter().find(|(name, _)| *name == spec.model_type).map_or(Family::Other, |of| of.1),
@@ -83,7 +83,7 @@ pub(crate) mod target {
                 tied: spec.tied,
                 qkv_bias: attention.is_some_and(|of| has_bias(&of.qkv)),
                 output_bias: attention.is_some_and(|of| has_bias(&of.output)),
-                mlp_bias: has_bias(&mlp.down),
+                mlp_bias: matches!(&spec.layers[0].feed_forward, FeedForwardSpec::Mlp(mlp) if has_bias(&mlp.down)),
                 scale_block: spec.quantisation.block,
                 start_tokens: spec.tokens.start.clone(),
                 end_tokens: spec.tokens.end.clone(),
@@ -99,7 +99,7 @@ pub(crate) mod target {
             let decoder = Decoder {
                 shape: config.shape,
                 layers: config.layers.len(),
-                rope: RopeSpec { rope: config.rope.clone(), dims: config.rotary_dims },
+                rope: RopeSpec::new(config.rope.clone(), config.rotary_dims),
                 tied: config.tied,
                 quantisation: Quantisation { block: config.scale_block },
                 tokens: SpecialTokens { start, end, padding },

@@ -34,3 +34,20 @@ pub(crate) fn token_ids(config: &Value, key: &str) -> Vec<u32> {
     let values = config[key].as_array().map_or(std::slice::from_ref(&config[key]), Vec::as_slice);
     values.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect()
 }
+
+/// A finite number above 0, or `usual`.
+pub(crate) fn positive(config: &Value, key: &str, usual: f32) -> Result<f32, String> {
+    let value = optional(config, key)?.unwrap_or(usual);
+    if value > 0.0 && value.is_finite() { Ok(value) } else { Err(format!("{key} is {value}, but must be above 0")) }
+}
+
+/// Refuses a config that gives any of these keys another value than the one that is implemented.
+pub(crate) fn only(config: &Value, implemented: Value) -> Result<(), String> {
+    for (key, value) in implemented.as_object().into_iter().flatten() {
+        let given = &config[key];
+        if !(given.is_null() || given == value || given.as_f64().is_some_and(|given| Some(given) == value.as_f64())) {
+            return Err(format!("{key} {given} is not supported; only {value} is"));
+        }
+    }
+    Ok(())
+}

@@ -1,9 +1,9 @@
 //! A target as data: its layers, and what is done to its embedding and its logits. `families/` makes these.
 
-use dflash_kernels::Dtype;
+use dflash_kernels::{Dtype, Stream};
 use serde_json::{Map, Value};
 
-use crate::layers::{LayerSpec, NormSpec};
+use crate::layers::{CacheSize, LayerCache, LayerSpec, LogitsSpec, MixerSpec, NormSpec, PerLayerEmbeddingSpec};
 use crate::weights::{Quantisation, TensorNames};
 use crate::{Error, Result, Rope, Shape};
 
@@ -19,12 +19,14 @@ pub struct ModelSpec {
     pub(crate) model_type: String,
     /// What multiplies the embedding. The drafter takes it without, as the servers give it.
     pub(crate) embedding_scale: f32,
+    /// Whether that factor is first rounded to the activations' type.
+    pub(crate) rounds_embedding_scale: bool,
+    pub(crate) per_layer_embedding: Option<PerLayerEmbeddingSpec>,
     pub(crate) layers: Vec<LayerSpec>,
     pub(crate) final_norm: NormSpec,
     /// Whether the LM head is the embedding.
     pub(crate) tied: bool,
-    /// What multiplies the target's logits, and not the drafter's.
-    pub(crate) logit_scale: f32,
+    pub(crate) logits: LogitsSpec,
     pub(crate) names: TensorNames,
     pub(crate) quantisation: Quantisation,
     pub(crate) tokens: SpecialTokens,
@@ -48,6 +50,8 @@ pub(crate) struct DrafterDefaults {
     pub(crate) rope: Rope,
     /// The window of all its layers but the last, if they slide.
     pub(crate) sliding_window: Option<usize>,
+    /// The most layers that it taps.
+    pub(crate) taps: usize,
     /// That of published drafters.
     pub(crate) mask_token: Option<u32>,
     /// Whether SGLang can take the taps of this target.
@@ -81,10 +85,10 @@ impl ModelSpec {
         self.drafter.sglang_serves
     }
 
-    /// The taps to use when none are given: up to five, spread from layer 1 to the third last.
+    /// The taps to use when none are given: five or six by the family, spread from layer 1 to the third last.
     pub fn default_taps(&self) -> Vec<usize> {
         let layers = self.layers.len();
-        match layers.saturating_sub(3).min(5) {
+        match layers.saturating_sub(3).min(self.drafter.taps) {
             0 | 1 => vec![(layers / 2).min(layers.saturating_sub(2))],
             count => (0..count)
                 .map(|j| (1.0 + (j * (layers - 4)) as f64 / (count - 1) as f64).round_ties_even() as usize)
@@ -108,6 +112,14 @@ impl ModelSpec {
         }
     }
 
+    /// Refuses rows so long that the model would do what is not implemented.
+    pub fn check_length(&self, tokens: usize) -> Result<()> {
+        self.layers.iter().try_for_each(|layer| match &layer.mixer {
+            MixerSpec::LatentAttention(attention) => attention.check_length(tokens),
+            _ => Ok(()),
+        })
+    }
+
     /// The width of a token's features.
     pub fn feature_width(&self, tapped: &Tapped) -> usize {
         (tapped.taps.len() + usize::from(tapped.final_state)) * self.hidden
@@ -116,6 +128,15 @@ impl ModelSpec {
     /// How many layers must run to give those features.
     pub fn depth(&self, tapped: &Tapped) -> usize {
         tapped.taps.last().filter(|_| !tapped.final_state).map_or(self.layers.len(), |last| last + 1)
+    }
+
+    /// A KV cache, with an entry for each layer.
+    pub(crate) fn kv_cache(&self, size: CacheSize, stream: &Stream) -> Result<Vec<LayerCache>> {
+        let mut caches = Vec::new();
+        for layer in &self.layers {
+            caches.push(layer.mixer.cache(size, &caches, stream)?);
+        }
+        Ok(caches)
     }
 
     /// The bytes that decoding caches for each token, and for each row.

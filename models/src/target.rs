@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use dflash_kernels::ops::{Gather, Runs};
-use dflash_kernels::{Arena, Cost, Stream, Tensor};
+use dflash_kernels::{Arena, Cost, Dtype, Stream, Tensor};
 
 #[allow(deprecated)]
 pub use crate::compat::target::{Family, Mixer, TargetConfig};
 pub use crate::layers::DeltaShape;
-use crate::layers::{Batch, DecodeStep, Layer, LayerCache, Norm};
+use crate::layers::{Batch, DecodeStep, Layer, LayerCache, Norm, PerLayerEmbedding};
 pub use crate::model::{Foreign, TargetModel};
 pub use crate::spec::{ModelSpec, Tapped};
 use crate::workspace::Workspace;
@@ -21,6 +21,7 @@ pub struct Target {
     feature_width: usize,
     /// With its scale. Only the range that starts the model has it.
     embedding: Option<(Tensor, f32)>,
+    per_layer_embedding: Option<PerLayerEmbedding>,
     /// The number of the first of `layers`.
     first_layer: usize,
     layers: Vec<Layer>,
@@ -47,11 +48,16 @@ impl Target {
         let has_final_state = tapped.final_state && range.end == spec.layers.len();
         model.weights.with_progress(precision, stream, |loader| {
             let embedding = (range.start == 0).then(|| model.embedding(loader)).transpose()?;
+            let per_layer = spec.per_layer_embedding.as_ref().filter(|_| range.start == 0);
+            let is_rounded = spec.rounds_embedding_scale && stream.dtype() == Dtype::Bf16;
+            let scale =
+                if is_rounded { half::bf16::from_f32(spec.embedding_scale).to_f32() } else { spec.embedding_scale };
             Ok(Self {
                 hidden: spec.hidden,
                 taps: tapped.taps.clone(),
                 feature_width: spec.feature_width(tapped),
-                embedding: embedding.map(|table| (table, spec.embedding_scale)),
+                embedding: embedding.map(|table| (table, scale)),
+                per_layer_embedding: per_layer.map(|spec| spec.load(loader)).transpose()?,
                 first_layer: range.start,
                 layers: spec.layers[range].iter().map(|layer| layer.load(loader)).collect::<Result<_>>()?,
                 final_norm: has_final_state.then(|| spec.final_norm.load(loader)).transpose()?,
@@ -87,8 +93,8 @@ impl Target {
         let lengths: Vec<_> = rows.iter().map(|row| row.len()).collect();
         features.expect("the features", ids.len(), self.feature_width, stream.dtype())?;
         work.scope(|| {
-            let residual = self.embed(&work.column(&ids)?, work)?;
-            self.run(&residual, Some(features), &[], &self.batch(&lengths, None, work)?).map(drop)
+            let batch = &self.batch(&lengths, None, work)?;
+            self.run(&self.embed(&work.column(&ids)?, batch)?, Some(features), &[], batch).map(drop)
         })
     }
 
@@ -100,15 +106,18 @@ impl Target {
         work: Workspace<'a>,
     ) -> Result<Batch<'a>> {
         let mut batch = Batch::new(lengths, step, work)?;
+        self.per_layer_embedding.iter().try_for_each(|embedding| embedding.prepare(&mut batch))?;
         self.layers.iter().try_for_each(|layer| layer.prepare(&mut batch)).map(|()| batch)
     }
 
     /// The residual stream before layer 0, for a column of ids.
-    pub(crate) fn embed(&self, ids: &Tensor, work: Workspace<'_>) -> Result<Tensor> {
+    pub(crate) fn embed(&self, ids: &Tensor, batch: &Batch<'_>) -> Result<Tensor> {
+        let work = batch.work;
         let (table, scale) = self.embedding.as_ref().expect("only the range that starts at layer 0 is given ids");
         let out = work.take(ids.rows(), self.hidden)?;
         work.run(Gather { table, indices: ids, out: &out })?;
-        work.scale(&out, *scale).map(|()| out)
+        work.scale(&out, *scale)?;
+        self.per_layer_embedding.iter().try_for_each(|embedding| embedding.forward(ids, &out, batch)).map(|()| out)
     }
 
     /// Takes the residual stream through the layers, overwriting it, and returns where it is after the last. In
@@ -161,7 +170,8 @@ mod tests {
         for cut in 1..5 {
             let features = work.take_like(&whole).unwrap();
             let ranges = [load(0..cut), load(cut..5)];
-            let mut x = ranges[0].embed(&work.column(&ids).unwrap(), work).unwrap();
+            let first = ranges[0].batch(&[7, 13], None, work).unwrap();
+            let mut x = ranges[0].embed(&work.column(&ids).unwrap(), &first).unwrap();
             for range in &ranges {
                 let residual = work.take_like(&x).unwrap();
                 work.run(Convert { x: &x, out: &residual }).unwrap();

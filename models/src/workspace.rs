@@ -12,15 +12,25 @@ use crate::weights::Matrix;
 #[derive(Clone, Copy)]
 pub(crate) enum Input<'a> {
     Ready(&'a Tensor),
+    /// Ready, and in FP8 too.
+    Quantised(&'a Tensor, &'a Quantised),
     RmsNorm(RmsNorm<'a>),
     SwiGlu(SwiGlu<'a>),
 }
 
 impl<'a> Input<'a> {
+    /// A tensor with what [`Workspace::compute_for`] returned for it.
+    pub(crate) fn computed(x: &'a Tensor, quantised: Option<&'a Quantised>) -> Self {
+        quantised.map_or(Self::Ready(x), |quantised| Self::Quantised(x, quantised))
+    }
+
     /// Where it is, or will be.
     pub(crate) fn tensor(&self) -> &'a Tensor {
         match *self {
-            Self::Ready(out) | Self::RmsNorm(RmsNorm { out, .. }) | Self::SwiGlu(SwiGlu { out, .. }) => out,
+            Self::Ready(out)
+            | Self::Quantised(out, _)
+            | Self::RmsNorm(RmsNorm { out, .. })
+            | Self::SwiGlu(SwiGlu { out, .. }) => out,
         }
     }
 }
@@ -90,23 +100,37 @@ impl Workspace<'_> {
     ) -> Result<()> {
         self.scope(|| match weight {
             Matrix::Native(weight, scale) => {
-                match x {
-                    Input::Ready(_) => {}
-                    Input::RmsNorm(op) => self.run(op)?,
-                    Input::SwiGlu(op) => self.run(op)?,
-                }
+                self.compute(x)?;
                 self.native(Matmul::linear(x.tensor(), weight, out).scaled(*scale), add)
             }
-            Matrix::Fp8 { rows, .. } => {
-                let quantised = &self.fp8_room(x.tensor(), false, Fp8::E4m3)?;
-                match x {
-                    Input::Ready(x) => self.run(Quantise { x, transpose: false, out: quantised })?,
-                    Input::RmsNorm(op) => self.run(RmsNormQuantise::new(op, saves, quantised))?,
-                    Input::SwiGlu(op) => self.run(SwiGluQuantise::new(op, saves, quantised))?,
-                }
-                self.fp8(quantised, rows, true, add, out)
-            }
+            Matrix::Fp8 { rows, .. } => self.fp8(&self.compute_quantised(x, saves)?, rows, true, add, out),
         })
+    }
+
+    /// Writes an input's own tensor, and returns it in FP8 too if `weight` is.
+    pub(crate) fn compute_for(self, x: Input<'_>, weight: &Matrix) -> Result<Option<Quantised>> {
+        match weight {
+            Matrix::Native(..) => self.compute(x).map(|()| None),
+            Matrix::Fp8 { .. } => self.compute_quantised(x, true).map(Some),
+        }
+    }
+
+    fn compute(self, x: Input<'_>) -> Result<()> {
+        match x {
+            Input::Ready(_) | Input::Quantised(..) => Ok(()),
+            Input::RmsNorm(op) => self.run(op),
+            Input::SwiGlu(op) => self.run(op),
+        }
+    }
+
+    fn compute_quantised(self, x: Input<'_>, saves: bool) -> Result<Quantised> {
+        let room = || self.fp8_room(x.tensor(), false, Fp8::E4m3);
+        match x {
+            Input::Quantised(_, quantised) => Ok(quantised.clone()),
+            Input::Ready(x) => self.quantise(x, false, Fp8::E4m3),
+            Input::RmsNorm(op) => room().and_then(|out| self.run(RmsNormQuantise::new(op, saves, &out)).map(|()| out)),
+            Input::SwiGlu(op) => room().and_then(|out| self.run(SwiGluQuantise::new(op, saves, &out)).map(|()| out)),
+        }
     }
 
     /// `d_x = d_out weight + add`. In FP8, `d_out` is quantised to `format`.

@@ -64,6 +64,7 @@ pub(crate) fn config(
     upstream: &Description,
 ) -> NodeResult<DecoderConfig> {
     let RowsInfo { chat, max_length, .. } = upstream.get()?;
+    target.model.spec.check_length(*max_length)?;
     let end_tokens = target.model.end_tokens(chat.as_deref())?;
     let mut config = DecoderConfig::new(target.model.clone(), target.precision(), *max_length, end_tokens);
     config.rows = rows;

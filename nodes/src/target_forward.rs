@@ -117,6 +117,7 @@ impl Node for TargetForward {
                 self.params.model
             );
         }
+        self.target.model.spec.check_length(rows.max_length)?;
         (self.most_tokens, self.upstream) = (rows.most_tokens, inputs[0].clone());
         let most_bytes = self.target.devices.iter().map(|device| self.most_bytes(device)).max().unwrap_or_default();
         Ok(inputs[0].clone().with(FeaturesInfo {

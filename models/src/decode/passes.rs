@@ -5,7 +5,7 @@ use dflash_kernels::{Arena, Dtype, Replays, Stream, Tensor};
 
 use super::DecoderConfig;
 use crate::drafter::{Drafter, Drafting};
-use crate::layers::{Batch, CacheSize, DecodeStep, LayerCache, Norm, Phase};
+use crate::layers::{Batch, CacheSize, DecodeStep, LayerCache, LogitsSpec, Norm, Phase};
 use crate::target::Target;
 use crate::weights::Matrix;
 use crate::workspace::Workspace;
@@ -46,7 +46,7 @@ struct Model {
     target: Target,
     final_norm: Norm,
     lm_head: Matrix,
-    logit_scale: f32,
+    logits: LogitsSpec,
     kv_cache: Vec<LayerCache>,
     drafting: Option<Drafting>,
     sampling: Sampling,
@@ -72,16 +72,14 @@ impl Model {
         let work = batch.work;
         let drafting = self.drafting.as_ref().filter(|_| drafts);
         let features = drafting.map(|_| work.take(step.ids.rows(), self.target.feature_width())).transpose()?;
-        let x = self.target.run(&self.target.embed(&step.ids, work)?, features.as_ref(), &self.kv_cache, batch)?;
+        let x = self.target.run(&self.target.embed(&step.ids, batch)?, features.as_ref(), &self.kv_cache, batch)?;
         if let Some((drafting, features)) = drafting.zip(features) {
             work.scope(|| drafting.extend_context(&features, step, work))?;
         }
         let x = &work.gather(&x, last)?;
         let normed = &work.take_like(x)?;
         work.run(self.final_norm.op(x, normed))?;
-        work.scale(normed, self.logit_scale)?;
-        let logits = work.take(x.rows(), self.lm_head.outputs())?;
-        work.linear(normed, &self.lm_head, None, &logits).map(|()| logits)
+        self.logits.compute(normed, &self.lm_head, work)
     }
 }
 
@@ -99,8 +97,8 @@ impl Passes {
             target,
             final_norm: model.final_norm(stream)?,
             lm_head: model.lm_head(*precision, false, stream)?,
-            logit_scale: model.spec.logit_scale,
-            kv_cache: model.spec.layers.iter().map(|layer| layer.mixer.cache(size, stream)).collect::<Result<_>>()?,
+            logits: model.spec.logits,
+            kv_cache: model.spec.kv_cache(size, stream)?,
             drafting: drafting.transpose()?,
             sampling: *sampling,
         };

@@ -29,7 +29,7 @@ pub(super) fn arrange(spec: &DrafterSpec, target: &TargetModel, flat: &Tensor, s
         return Ok(());
     }
     let final_norm = final_norm.map_or(Ok(vec![1.0; hidden]), |norm| stream.read(&norm.weight))?;
-    let confidence = CONFIDENCE * target.spec.logit_scale;
+    let confidence = CONFIDENCE * target.spec.logits.scale;
     stream.write(&views[backbone.norm], &final_norm.iter().map(|weight| weight * confidence).collect::<Vec<_>>())?;
 
     // Each row is as long as one of noise over a single tap.

@@ -9,6 +9,7 @@ use super::losses::{Scoring, Teacher};
 use super::parameters::{Gradients, Weights};
 use super::spec::Structure;
 use super::{DrafterSpec, Objective, Pass, Start};
+use crate::layers::LogitsSpec;
 use crate::layers::{Frequencies, RopeSpec};
 use crate::model::TargetModel;
 use crate::weights::Matrix;
@@ -29,7 +30,7 @@ pub struct Drafter {
     pub(super) embedding: Tensor,
     pub(super) lm_head: Matrix,
     /// The target's, for the teacher logits.
-    logit_scale: f32,
+    target_logits: LogitsSpec,
     pub(super) frequencies: Frequencies,
 }
 
@@ -86,8 +87,8 @@ impl Drafter {
             fp8,
             embedding,
             lm_head,
-            logit_scale: target.spec.logit_scale,
-            frequencies: RopeSpec { rope: spec.rope.clone(), dims: spec.shape.head_dim }.load(stream)?,
+            target_logits: target.spec.logits,
+            frequencies: RopeSpec::new(spec.rope.clone(), spec.shape.head_dim).load(stream)?,
         };
         drafter.refresh_copies(stream).map(|()| drafter)
     }
@@ -189,7 +190,7 @@ impl Drafter {
             slot_rows: &uploaded.counted.slot_rows,
             head: &*self.structure.head,
             lm_head: &self.lm_head,
-            teacher: Teacher { features, final_state: taps..taps + normed.cols(), logit_scale: self.logit_scale },
+            teacher: Teacher { features, final_state: taps..taps + normed.cols(), logits: self.target_logits },
         }
     }
 }

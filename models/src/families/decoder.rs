@@ -2,16 +2,21 @@
 
 use std::num::NonZeroUsize;
 
+use dflash_kernels::ops::Activation;
 use serde_json::{Value, json};
 
 use super::{BY_PLUGIN, Config};
 use crate::keys::{MOST_LAYERS, flag, optional, required, token_ids};
-use crate::layers::{AttentionSpec, FeedForwardSpec, LayerSpec, LinearSpec, MixerSpec, MlpSpec, NormSpec, RopeSpec};
+use crate::layers::{
+    AttentionSpec, FeedForwardSpec, KvSource, LayerSpec, LinearSpec, LogitsSpec, MixerSpec, MlpSpec, NormSpec,
+    RopeSpec, rope_keys,
+};
 use crate::spec::{DrafterDefaults, ModelSpec, SpecialTokens};
 use crate::weights::{Quantisation, TensorNames, read_quantisation};
 use crate::{Rope, Shape};
 
 /// The settings that all layers share. A family changes some, and then asks for the parts.
+#[derive(Clone)]
 pub(crate) struct Decoder {
     pub(crate) shape: Shape,
     pub(crate) layers: usize,
@@ -27,7 +32,7 @@ pub(crate) struct Decoder {
 }
 
 /// The projections that have a bias.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Biases {
     pub(crate) qkv: bool,
     pub(crate) output: bool,
@@ -42,16 +47,20 @@ impl Biases {
     }
 }
 
-pub(super) fn refuse_experts(config: Config<'_>) -> Result<(), String> {
+fn refuse_experts(config: Config<'_>) -> Result<(), String> {
     let counts = ["num_experts", "num_local_experts", "n_routed_experts"].map(|key| config.text[key].as_u64());
     match counts.into_iter().flatten().find(|&count| count > 0) {
         Some(count) => Err(format!(
-            "model_type {} is a mixture of {count} experts, which is not supported; {BY_PLUGIN}",
+            "it is a mixture of {count} experts, but model_type {} is dense; {BY_PLUGIN}",
             config.top["model_type"]
         )),
         None => Ok(()),
     }
 }
+
+/// What the names of tensors hold that are no part of the language model.
+const OTHER_PARTS: [&str; 6] =
+    ["visual.", "vision_tower.", "audio_tower.", "embed_vision.", "embed_audio.", "mm_projector."];
 
 /// `sliding_window`. Left out is not null: transformers then assumes a window.
 pub(super) fn sliding_window(config: Config<'_>) -> Result<Option<usize>, String> {
@@ -64,8 +73,13 @@ pub(super) fn sliding_window(config: Config<'_>) -> Result<Option<usize>, String
 impl Decoder {
     /// Without `head_dim` the config gets `usual_head_dim`, or else hidden / heads.
     pub(super) fn read(config: Config<'_>, usual_head_dim: Option<usize>) -> Result<Self, String> {
-        let Config { top, text } = config;
         refuse_experts(config)?;
+        Self::read_mixture(config, usual_head_dim)
+    }
+
+    /// The same for a family that has experts.
+    pub(super) fn read_mixture(config: Config<'_>, usual_head_dim: Option<usize>) -> Result<Self, String> {
+        let Config { top, text } = config;
         let shape = Shape::from_config(text, usual_head_dim)?;
         let layers = required(text, "num_hidden_layers")?;
         if !(2..=MOST_LAYERS).contains(&layers) {
@@ -77,7 +91,7 @@ impl Decoder {
         Ok(Self {
             shape,
             layers,
-            rope: RopeSpec { rope: Rope::from_config(text, shape.max_positions)?, dims: shape.head_dim },
+            rope: RopeSpec::new(Rope::from_config(text, shape.max_positions)?, shape.head_dim),
             tied: optional(top, "tie_word_embeddings")?.unwrap_or(flag(text, "tie_word_embeddings")?),
             quantisation: read_quantisation(quantisation.unwrap_or(&Value::Null))?,
             tokens: SpecialTokens { start, end, padding },
@@ -85,6 +99,16 @@ impl Decoder {
             qk_norm: false,
             norm_offset: 0.0,
         })
+    }
+
+    /// Rotates only the share of each head that `partial_rotary_factor` gives, or else `usual`.
+    pub(super) fn partly_rotated(mut self, config: Config<'_>, usual: f64) -> Result<Self, String> {
+        let head_dim = self.shape.head_dim;
+        let share = rope_keys(config.text).get("partial_rotary_factor").map_or(Some(usual), Value::as_f64);
+        let dims = share.map(|share| (head_dim as f64 * share) as usize);
+        self.rope.dims = (dims.filter(|dims| (2..=head_dim).contains(dims) && dims % 2 == 0))
+            .ok_or("partial_rotary_factor must leave an even number of a head's dimensions")?;
+        Ok(self)
     }
 
     pub(super) fn norm(&self, module: String, width: usize) -> NormSpec {
@@ -105,23 +129,32 @@ impl Decoder {
             rope: self.rope.clone(),
             qkv: LinearSpec::merged(prefix, &qkv, hidden, self.biases.qkv),
             is_gated: false,
-            qk_norms: self.qk_norm.then(|| ["q", "k"].map(|of| self.norm(format!("{prefix}{of}_norm"), head_dim))),
+            kv_source: KvSource::Own,
+            qk_norms: ["q", "k"].map(|of| self.qk_norm.then(|| self.norm(format!("{prefix}{of}_norm"), head_dim))),
+            value_norm: None,
+            sinks: None,
             output: LinearSpec::merged(prefix, &[("o_proj", hidden)], q_width, self.biases.output),
+        }
+    }
+
+    /// The gated MLP of this width whose tensors' names start with `prefix`.
+    pub(super) fn mlp(&self, prefix: &str, width: usize) -> MlpSpec {
+        let hidden = self.shape.hidden;
+        MlpSpec {
+            gate_up: LinearSpec::merged(prefix, &[("gate_proj", width), ("up_proj", width)], hidden, self.biases.mlp),
+            activation: Activation::SwiGlu,
+            down: LinearSpec::merged(prefix, &[("down_proj", hidden)], width, self.biases.mlp),
         }
     }
 
     fn layer(&self, layer: usize, mixer: MixerSpec) -> LayerSpec {
         let Shape { hidden, intermediate, .. } = self.shape;
-        let prefix = &format!("layers.{layer}.mlp.");
-        let gate_up = [("gate_proj", intermediate), ("up_proj", intermediate)];
         LayerSpec {
             mixer_norm: self.norm(format!("layers.{layer}.input_layernorm"), hidden),
             mixer,
             feed_forward_norm: self.norm(format!("layers.{layer}.post_attention_layernorm"), hidden),
-            feed_forward: FeedForwardSpec::Mlp(MlpSpec {
-                gate_up: LinearSpec::merged(prefix, &gate_up, hidden, self.biases.mlp),
-                down: LinearSpec::merged(prefix, &[("down_proj", hidden)], intermediate, self.biases.mlp),
-            }),
+            feed_forward: FeedForwardSpec::Mlp(self.mlp(&format!("layers.{layer}.mlp."), intermediate)),
+            post_norms: None,
         }
     }
 
@@ -132,7 +165,7 @@ impl Decoder {
 
     /// The model whose layers have these mixers.
     pub(crate) fn with_mixers(&self, mixers: Vec<MixerSpec>) -> ModelSpec {
-        let Self { shape, rope: RopeSpec { rope, dims }, tied, .. } = self;
+        let Self { shape, rope: RopeSpec { rope, dims, .. }, tied, .. } = self;
         let window = |mixer: &MixerSpec| if let MixerSpec::Attention(spec) = mixer { spec.window } else { None };
         let Shape { hidden, intermediate, heads, kv_heads, head_dim, vocabulary, eps, .. } = *shape;
         let identity = [
@@ -147,16 +180,18 @@ impl Decoder {
             vocabulary,
             model_type: String::new(),
             embedding_scale: 1.0,
+            rounds_embedding_scale: false,
+            per_layer_embedding: None,
             layers: mixers.into_iter().enumerate().map(|(layer, mixer)| self.layer(layer, mixer)).collect(),
             final_norm: self.norm("norm".into(), hidden),
             tied: *tied,
-            logit_scale: 1.0,
+            logits: LogitsSpec { scale: 1.0, cap: None },
             names: TensorNames {
                 // Those of multimodal models, bare ones and causal ones.
                 prefixes: &["model.language_model.", "language_model.model.", "", "model."],
                 embedding: "embed_tokens.weight".into(),
                 lm_head: vec!["lm_head.weight".into(), "language_model.lm_head.weight".into()],
-                is_unused: |name| name.starts_with("mtp.") || name.contains("visual."),
+                is_unused: |name| name.starts_with("mtp.") || OTHER_PARTS.iter().any(|part| name.contains(part)),
             },
             quantisation: self.quantisation,
             tokens: self.tokens.clone(),
@@ -164,6 +199,7 @@ impl Decoder {
                 shape: *shape,
                 rope: rope.for_drafter(),
                 sliding_window: None,
+                taps: 5,
                 mask_token: None,
                 sglang_serves: true,
             },

@@ -2,6 +2,7 @@
 //! asks which family a model is.
 
 mod decoder;
+mod mixture;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,9 @@ register!(FAMILIES: Family = FAMILY in [
     qwen2,
     qwen3,
     qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_next,
 ]);
 
 const BY_PLUGIN: &str = "run it through transformers, as pipelines/transformers-target.yaml does";
@@ -28,7 +32,8 @@ struct Family {
     model_types: &'static [&'static str],
     /// Reads a config, and refuses what cannot be run.
     describe: fn(Config<'_>) -> Result<ModelSpec, String>,
-    /// Adjusts the drafter that the target's own sizes suggest. It applies also where a plugin runs the target.
+    /// Adjusts the drafter that the target's own sizes suggest. It applies also where a plugin runs the target, so
+    /// what would change the shape of such a pipeline's drafter belongs in `describe`.
     drafter: fn(&mut DrafterDefaults),
 }
 
@@ -43,6 +48,12 @@ struct Config<'a> {
 impl<'a> Config<'a> {
     fn new(top: &'a Value) -> Self {
         Self { top, text: if top["text_config"].is_object() { &top["text_config"] } else { top } }
+    }
+
+    /// The language model's keys, with these where it leaves one out.
+    fn or_defaults(self, defaults: Value) -> Value {
+        let keys = [&defaults, self.text].into_iter().filter_map(Value::as_object).flatten();
+        keys.map(|(key, value)| (key.clone(), value.clone())).collect()
     }
 }
 
@@ -62,7 +73,6 @@ impl ModelSpec {
         let config = Config::new(top);
         let name = top["model_type"].as_str().ok_or("model_type is missing")?;
         let Some(family) = find(name) else {
-            decoder::refuse_experts(config)?;
             let known: Vec<_> = FAMILIES.iter().flat_map(|family| family.model_types).copied().collect();
             return Err(format!(
                 "model_type {name:?} is not supported; these are: {}. Or {BY_PLUGIN}",

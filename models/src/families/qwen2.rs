@@ -46,9 +46,14 @@ pub(super) fn layer_types<'a>(
 
 /// The window of an attention layer of this type. None slides without `use_sliding_window`.
 pub(super) fn window_of(layer_type: &str, config: Config<'_>) -> Result<Option<usize>, String> {
+    if slides(layer_type)? && config.text["use_sliding_window"] == true { sliding_window(config) } else { Ok(None) }
+}
+
+/// Whether an attention layer of this type has a window.
+pub(super) fn slides(layer_type: &str) -> Result<bool, String> {
     match layer_type {
-        "sliding_attention" if config.text["use_sliding_window"] == true => sliding_window(config),
-        "sliding_attention" | "full_attention" => Ok(None),
+        "sliding_attention" => Ok(true),
+        "full_attention" => Ok(false),
         other => Err(format!("the layer type {other:?} is not supported")),
     }
 }

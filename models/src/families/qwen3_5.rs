@@ -6,34 +6,37 @@ use serde_json::Value;
 use super::{Config, Decoder, Family, qwen2};
 use crate::Shape;
 use crate::keys::{flag, size};
-use crate::layers::{AttentionSpec, DeltaShape, GatedDeltaSpec, LinearSpec, MixerSpec, NormSpec, rope_keys};
+use crate::layers::{AttentionSpec, DeltaShape, GatedDeltaSpec, LinearSpec, MixerSpec, NormSpec};
 use crate::spec::{DrafterDefaults, ModelSpec};
 use crate::weights::Part;
 
 pub(super) const FAMILY: Family = Family { model_types: &["qwen3_5", "qwen3_5_text"], describe, drafter };
 
 fn describe(config: Config<'_>) -> Result<ModelSpec, String> {
-    let mut decoder = Decoder { qk_norm: true, norm_offset: 1.0, ..Decoder::read(config, Some(256))? };
+    hybrid(&with_own_norms(Decoder::read(config, Some(256))?, config)?, config)
+}
+
+/// Norms that multiply by `1 + w`, also on each head, of which a quarter is rotated.
+pub(super) fn with_own_norms(decoder: Decoder, config: Config<'_>) -> Result<Decoder, String> {
+    Decoder { qk_norm: true, norm_offset: 1.0, ..decoder }.partly_rotated(config, 0.25)
+}
+
+/// The model with its two kinds of mixer.
+pub(super) fn hybrid(decoder: &Decoder, config: Config<'_>) -> Result<ModelSpec, String> {
     if flag(config.text, "attention_bias")? || config.text["attn_output_gate"] == false {
         return Err("a Qwen3.5 model with attention_bias, or without attn_output_gate, is not supported".into());
     }
-    let head_dim = decoder.shape.head_dim;
-    let share = rope_keys(config.text).get("partial_rotary_factor").map_or(Some(0.25), Value::as_f64);
-    let dims = share.map(|share| (head_dim as f64 * share) as usize);
-    decoder.rope.dims = (dims.filter(|dims| (2..=head_dim).contains(dims) && dims % 2 == 0))
-        .ok_or("partial_rotary_factor must leave an even number of a head's dimensions")?;
-
     let interval = size(config.text, "full_attention_interval")?.unwrap_or(4);
     let implied = |layer: usize| (!(layer + 1).is_multiple_of(interval)).then_some("linear_attention");
     let mixer = |(layer, name)| match name {
         "linear_attention" => Ok(MixerSpec::GatedDelta(decoder.gated_delta(layer, delta_shape(config.text)?))),
         _ => Ok(MixerSpec::Attention(gated(decoder.attention(layer, qwen2::window_of(name, config)?)))),
     };
-    let types = qwen2::layer_types(&decoder, config, implied)?;
+    let types = qwen2::layer_types(decoder, config, implied)?;
     Ok(decoder.with_mixers(types.into_iter().enumerate().map(mixer).collect::<Result<_, String>>()?))
 }
 
-fn drafter(defaults: &mut DrafterDefaults) {
+pub(super) fn drafter(defaults: &mut DrafterDefaults) {
     defaults.shape = Shape { heads: 32, kv_heads: 8, head_dim: 128, ..defaults.shape };
     defaults.sliding_window = Some(2048);
     defaults.mask_token = Some(248_070);
@@ -42,10 +45,11 @@ fn drafter(defaults: &mut DrafterDefaults) {
 /// `q_proj` holds for each head a query and then its gate.
 fn gated(mut attention: AttentionSpec) -> AttentionSpec {
     let AttentionSpec { heads, head_dim, .. } = attention;
-    let name = &attention.qkv.parts.remove(0).name;
+    let name = attention.qkv.parts.remove(0).name;
+    let stored = &Part::whole(name, 2 * heads * head_dim);
     let half = |half: usize| {
         let rows = move |head| (2 * head + half) * head_dim..(2 * head + half + 1) * head_dim;
-        (0..heads).map(move |head| Part { name: name.clone(), height: 2 * heads * head_dim, rows: rows(head) })
+        (0..heads).map(move |head| stored.rows(rows(head)))
     };
     attention.qkv.parts = half(0).chain(attention.qkv.parts).chain(half(1)).collect();
     AttentionSpec { is_gated: true, ..attention }

@@ -1,6 +1,6 @@
 //! Causal grouped-query attention with RoPE, over packed rows or a KV cache.
 
-use dflash_kernels::ops::{DecodeAttention, FlashAttention, Rotary, Scatter};
+use dflash_kernels::ops::{Convert, DecodeAttention, FlashAttention, Rotary, Scatter};
 use dflash_kernels::{Dtype, Stream, Tensor};
 
 use super::linear::Linear;
@@ -8,7 +8,17 @@ use super::rope::Frequencies;
 use super::{Batch, LayerCache, LinearSpec, Norm, NormSpec, Phase, RopeSpec, Sublayer};
 use crate::Result;
 use crate::weights::Loader;
-use crate::workspace::Input;
+use crate::workspace::{Input, Workspace};
+
+/// Whose keys and values a layer attends to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum KvSource {
+    Own,
+    /// Its own, which later layers borrow under its number.
+    Lent(usize),
+    /// Those of this layer. It projects queries alone.
+    Borrowed(usize),
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct AttentionSpec {
@@ -24,8 +34,13 @@ pub(crate) struct AttentionSpec {
     pub(crate) qkv: LinearSpec,
     /// Whether the sigmoid of a gate multiplies the result.
     pub(crate) is_gated: bool,
-    /// The per-head norms of queries and of keys.
-    pub(crate) qk_norms: Option<[NormSpec; 2]>,
+    pub(crate) kv_source: KvSource,
+    /// The norms of queries and of keys, each as wide as a head or as all heads.
+    pub(crate) qk_norms: [Option<NormSpec>; 2],
+    /// The `eps` of a norm without a weight on each head of the values.
+    pub(crate) value_norm: Option<f32>,
+    /// The name of a further logit for each head.
+    pub(crate) sinks: Option<String>,
     pub(crate) output: LinearSpec,
 }
 
@@ -34,85 +49,123 @@ struct Attention {
     frequencies: Frequencies,
     qkv: Linear,
     qk_norms: [Option<Norm>; 2],
+    value_norm: Option<Norm>,
+    sinks: Option<Tensor>,
     output: Linear,
 }
 
 impl AttentionSpec {
-    fn kv_width(&self) -> usize {
-        self.kv_heads * self.head_dim
+    /// The width of the keys and values together that it computes.
+    fn own_width(&self) -> usize {
+        if matches!(self.kv_source, KvSource::Borrowed(_)) { 0 } else { 2 * self.kv_heads * self.head_dim }
     }
 
     pub(super) fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Sublayer>> {
-        let norm = |which: usize| self.qk_norms.as_ref().map(|norms| norms[which].load(loader)).transpose();
+        let norm = |which: usize| self.qk_norms[which].as_ref().map(|norm| norm.load(loader)).transpose();
+        let value_norm = self.value_norm.map(|eps| loader.ones(self.head_dim).map(|weight| Norm { weight, eps }));
         Ok(Box::new(Attention {
             spec: self.clone(),
             frequencies: self.rope.load(loader.stream)?,
             qkv: self.qkv.load(loader)?,
             qk_norms: [norm(0)?, norm(1)?],
+            value_norm: value_norm.transpose()?,
+            sinks: self.sinks.as_ref().map(|name| loader.vector(name, self.heads, 0.0)).transpose()?,
             output: self.output.load(loader)?,
         }))
     }
 
     /// The bytes of KV cache for each token.
     pub(super) fn cache_bytes(&self, dtype: Dtype) -> usize {
-        dtype.bytes(1, 2 * self.kv_width())
+        dtype.bytes(1, self.own_width())
     }
 
-    pub(super) fn cache(&self, tokens: usize, stream: &Stream) -> Result<LayerCache> {
-        Ok(LayerCache::Kv(stream.alloc(tokens, 2 * self.kv_width(), stream.dtype())?))
+    pub(super) fn cache(&self, tokens: usize, earlier: &[LayerCache], stream: &Stream) -> Result<LayerCache> {
+        if let KvSource::Borrowed(layer) = self.kv_source {
+            return Ok(earlier[layer].clone());
+        }
+        Ok(LayerCache::Kv(stream.alloc(tokens, self.own_width(), stream.dtype())?))
     }
 }
 
 impl Attention {
-    /// What goes into the output projection.
-    fn attend(&self, normed: Input<'_>, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<Tensor> {
-        let AttentionSpec { heads, kv_heads, head_dim, window, scale, is_gated, .. } = self.spec;
+    /// Normalises and rotates queries or keys where they lie.
+    fn rotate(&self, x: &Tensor, norm: Option<&Norm>, angles: &Tensor, work: Workspace<'_>) -> Result<()> {
+        let head_dim = self.spec.head_dim;
+        let per_head = norm.filter(|norm| norm.weight.cols() == head_dim);
+        norm.iter().filter(|_| per_head.is_none()).try_for_each(|norm| work.run(norm.in_place(x)))?;
+        let (weight, eps) = per_head.map_or((None, 0.0), |norm| (Some(&norm.weight), norm.eps));
+        work.run(Rotary { x, head_dim, weight, eps, angles, out: x })
+    }
+
+    /// Makes its own keys and values ready, and puts them where later passes and layers find them.
+    fn keep(&self, kv: &Tensor, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<()> {
         let work = batch.work;
-        let q_width = heads * head_dim;
-        let kv_width = self.spec.kv_width();
-        let [q, kv, gate] =
-            &self.qkv.project(normed, [q_width, 2 * kv_width, q_width * usize::from(is_gated)], work)?;
-        let [k, v] = &kv.split([kv_width; 2]);
-        let gate = is_gated.then_some(gate);
+        let [k, v] = &halves(kv);
         let angles = batch.angles(&self.spec.rope);
-        for (x, norm) in [q, k].into_iter().zip(&self.qk_norms) {
-            let weight = norm.as_ref().map(|norm| &norm.weight);
-            let eps = norm.as_ref().map_or(0.0, |norm| norm.eps);
-            work.run(Rotary { x, head_dim, weight, eps, angles, out: x })?;
-        }
-        let out = work.take_like(q)?;
+        self.rotate(k, self.qk_norms[1].as_ref(), angles, work)?;
+        self.value_norm.iter().try_for_each(|norm| self.rotate(v, Some(norm), &angles.slice_cols(0..0), work))?;
         if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache) {
             work.run(Scatter { x: kv, indices: &step.cache_rows, table })?;
-            if step.phase != Phase::Prefill {
-                let [k, v] = &table.split([kv_width; 2]);
-                let width = DecodeAttention::working_width(&step.runs, heads, kv_heads, head_dim);
-                let partials = &work.take_as(q.rows(), width, Dtype::F32)?;
-                let attention = DecodeAttention::new([q, k, v], head_dim, &step.runs, partials, &out);
-                return work.run(attention.scaled(scale).masked(window, true).gated(gate)).map(|()| out);
-            }
         }
-        let attention = FlashAttention::new([q, k, v], head_dim, batch.visibility(window), &out);
-        work.run(attention.scaled(scale).gated(gate)).map(|()| out)
+        match self.spec.kv_source {
+            KvSource::Lent(layer) if batch.has_whole_rows() => work.run(Convert { x: kv, out: batch.lent_by(layer)? }),
+            _ => Ok(()),
+        }
     }
+
+    /// What goes into the output projection.
+    fn attend(&self, normed: Input<'_>, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<Tensor> {
+        let AttentionSpec { heads, kv_heads, head_dim, window, scale, is_gated, kv_source, .. } = self.spec;
+        let work = batch.work;
+        let q_width = heads * head_dim;
+        let [q, kv, gate] =
+            &self.qkv.project(normed, [q_width, self.spec.own_width(), q_width * usize::from(is_gated)], work)?;
+        let gate = is_gated.then_some(gate);
+        let sinks = self.sinks.as_ref();
+        self.rotate(q, self.qk_norms[0].as_ref(), batch.angles(&self.spec.rope), work)?;
+        if kv.cols() > 0 {
+            self.keep(kv, cache, batch)?;
+        }
+        let out = work.take_like(q)?;
+        if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache)
+            && step.phase != Phase::Prefill
+        {
+            let [k, v] = &halves(table);
+            let width = DecodeAttention::working_width(&step.runs, heads, kv_heads, head_dim);
+            let partials = &work.take_as(q.rows(), width, Dtype::F32)?;
+            let attention = DecodeAttention::new([q, k, v], head_dim, &step.runs, partials, &out);
+            return work.run(attention.scaled(scale).masked(window, true).gated(gate).with_sinks(sinks)).map(|()| out);
+        }
+        let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer)? } else { kv });
+        let attention = FlashAttention::new([q, k, v], head_dim, batch.visibility(window), &out);
+        work.run(attention.scaled(scale).gated(gate).with_sinks(sinks)).map(|()| out)
+    }
+}
+
+fn halves(kv: &Tensor) -> [Tensor; 2] {
+    kv.split([kv.cols() / 2; 2])
 }
 
 impl Sublayer for Attention {
     fn prepare(&self, batch: &mut Batch<'_>) -> Result<()> {
         batch.add_angles(&self.spec.rope, &self.frequencies)?;
-        if batch.step.is_none_or(|step| step.phase == Phase::Prefill) {
-            batch.add_visibility(self.spec.window)?;
+        if !batch.has_whole_rows() {
+            return Ok(());
         }
-        Ok(())
+        if let KvSource::Lent(layer) = self.spec.kv_source {
+            batch.lent.insert(layer, batch.work.take(batch.positions.rows(), self.spec.own_width())?);
+        }
+        batch.add_visibility(self.spec.window)
     }
 
     fn forward(
         &self,
         normed: Input<'_>,
-        residual: &Tensor,
+        residual: Option<&Tensor>,
         out: &Tensor,
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()> {
-        self.output.forward(Input::Ready(&self.attend(normed, cache, batch)?), Some(residual), out, batch.work)
+        self.output.forward(Input::Ready(&self.attend(normed, cache, batch)?), residual, out, batch.work)
     }
 }

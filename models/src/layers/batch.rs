@@ -6,11 +6,15 @@ use dflash_kernels::Tensor;
 use dflash_kernels::ops::{Segments, Span, Visibility};
 
 use super::rope::Frequencies;
-use super::{DecodeStep, RopeSpec};
-use crate::Result;
+use super::{DecodeStep, Phase, RopeSpec};
 use crate::workspace::Workspace;
+use crate::{Error, Result};
 
 const PREPARED: &str = "a layer adds what it needs before it runs";
+
+fn apart(what: &str) -> Error {
+    Error::Settings(format!("a layer reads {what}, which an earlier range of layers holds"))
+}
 
 pub(crate) struct Batch<'a> {
     pub(crate) work: Workspace<'a>,
@@ -22,6 +26,10 @@ pub(crate) struct Batch<'a> {
     /// By window.
     visibility: HashMap<Option<usize>, Visibility>,
     segments: Option<Segments>,
+    tokens_of_heads: Option<Tensor>,
+    /// The keys and values that later layers borrow, by the layer that lends them.
+    pub(super) lent: HashMap<usize, Tensor>,
+    pub(super) per_layer: Option<Tensor>,
 }
 
 impl<'a> Batch<'a> {
@@ -31,7 +39,49 @@ impl<'a> Batch<'a> {
             Some(step) => step.positions.clone(),
             None => work.column(&lengths.iter().flat_map(|&length| 0..length as u32).collect::<Vec<_>>())?,
         };
-        Ok(Self { work, step, positions, lengths, angles: Vec::new(), visibility: HashMap::new(), segments: None })
+        Ok(Self {
+            work,
+            step,
+            positions,
+            lengths,
+            angles: Vec::new(),
+            visibility: HashMap::new(),
+            segments: None,
+            tokens_of_heads: None,
+            lent: HashMap::new(),
+            per_layer: None,
+        })
+    }
+
+    /// Whether each row starts at position 0, so that it needs nothing of a KV cache.
+    pub(super) fn has_whole_rows(&self) -> bool {
+        self.step.is_none_or(|step| step.phase == Phase::Prefill)
+    }
+
+    /// The most tokens that one row has in it.
+    pub(super) fn longest(&self) -> usize {
+        self.lengths.iter().copied().max().unwrap_or(0)
+    }
+
+    pub(super) fn lent_by(&self, layer: usize) -> Result<&Tensor> {
+        self.lent.get(&layer).ok_or_else(|| apart(&format!("the keys and values of layer {layer}")))
+    }
+
+    pub(super) fn per_layer(&self) -> Result<&Tensor> {
+        self.per_layer.as_ref().ok_or_else(|| apart("the per-layer embeddings"))
+    }
+
+    pub(super) fn add_tokens_of_heads(&mut self, heads: usize) -> Result<()> {
+        if self.tokens_of_heads.is_none() {
+            let tokens: Vec<_> = (0..self.positions.rows() * heads).map(|row| (row / heads) as u32).collect();
+            self.tokens_of_heads = Some(self.work.column(&tokens)?);
+        }
+        Ok(())
+    }
+
+    /// The token of each head of each token.
+    pub(super) fn tokens_of_heads(&self) -> &Tensor {
+        self.tokens_of_heads.as_ref().expect(PREPARED)
     }
 
     pub(super) fn add_angles(&mut self, rope: &RopeSpec, frequencies: &Frequencies) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The gated delta layer (arXiv 2412.06464): linear attention with a recurrent state in place of a KV cache.
 
-use dflash_kernels::ops::{Convert, DeltaConv, DeltaStep, GatedDelta, GatedNorm, Runs};
+use dflash_kernels::ops::{Convert, DeltaConv, DeltaPrefill, DeltaStep, GatedDelta, GatedNorm, Runs};
 use dflash_kernels::{Dtype, Stream, Tensor};
 use serde::Deserialize;
 
@@ -66,7 +66,7 @@ struct GatedDeltaLayer {
 impl GatedDeltaSpec {
     pub(super) fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Sublayer>> {
         let [channels, _, heads, _] = self.shape.input_widths();
-        let floats = |name: &String, shape, rows| loader.floats(&[(name.clone(), shape)], rows, |value| value);
+        let floats = |name: &String, shape, rows| loader.floats(&[(name.clone(), shape)], rows, |_| {});
         Ok(Box::new(GatedDeltaLayer {
             shape: self.shape,
             input: self.input.load(loader)?,
@@ -116,7 +116,9 @@ impl GatedDeltaLayer {
         let [inputs] = &self.input.project(normed, [self.shape.input_widths().iter().sum()], work)?;
         let [x, gate, b, a] = &inputs.split(self.shape.input_widths());
         let out = work.take_like(gate)?;
-        if let Some((step, LayerCache::Recurrent { states, pending })) = batch.step.zip(cache) {
+        if let Some((step, LayerCache::Recurrent { states, pending })) = batch.step.zip(cache)
+            && step.phase != Phase::Prefill
+        {
             if step.phase == Phase::Verify {
                 work.run(Convert { x: inputs, out: &pending.slice_rows(0..inputs.rows()) })?;
             }
@@ -125,7 +127,13 @@ impl GatedDeltaLayer {
             let convolved = work.take_like(x)?;
             work.run(DeltaConv { x, taps, positions: &batch.positions, key_heads, key_dim, out: &convolved })?;
             let [q, k, v] = &convolved.split([key_heads * key_dim, key_heads * key_dim, gate.cols()]);
-            work.run(GatedDelta { q, k, v, key_dim, a, b, a_log, dt_bias, segments: batch.segments(), out: &out })?;
+            let rule = GatedDelta { q, k, v, key_dim, a, b, a_log, dt_bias, segments: batch.segments(), out: &out };
+            match batch.step.zip(cache) {
+                Some((step, LayerCache::Recurrent { states, .. })) => {
+                    work.run(DeltaPrefill::new(rule, x, &step.runs, states))?
+                }
+                _ => work.run(rule)?,
+            }
         }
         work.run(GatedNorm { x: &out, gate, weight: &norm.weight, eps: norm.eps }).map(|()| out)
     }
@@ -133,18 +141,18 @@ impl GatedDeltaLayer {
 
 impl Sublayer for GatedDeltaLayer {
     fn prepare(&self, batch: &mut Batch<'_>) -> Result<()> {
-        if batch.step.is_none() { batch.add_segments(self.shape.value_heads) } else { Ok(()) }
+        if batch.has_whole_rows() { batch.add_segments(self.shape.value_heads) } else { Ok(()) }
     }
 
     fn forward(
         &self,
         normed: Input<'_>,
-        residual: &Tensor,
+        residual: Option<&Tensor>,
         out: &Tensor,
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()> {
-        self.output.forward(Input::Ready(&self.mix(normed, cache, batch)?), Some(residual), out, batch.work)
+        self.output.forward(Input::Ready(&self.mix(normed, cache, batch)?), residual, out, batch.work)
     }
 
     fn commit(&self, accepted: &Runs, drafted: usize, cache: &LayerCache, stream: &Stream) -> Result<()> {

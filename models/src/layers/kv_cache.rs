@@ -7,8 +7,9 @@ use crate::Result;
 use crate::workspace::Workspace;
 
 /// One layer's part of the KV cache.
+#[derive(Clone)]
 pub(crate) enum LayerCache {
-    /// A row per cached token: its keys, then its values.
+    /// A row per cached token: its keys and then its values, or its rotary key and then its latent.
     Kv(Tensor),
     /// The recurrent states, and the layer's inputs for the last drafts, of which the accepted ones are committed.
     Recurrent { states: Tensor, pending: Tensor },

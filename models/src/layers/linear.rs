@@ -33,7 +33,8 @@ impl LinearSpec {
 
     pub(super) fn load(&self, loader: &Loader<'_>) -> Result<Linear> {
         let weight = loader.matrix(&self.parts, self.inputs, self.scale, false)?;
-        let bias = (!self.biases.is_empty()).then(|| loader.floats(&self.biases, 1, |bias| bias * self.scale));
+        let scaled = |values: &mut [f32]| values.iter_mut().for_each(|value| *value *= self.scale);
+        let bias = (!self.biases.is_empty()).then(|| loader.floats(&self.biases, 1, scaled));
         Ok(Linear { weight, bias: bias.transpose()? })
     }
 }

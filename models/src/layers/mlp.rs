@@ -1,7 +1,7 @@
 //! The gated MLP.
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::SwiGlu;
+use dflash_kernels::ops::{Activation, Glu, SwiGlu};
 
 use super::linear::Linear;
 use super::{Batch, LayerCache, LinearSpec, Sublayer};
@@ -9,16 +9,18 @@ use crate::Result;
 use crate::weights::Loader;
 use crate::workspace::Input;
 
-/// `down(silu(gate(x)) * up(x))`.
+/// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Debug)]
 pub(crate) struct MlpSpec {
     /// The gate's outputs, then those of `up`.
     pub(crate) gate_up: LinearSpec,
+    pub(crate) activation: Activation,
     pub(crate) down: LinearSpec,
 }
 
 struct Mlp {
     gate_up: Linear,
+    activation: Activation,
     down: Linear,
     width: usize,
 }
@@ -27,6 +29,7 @@ impl MlpSpec {
     pub(super) fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Sublayer>> {
         Ok(Box::new(Mlp {
             gate_up: self.gate_up.load(loader)?,
+            activation: self.activation,
             down: self.down.load(loader)?,
             width: self.down.inputs,
         }))
@@ -37,13 +40,18 @@ impl Sublayer for Mlp {
     fn forward(
         &self,
         normed: Input<'_>,
-        residual: &Tensor,
+        residual: Option<&Tensor>,
         out: &Tensor,
         _: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()> {
         let [gate_up] = &self.gate_up.project(normed, [2 * self.width], batch.work)?;
-        let activation = &batch.work.take(gate_up.rows(), self.width)?;
-        self.down.forward(Input::SwiGlu(SwiGlu { gate_up, out: activation }), Some(residual), out, batch.work)
+        let inner = &batch.work.take(gate_up.rows(), self.width)?;
+        if self.activation == Activation::SwiGlu {
+            return self.down.forward(Input::SwiGlu(SwiGlu { gate_up, out: inner }), residual, out, batch.work);
+        }
+        let [gate, up] = &gate_up.split([self.width; 2]);
+        batch.work.run(Glu::new(self.activation, gate, up, inner))?;
+        self.down.forward(Input::Ready(inner), residual, out, batch.work)
     }
 }

@@ -1,7 +1,7 @@
 //! The RMS norm.
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::RmsNorm;
+use dflash_kernels::ops::{PostNorm, RmsNorm};
 
 use crate::Result;
 use crate::weights::Loader;
@@ -23,11 +23,16 @@ pub(crate) struct Norm {
 
 impl NormSpec {
     pub(crate) fn load(&self, loader: &Loader<'_>) -> Result<Norm> {
-        Ok(Norm { weight: loader.norm_weight(&self.name, self.width, self.offset)?, eps: self.eps })
+        Ok(Norm { weight: loader.vector(&self.name, self.width, self.offset)?, eps: self.eps })
     }
 }
 
 impl Norm {
+    /// Normalises `x` where it lies.
+    pub(super) fn in_place<'a>(&'a self, x: &'a Tensor) -> PostNorm<'a> {
+        PostNorm::new(self.op(x, x), None, None)
+    }
+
     pub(crate) fn op<'a>(&'a self, x: &'a Tensor, out: &'a Tensor) -> RmsNorm<'a> {
         RmsNorm { x, weight: &self.weight, eps: self.eps, out }
     }

@@ -122,16 +122,26 @@ impl Rope {
         (0..dims / 2).map(frequency).collect()
     }
 
+    /// What multiplies latent attention's scores under YaRN.
+    pub(crate) fn score_scale(&self) -> f32 {
+        let Scaling::Yarn(yarn) = &self.scaling else { return 1.0 };
+        yarn.gain(yarn.mscale_all_dim.unwrap_or(0.0)).powi(2) as f32
+    }
+
     /// What multiplies cosine and sine.
     pub fn scale(&self) -> f32 {
         let Scaling::Yarn(yarn) = &self.scaling else { return 1.0 };
-        let gain = |strength: f64| 1.0 + 0.1 * strength * yarn.factor.max(1.0).ln();
+        let gain = |strength| yarn.gain(strength);
         let stated = yarn.mscale.zip(yarn.mscale_all_dim).filter(|&(one, all)| one != 0.0 && all != 0.0);
         yarn.attention_factor.unwrap_or(stated.map_or(gain(1.0), |(one, all)| gain(one) / gain(all))) as f32
     }
 }
 
 impl Yarn {
+    fn gain(&self, strength: f64) -> f64 {
+        1.0 + 0.1 * strength * self.factor.max(1.0).ln()
+    }
+
     /// The pairs over which frequencies go from kept to divided by the factor.
     fn ramp(&self, base: f64, dims: usize) -> std::ops::Range<f64> {
         let pair_with =
@@ -153,6 +163,8 @@ pub(crate) struct RopeSpec {
     pub(crate) rope: Rope,
     /// How many dimensions are rotated.
     pub(crate) dims: usize,
+    /// How many of their pairs, the last ones, have a frequency of 0.
+    pub(crate) still_pairs: usize,
 }
 
 /// A [`RopeSpec`]'s frequencies on a device.
@@ -162,8 +174,14 @@ pub(crate) struct Frequencies {
 }
 
 impl RopeSpec {
+    pub(crate) fn new(rope: Rope, dims: usize) -> Self {
+        Self { rope, dims, still_pairs: 0 }
+    }
+
     pub(crate) fn load(&self, stream: &Stream) -> Result<Frequencies> {
-        let write = |values: &Tensor| stream.write(values, &self.rope.frequencies(self.dims));
+        let mut frequencies = self.rope.frequencies(self.dims);
+        frequencies[self.dims / 2 - self.still_pairs..].fill(0.0);
+        let write = |values: &Tensor| stream.write(values, &frequencies);
         let values = stream.frozen(&format!("{self:?}"), (1, self.dims / 2), Dtype::F32, write)?;
         Ok(Frequencies { values, scale: self.rope.scale() })
     }

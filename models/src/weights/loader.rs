@@ -1,146 +1,101 @@
 //! Brings a target's frozen tensors to a device: from its files, as noise, or in a dry run not at all.
 
 use std::cell::Cell;
-use std::ops::Range;
-use std::sync::{Arc, OnceLock};
 
 use dflash_kernels::ops::{Fill, Fp8, Quantise, Quantised, Scale};
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
-use parking_lot::Mutex;
 
-use super::{Checkpoint, Matrix, Precision, Quantisation, seed_for};
-use crate::{Error, Result, Source};
-
-/// Where a checkpoint keeps the tensors that no layer owns.
-#[derive(Clone, Debug)]
-pub(crate) struct TensorNames {
-    /// What may stand before the names of the embedding and the layers, the usual one last.
-    pub(crate) prefixes: &'static [&'static str],
-    pub(crate) embedding: String,
-    /// The whole names that the LM head may have, the usual one first.
-    pub(crate) lm_head: Vec<String>,
-    /// Whether a tensor is no part of the language model, as a vision tower's.
-    pub(crate) is_unused: fn(&str) -> bool,
-}
-
-/// Some rows of a stored matrix.
-#[derive(Clone, Debug)]
-pub(crate) struct Part {
-    pub(crate) name: String,
-    pub(crate) height: usize,
-    pub(crate) rows: Range<usize>,
-}
-
-impl Part {
-    pub(crate) fn whole(name: impl Into<String>, height: usize) -> Self {
-        Self { name: name.into(), height, rows: 0..height }
-    }
-}
-
-/// Where a target's weights come from.
-pub(crate) struct FrozenWeights {
-    source: Source,
-    /// The seed of random weights, if they stand in for the real ones.
-    pub(crate) random: Option<u64>,
-    names: TensorNames,
-    quantisation: Quantisation,
-    checkpoint: Mutex<Option<Arc<Checkpoint>>>,
-    /// The size in bf16 of the layers that are run, which a dry run finds and progress is shown against.
-    planned_bytes: OnceLock<u64>,
-}
-
-impl FrozenWeights {
-    pub(crate) fn new(source: Source, random: Option<u64>, names: TensorNames, quantisation: Quantisation) -> Self {
-        Self { source, random, names, quantisation, checkpoint: Mutex::default(), planned_bytes: OnceLock::new() }
-    }
-
-    /// Its files, opened on first use.
-    pub(crate) fn checkpoint(&self) -> Result<Arc<Checkpoint>> {
-        let mut slot = self.checkpoint.lock();
-        if let Some(checkpoint) = &*slot {
-            return Ok(checkpoint.clone());
-        }
-        let mut checkpoint = Checkpoint::open(&self.source)?;
-        checkpoint.quantisation = self.quantisation;
-        Ok(slot.insert(Arc::new(checkpoint)).clone())
-    }
-
-    pub(crate) fn loader<'a>(&'a self, precision: Precision, stream: &'a Stream) -> Loader<'a> {
-        Loader { weights: self, precision, stream, bytes: None }
-    }
-
-    /// Calls `load` with a loader that reports its progress.
-    pub(crate) fn with_progress<T>(
-        &self,
-        precision: Precision,
-        stream: &Stream,
-        load: impl FnOnce(&Loader<'_>) -> Result<T>,
-    ) -> Result<T> {
-        let bytes = Cell::new(0);
-        let loaded = load(&Loader { bytes: Some(&bytes), ..self.loader(precision, stream) })?;
-        self.planned_bytes.get_or_init(|| bytes.get());
-        Ok(loaded)
-    }
-
-    fn stored_name(&self, checkpoint: &Checkpoint, name: &str) -> Result<String> {
-        let TensorNames { prefixes, embedding, lm_head, .. } = &self.names;
-        if name == lm_head[0] {
-            let reason = format!(
-                "the tensor {name} is missing, and config.json does not set tie_word_embeddings; set it if the LM head \
-                 is the embedding"
-            );
-            return lm_head
-                .iter()
-                .find(|name| checkpoint.has(name))
-                .cloned()
-                .ok_or_else(|| self.source.missing(reason));
-        }
-        let prefix = prefixes.iter().find(|prefix| checkpoint.has(&format!("{prefix}{embedding}")));
-        Ok(format!("{}{name}", prefix.or(prefixes.last()).unwrap_or(&"")))
-    }
-}
+use super::{Checkpoint, FrozenWeights, Matrix, Part, Precision, seed_for};
+use crate::{Error, Result};
 
 /// Borrows tensors from the device's store, and fills those that no other node has.
 pub(crate) struct Loader<'a> {
-    weights: &'a FrozenWeights,
-    precision: Precision,
+    pub(super) weights: &'a FrozenWeights,
+    pub(super) precision: Precision,
     pub(crate) stream: &'a Stream,
     /// The bytes so far, where progress is reported.
-    bytes: Option<&'a Cell<u64>>,
+    pub(super) bytes: Option<&'a Cell<u64>>,
+}
+
+/// Fills a part of a matrix, given its number.
+type Filler<'a> = &'a dyn Fn(usize, &Tensor) -> Result<()>;
+
+/// The rows of parts one below the other. Several are padded to a multiple of 16, which the matrix units prefer.
+fn height_of(parts: &[Part]) -> usize {
+    let rows = parts.iter().map(Part::len).sum::<usize>();
+    if parts.len() > 1 { rows.next_multiple_of(16) } else { rows }
+}
+
+/// What tells a matrix from the model's others.
+fn label_of(parts: &[Part]) -> String {
+    match parts[0].rows.start {
+        0 => parts[0].name.clone(),
+        first => format!("{} from row {first}", parts[0].name),
+    }
 }
 
 impl Loader<'_> {
     /// A matrix in the device's activation type whatever the precision, such as the embedding.
     pub(crate) fn table(&self, name: &str, shape: (usize, usize)) -> Result<Tensor> {
-        self.native(&[Part::whole(name, shape.0)], shape)
+        self.unquantised(&[Part::whole(name, shape.0)], shape)
     }
 
-    /// The parts one below the other and times `scale`, so that one product serves them all. Several are padded with
-    /// zeros to a multiple of 16 rows, which the matrix units prefer. `backward` says that gradients will pass through.
+    /// The same from several parts, which zeros follow.
+    pub(crate) fn unquantised(&self, parts: &[Part], shape: (usize, usize)) -> Result<Tensor> {
+        self.native(&label_of(parts), 1, shape, &|_, to| self.fill_matrix(&parts[0].name, 0, |_| parts.into(), to))
+    }
+
+    /// The parts one below the other and times `scale`, so that one product serves them all. `backward` says that
+    /// gradients will pass through.
     pub(crate) fn matrix(&self, parts: &[Part], cols: usize, scale: f32, backward: bool) -> Result<Matrix> {
-        let rows = parts.iter().map(|part| part.rows.len()).sum::<usize>();
-        let rows = if parts.len() > 1 { rows.next_multiple_of(16) } else { rows };
+        let shape = (height_of(parts), cols);
         if self.precision == Precision::Native {
-            return Ok(Matrix::Native(self.native(parts, (rows, cols))?, scale));
+            return Ok(Matrix::Native(self.unquantised(parts, shape)?, scale));
         }
-        let quantised = |transpose| self.quantised(parts, (rows, cols), scale, transpose);
+        let fill: Filler<'_> = &|_, to| self.fill_matrix(&parts[0].name, 0, |_| parts.into(), to);
+        let quantised = |transpose| self.quantised(&label_of(parts), 1, shape, scale, transpose, fill);
         let matrix = Matrix::Fp8 { rows: quantised(false)?, columns: backward.then(|| quantised(true)).transpose()? };
-        self.advance(rows * cols).map(|()| matrix)
+        self.advance(shape.0 * cols).map(|()| matrix)
     }
 
-    /// The parts in FP8. They pass through working memory in the device's own type, one matrix at a time.
+    /// `count` matrices of one shape, one below the other. `parts_of` gives those of each, and may ask which tensors
+    /// the checkpoint has.
+    pub(crate) fn stack(
+        &self,
+        label: &str,
+        count: usize,
+        shape: (usize, usize),
+        parts_of: impl Fn(usize, &dyn Fn(&str) -> bool) -> Vec<Part>,
+    ) -> Result<Matrix> {
+        let fill: Filler<'_> = &|index, to| self.fill_matrix(label, index, |has| parts_of(index, has), to);
+        if self.precision == Precision::Native {
+            return Ok(Matrix::Native(self.native(label, count, shape, fill)?, 1.0));
+        }
+        let rows = self.quantised(label, count, shape, 1.0, false, fill)?;
+        self.advance(rows.values.count()).map(|()| Matrix::Fp8 { rows, columns: None })
+    }
+
+    /// Those of `count` matrices that are filled. A dry run learns all from the first.
+    fn filled(&self, count: usize) -> std::ops::Range<usize> {
+        0..if self.stream.is_dry_run() { 1 } else { count }
+    }
+
+    /// Matrices in FP8. They pass through working memory in the device's own type, one at a time.
     fn quantised(
         &self,
-        parts: &[Part],
+        label: &str,
+        count: usize,
         (rows, cols): (usize, usize),
         scale: f32,
         transpose: bool,
+        fill: Filler<'_>,
     ) -> Result<Quantised> {
         let stream = self.stream;
         let phantom = |rows, cols, dtype| Ok::<_, Error>(Tensor::phantom(rows, cols, dtype));
-        let like = Quantised::room(&phantom(rows, cols, stream.dtype())?, transpose, Fp8::E4m3, stream, phantom)?;
+        let like =
+            Quantised::room(&phantom(count * rows, cols, stream.dtype())?, transpose, Fp8::E4m3, stream, phantom)?;
         let frozen = |what: &str, like: &Tensor, fill: &dyn Fn(&Tensor) -> Result<()>| {
-            let key = self.key(&format!("{} fp8 {what}, transposed: {transpose}", parts[0].name));
+            let key = self.key(&format!("{label} fp8 {what}, transposed: {transpose}"));
             stream.frozen(&key, (like.rows(), like.cols()), like.dtype(), fill)
         };
         // The scales are filled together with the values.
@@ -149,9 +104,12 @@ impl Loader<'_> {
             let bytes = stream.dtype().bytes(rows, cols);
             let working = if stream.is_dry_run() { Arena::measuring(stream) } else { Arena::new(stream, bytes)? };
             let x = &working.take(rows, cols)?;
-            self.fill_matrix(parts, x)?;
-            let out = &Quantised { values: values.clone(), scales: scales.clone(), format: like.format };
-            stream.run(Quantise { x, transpose, out })?;
+            let all = Quantised { values: values.clone(), scales: scales.clone(), format: like.format };
+            let each = values.rows() / count;
+            for index in self.filled(count) {
+                fill(index, x)?;
+                stream.run(Quantise { x, transpose, out: &all.slice_rows(index * each..(index + 1) * each) })?;
+            }
             if scale != 1.0 {
                 stream.run(Scale::new(&scales, scale))?;
             }
@@ -160,47 +118,62 @@ impl Loader<'_> {
         Ok(Quantised { values, scales, format: like.format })
     }
 
-    fn native(&self, parts: &[Part], shape: (usize, usize)) -> Result<Tensor> {
-        let key = self.key(&parts[0].name);
-        let tensor = self.stream.frozen(&key, shape, self.stream.dtype(), |tensor| self.fill_matrix(parts, tensor))?;
+    fn native(&self, label: &str, count: usize, (rows, cols): (usize, usize), fill: Filler<'_>) -> Result<Tensor> {
+        let tensor = self.stream.frozen(&self.key(label), (count * rows, cols), self.stream.dtype(), |all| {
+            self.filled(count).try_for_each(|index| fill(index, &all.slice_rows(index * rows..(index + 1) * rows)))
+        })?;
         self.advance(tensor.count()).map(|()| tensor)
     }
 
-    fn fill_matrix(&self, parts: &[Part], tensor: &Tensor) -> Result<()> {
+    /// Random weights take their seed from `name` and `index`.
+    fn fill_matrix(
+        &self,
+        name: &str,
+        index: usize,
+        parts: impl FnOnce(&dyn Fn(&str) -> bool) -> Vec<Part>,
+        tensor: &Tensor,
+    ) -> Result<()> {
         self.fill(
-            |seed| Fill::normal(tensor, seed_for(&parts[0].name, seed), 0.02),
+            |seed| Fill::normal(tensor, seed_for(name, seed ^ ((index as u64) << 32)), 0.02),
             |checkpoint| {
+                let stored_name = |name: &str| self.weights.stored_name(checkpoint, name);
                 let mut end = 0;
-                parts.iter().try_for_each(|Part { name, height, rows }| {
-                    end += rows.len();
-                    let to = tensor.slice_rows(end - rows.len()..end);
-                    let name = self.weights.stored_name(checkpoint, name)?;
-                    checkpoint.copy_rows(&name, *height, rows.clone(), &to, self.stream)
+                parts(&|name| stored_name(name).is_ok_and(|name| checkpoint.has(&name))).iter().try_for_each(|part| {
+                    end += part.len();
+                    let to = tensor.slice_rows(end - part.len()..end);
+                    checkpoint.copy_part(&stored_name(&part.name)?, part, &to, self.stream)
                 })
             },
         )
     }
 
-    /// Small f32 tensors of the given stored shapes, joined as `rows` rows, with each value put through `map`.
+    /// Small f32 tensors of the given stored shapes, joined as `rows` rows after `adjust` has changed each.
     pub(crate) fn floats(
         &self,
         parts: &[(String, Vec<usize>)],
         rows: usize,
-        map: impl Fn(f32) -> f32,
+        adjust: impl Fn(&mut [f32]),
     ) -> Result<Tensor> {
-        self.small(parts, rows, map, |tensor, seed| Fill::normal(tensor, seed_for(&parts[0].0, seed), 0.5))
+        self.small(parts, rows, adjust, |tensor, seed| Fill::normal(tensor, seed_for(&parts[0].0, seed), 0.5))
     }
 
-    /// A norm's weight, which is stored less `offset`.
-    pub(crate) fn norm_weight(&self, name: &str, width: usize, offset: f32) -> Result<Tensor> {
-        self.small(&[(name.into(), vec![width])], 1, |value| value + offset, |tensor, _| Fill::constant(tensor, 1.0))
+    /// One f32 row that is stored less `offset`, such as a norm's weight. Among random weights it is all ones.
+    pub(crate) fn vector(&self, name: &str, width: usize, offset: f32) -> Result<Tensor> {
+        let adjust = |values: &mut [f32]| values.iter_mut().for_each(|value| *value += offset);
+        self.small(&[(name.into(), vec![width])], 1, adjust, |tensor, _| Fill::constant(tensor, 1.0))
+    }
+
+    /// The weight of a norm that has none.
+    pub(crate) fn ones(&self, width: usize) -> Result<Tensor> {
+        let fill = |tensor: &Tensor| self.stream.run(Fill::constant(tensor, 1.0));
+        Ok(self.stream.frozen(&format!("{width} ones"), (1, width), Dtype::F32, fill)?)
     }
 
     fn small(
         &self,
         parts: &[(String, Vec<usize>)],
         rows: usize,
-        map: impl Fn(f32) -> f32,
+        adjust: impl Fn(&mut [f32]),
         random: impl FnOnce(&Tensor, u64) -> Fill<'_>,
     ) -> Result<Tensor> {
         let count: usize = parts.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
@@ -210,8 +183,9 @@ impl Loader<'_> {
                 |checkpoint| {
                     let mut values = Vec::new();
                     for (name, shape) in parts {
-                        let stored = checkpoint.read(&self.weights.stored_name(checkpoint, name)?, shape)?;
-                        values.extend(stored.into_iter().map(&map));
+                        let mut stored = checkpoint.read(&self.weights.stored_name(checkpoint, name)?, shape)?;
+                        adjust(&mut stored);
+                        values.extend(stored);
                     }
                     Ok(self.stream.write(tensor, &values)?)
                 },

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::{Fp8, Quantise, Quantised};
+use dflash_kernels::ops::{Factor, Fp8, Quantise, Quantised};
 use dflash_kernels::{Stream, Tensor};
 
 use crate::Result;
@@ -43,6 +43,14 @@ impl Matrix {
         let Self::Fp8 { rows, columns } = self else { return Ok(()) };
         stream.run(Quantise { x, transpose: false, out: rows })?;
         Ok(columns.iter().try_for_each(|out| stream.run(Quantise { x, transpose: true, out }))?)
+    }
+
+    /// It as the weights of a grouped product, which has no scale of its own.
+    pub(crate) fn factor(&self) -> Factor<'_> {
+        match self {
+            Self::Native(weight, _) => weight.into(),
+            Self::Fp8 { rows, .. } => rows.into(),
+        }
     }
 
     pub(crate) fn outputs(&self) -> usize {

@@ -2,16 +2,20 @@
 
 mod checkpoint;
 mod formats;
+mod frozen;
 mod loader;
 mod matrix;
+mod part;
 mod shard;
 
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantisation;
 pub(crate) use formats::read_quantisation;
-pub(crate) use loader::{FrozenWeights, Loader, Part, TensorNames};
+pub(crate) use frozen::{FrozenWeights, TensorNames};
+pub(crate) use loader::Loader;
 pub(crate) use matrix::Matrix;
 pub use matrix::Precision;
+pub(crate) use part::Part;
 pub use shard::{View, write_tensors};
 
 /// A seed for the tensor of this name (FNV-1a), the same in every version.

@@ -84,9 +84,9 @@ impl StoredTensor {
         &self.shard.map[self.shard.data_start..][self.info.data_offsets.0..self.info.data_offsets.1]
     }
 
-    /// Those of some rows of a matrix.
+    /// Those of some rows, which run along the last dimension.
     pub(super) fn row_bytes(&self, rows: std::ops::Range<usize>) -> &[u8] {
-        let each = self.bytes().len() / self.shape()[0];
+        let each = self.bytes().len() / self.shape().iter().rev().skip(1).product::<usize>();
         &self.bytes()[rows.start * each..rows.end * each]
     }
 

@@ -6,6 +6,7 @@ use dflash_kernels::{Dtype, Tensor};
 use crate::Result;
 use crate::drafter::blocks::Pass;
 use crate::drafter::heads::Chunk;
+use crate::layers::LogitsSpec;
 use crate::weights::Matrix;
 use crate::workspace::Workspace;
 
@@ -15,7 +16,7 @@ pub(crate) struct Teacher<'a> {
     pub(crate) features: &'a Tensor,
     /// The columns of the final hidden state. Only a loss that distils may count on them.
     pub(crate) final_state: std::ops::Range<usize>,
-    pub(crate) logit_scale: f32,
+    pub(crate) logits: LogitsSpec,
 }
 
 /// The teacher logits of a chunk, a row for each distinct position.
@@ -38,9 +39,7 @@ impl Teacher<'_> {
             positions.resize(of_slots.len().min(self.features.rows()), 0);
         }
         let states = &work.gather(&self.features.slice_cols(self.final_state.clone()), &work.column(&positions)?)?;
-        work.scale(states, self.logit_scale)?;
-        let logits = work.take(positions.len(), lm_head.outputs())?;
-        work.linear(states, lm_head, None, &logits)?;
+        let logits = self.logits.compute(states, lm_head, work)?;
         let summaries = work.take_as(positions.len(), TeacherLogits::SUMMARY, Dtype::F32)?;
         Ok(ChunkLogits { logits, summaries, of_slots: work.column(&of_slots)? })
     }

@@ -8,10 +8,10 @@ use crate::{Checkpoint, Result};
 
 pub(super) const FORMAT: Format = Format { name: "bf16, f16, f32", declared_as: &[], open };
 
-fn open(checkpoint: &Checkpoint, name: &str, shape: [usize; 2]) -> Result<Option<StoredMatrix>> {
+fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<StoredMatrix>> {
     let Some(tensor) = checkpoint.has(name).then(|| checkpoint.tensor(name)).transpose()? else { return Ok(None) };
     let Some(convert) = tensor.converter() else { return Ok(None) };
-    let tensor = tensor.shaped(&[&shape])?;
+    let tensor = tensor.shaped(&[shape])?;
     let verbatim = match tensor.dtype() {
         Stored::BF16 => Some((Dtype::Bf16, tensor.clone())),
         Stored::F32 => Some((Dtype::F32, tensor.clone())),

@@ -14,7 +14,7 @@ pub(super) const FORMAT: Format = Format {
     open,
 };
 
-fn open(checkpoint: &Checkpoint, name: &str, [height, width]: [usize; 2]) -> Result<Option<StoredMatrix>> {
+fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<StoredMatrix>> {
     // Despite its name, `weight_scale_inv` multiplies too.
     let names = ["_scale_inv", "_scale"].map(|suffix| format!("{name}{suffix}"));
     let Some(scales) = names.iter().find(|scales| checkpoint.has(scales) && checkpoint.has(name)) else {
@@ -24,13 +24,15 @@ fn open(checkpoint: &Checkpoint, name: &str, [height, width]: [usize; 2]) -> Res
     if codes.dtype() != Stored::F8_E4M3 {
         return Ok(None);
     }
-    let codes = codes.shaped(&[&[height, width]])?;
+    let codes = codes.shaped(&[shape])?;
+    let (stack, &[height, width]) = shape.split_last_chunk().expect("a matrix has two dimensions");
     let block = checkpoint.quantisation.block.unwrap_or([1, width]);
-    let grid = [height.div_ceil(block[0]), width.div_ceil(block[1])];
-    let scales = checkpoint.tensor(scales)?.shaped(&[&grid, &[height], &[], &[1], &[1, 1]])?;
+    let grid = [stack, &[height.div_ceil(block[0]), width.div_ceil(block[1])]].concat();
+    let per_row = [stack, &[height]].concat();
+    let scales = checkpoint.tensor(scales)?.shaped(&[&grid, &per_row, &[], &[1], &[1, 1]])?;
     let [block_rows, block_cols] = match scales.shape() {
         shape if shape == grid => block,
-        shape if shape == [height] => [1, width],
+        shape if shape == per_row => [1, width],
         _ => [height, width],
     };
     let scales = scales.floats()?;
@@ -38,7 +40,9 @@ fn open(checkpoint: &Checkpoint, name: &str, [height, width]: [usize; 2]) -> Res
     let dequantise = move |rows: Range<usize>| {
         let mut values: Vec<_> = codes.row_bytes(rows.clone()).iter().map(|&code| table[usize::from(code)]).collect();
         for (row, values) in rows.zip(values.chunks_mut(width)) {
-            let scales = &scales[row / block_rows * width.div_ceil(block_cols)..];
+            // A single scale serves a whole stack.
+            let band = row / height * height.div_ceil(block_rows) + row % height / block_rows;
+            let scales = &scales[band * width.div_ceil(block_cols) % scales.len()..];
             for (values, scale) in values.chunks_mut(block_cols).zip(scales) {
                 values.iter_mut().for_each(|value| *value *= scale);
             }

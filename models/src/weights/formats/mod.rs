@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use dflash_kernels::{Dtype, Stream, Tensor};
+use dflash_kernels::Dtype;
 use serde_json::Value;
 
 use super::shard::StoredTensor;
@@ -14,10 +14,8 @@ use crate::keys::optional;
 register!(FORMATS: Format = FORMAT in [
     float,
     fp8,
+    mxfp4,
 ]);
-
-/// Matrices of another type than the device's are converted this many elements at a time.
-const PIECE: usize = 1 << 22;
 
 /// A way to store a matrix.
 struct Format {
@@ -25,16 +23,16 @@ struct Format {
     name: &'static str,
     /// The `quantization_config`s that mean it, each as those of `quant_method`, `quant_algo` and `format` that it has.
     declared_as: &'static [&'static [&'static str]],
-    /// The matrix of a name and an (out, in) shape; `None` if it is not stored in this format.
-    open: fn(&Checkpoint, &str, [usize; 2]) -> Result<Option<StoredMatrix>>,
+    /// The matrix of a name and a shape, (out, in) or for a stack (count, out, in); `None` if it is stored otherwise.
+    open: fn(&Checkpoint, &str, &[usize]) -> Result<Option<StoredMatrix>>,
 }
 
-/// A matrix of any format.
-struct StoredMatrix {
+/// A matrix of any format. The rows of a stack are numbered through.
+pub(super) struct StoredMatrix {
     /// The values of some rows.
-    dequantise: Box<dyn Fn(Range<usize>) -> Vec<f32>>,
+    pub(super) dequantise: Box<dyn Fn(Range<usize>) -> Vec<f32> + Sync>,
     /// Set where its bytes can go as they are into a tensor of this type.
-    verbatim: Option<(Dtype, StoredTensor)>,
+    pub(super) verbatim: Option<(Dtype, StoredTensor)>,
 }
 
 fn supported() -> String {
@@ -58,27 +56,10 @@ pub(crate) fn read_quantisation(keys: &Value) -> Result<Quantisation, String> {
 }
 
 impl Checkpoint {
-    fn matrix(&self, name: &str, shape: [usize; 2]) -> Result<StoredMatrix> {
+    pub(super) fn matrix(&self, name: &str, shape: &[usize]) -> Result<StoredMatrix> {
         FORMATS.iter().find_map(|format| (format.open)(self, name, shape).transpose()).unwrap_or_else(|| {
             let tensor = self.tensor(name)?;
             Err(tensor.fault(format!("is {:?}; use a checkpoint in {}", tensor.dtype(), supported())))
         })
-    }
-
-    /// Streams some rows of a matrix that has `height` rows into `to`.
-    pub fn copy_rows(&self, name: &str, height: usize, rows: Range<usize>, to: &Tensor, stream: &Stream) -> Result<()> {
-        let matrix = self.matrix(name, [height, to.cols()])?;
-        if let Some((_, tensor)) = matrix.verbatim.filter(|(dtype, _)| *dtype == to.dtype()) {
-            stream.write_bytes(to, tensor.row_bytes(rows))?;
-            return Ok(stream.pace()?);
-        }
-        let step = (PIECE / to.cols()).max(1);
-        for first in (0..rows.len()).step_by(step) {
-            let end = rows.len().min(first + step);
-            let values = (matrix.dequantise)(rows.start + first..rows.start + end);
-            stream.write_floats(&to.slice_rows(first..end), &values)?;
-            stream.pace()?;
-        }
-        Ok(())
     }
 }

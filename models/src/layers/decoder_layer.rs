@@ -1,0 +1,168 @@
+//! A decoder layer: sublayers, each with its norms, that add to the residual stream in turn.
+
+use dflash_kernels::ops::{PostNorm, Runs};
+use dflash_kernels::{Dtype, Stream, Tensor};
+
+use super::{
+    AttentionSpec, Batch, CacheSize, ExpertsSpec, GatedDeltaSpec, LatentAttentionSpec, LayerCache, MlpSpec, Norm,
+    NormSpec, ParallelSpec, PerLayerGateSpec, Sublayer,
+};
+use crate::Result;
+use crate::weights::Loader;
+use crate::workspace::Input;
+
+/// How a layer mixes its tokens.
+#[derive(Clone, Debug)]
+pub(crate) enum MixerSpec {
+    Attention(AttentionSpec),
+    LatentAttention(LatentAttentionSpec),
+    GatedDelta(GatedDeltaSpec),
+}
+
+impl MixerSpec {
+    /// The bytes that decoding caches for each token, and for each row.
+    pub(crate) fn cache_bytes(&self, dtype: Dtype) -> (usize, usize) {
+        match self {
+            Self::Attention(spec) => (spec.cache_bytes(dtype), 0),
+            Self::LatentAttention(spec) => (dtype.bytes(1, spec.cache_width()), 0),
+            Self::GatedDelta(spec) => (0, spec.state_bytes()),
+        }
+    }
+
+    /// Its part of a KV cache, given those of the `earlier` layers.
+    pub(crate) fn cache(&self, size: CacheSize, earlier: &[LayerCache], stream: &Stream) -> Result<LayerCache> {
+        match self {
+            Self::Attention(spec) => spec.cache(size.tokens, earlier, stream),
+            Self::LatentAttention(spec) => {
+                Ok(LayerCache::Kv(stream.alloc(size.tokens, spec.cache_width(), stream.dtype())?))
+            }
+            Self::GatedDelta(spec) => spec.cache(size.rows, size.drafted, stream),
+        }
+    }
+
+    fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Sublayer>> {
+        match self {
+            Self::Attention(spec) => spec.load(loader),
+            Self::LatentAttention(spec) => spec.load(loader),
+            Self::GatedDelta(spec) => spec.load(loader),
+        }
+    }
+}
+
+/// What a layer does to each token alone.
+#[derive(Clone, Debug)]
+pub(crate) enum FeedForwardSpec {
+    Mlp(MlpSpec),
+    Experts(Box<ExpertsSpec>),
+    Parallel(Box<ParallelSpec>),
+}
+
+impl FeedForwardSpec {
+    fn load(&self, loader: &Loader<'_>) -> Result<Box<dyn Sublayer>> {
+        match self {
+            Self::Mlp(spec) => spec.load(loader),
+            Self::Experts(spec) => spec.load(loader),
+            Self::Parallel(spec) => spec.load(loader),
+        }
+    }
+}
+
+/// What a layer has whose sublayers' results are normalised before they are added.
+#[derive(Clone, Debug)]
+pub(crate) struct PostNormsSpec {
+    pub(crate) mixer: NormSpec,
+    pub(crate) feed_forward: NormSpec,
+    /// A third sublayer, which reads the residual stream as it is.
+    pub(crate) per_layer: Option<(PerLayerGateSpec, NormSpec)>,
+    /// The name of one value that multiplies the residual stream at the layer's end.
+    pub(crate) factor: String,
+}
+
+/// A pre-norm decoder layer.
+#[derive(Clone, Debug)]
+pub(crate) struct LayerSpec {
+    pub(crate) mixer_norm: NormSpec,
+    pub(crate) mixer: MixerSpec,
+    pub(crate) feed_forward_norm: NormSpec,
+    pub(crate) feed_forward: FeedForwardSpec,
+    pub(crate) post_norms: Option<PostNormsSpec>,
+}
+
+/// A sublayer between its norms.
+struct Branch {
+    pre_norm: Option<Norm>,
+    sublayer: Box<dyn Sublayer>,
+    post_norm: Option<Norm>,
+}
+
+/// A layer on a device.
+pub(crate) struct Layer {
+    /// The mixer's first.
+    branches: Vec<Branch>,
+    factor: Option<Tensor>,
+}
+
+impl LayerSpec {
+    pub(crate) fn load(&self, loader: &Loader<'_>) -> Result<Layer> {
+        let post = self.post_norms.as_ref();
+        let branch = |before: Option<&NormSpec>, sublayer, after: Option<&NormSpec>| -> Result<Branch> {
+            let [pre_norm, post_norm] = [before, after].map(|norm| norm.map(|norm| norm.load(loader)).transpose());
+            Ok(Branch { pre_norm: pre_norm?, sublayer, post_norm: post_norm? })
+        };
+        let mut branches = vec![
+            branch(Some(&self.mixer_norm), self.mixer.load(loader)?, post.map(|post| &post.mixer))?,
+            branch(
+                Some(&self.feed_forward_norm),
+                self.feed_forward.load(loader)?,
+                post.map(|post| &post.feed_forward),
+            )?,
+        ];
+        if let Some((gate, norm)) = post.and_then(|post| post.per_layer.as_ref()) {
+            branches.push(branch(None, gate.load(loader)?, Some(norm))?);
+        }
+        Ok(Layer { branches, factor: post.map(|post| loader.vector(&post.factor, 1, 0.0)).transpose()? })
+    }
+}
+
+impl Branch {
+    fn forward(
+        &self,
+        [x, out]: [&Tensor; 2],
+        factor: Option<&Tensor>,
+        cache: Option<&LayerCache>,
+        batch: &Batch<'_>,
+    ) -> Result<()> {
+        let work = batch.work;
+        let normed = &work.take_like(x)?;
+        let input = self.pre_norm.as_ref().map_or(Input::Ready(x), |norm| Input::RmsNorm(norm.op(x, normed)));
+        let Some(norm) = &self.post_norm else { return self.sublayer.forward(input, Some(x), out, cache, batch) };
+        let result = &work.take_like(x)?;
+        self.sublayer.forward(input, None, result, cache, batch)?;
+        work.run(PostNorm::new(norm.op(result, out), Some(x), factor))
+    }
+}
+
+impl Layer {
+    pub(crate) fn prepare(&self, batch: &mut Batch<'_>) -> Result<()> {
+        self.branches.iter().try_for_each(|branch| branch.sublayer.prepare(batch))
+    }
+
+    /// Takes the residual stream from `x` by way of `between` to `out`. Any of the three may be the same tensor.
+    pub(crate) fn forward(
+        &self,
+        [x, between, out]: [&Tensor; 3],
+        cache: Option<&LayerCache>,
+        batch: &Batch<'_>,
+    ) -> Result<()> {
+        let (last, others) = self.branches.split_last().expect("a layer has sublayers");
+        for (index, branch) in others.iter().enumerate() {
+            batch.work.scope(|| branch.forward([if index == 0 { x } else { between }, between], None, cache, batch))?;
+        }
+        batch.work.scope(|| last.forward([between, out], self.factor.as_ref(), None, batch))
+    }
+
+    /// Moves a recurrent state over the `accepted` tokens of the last verifying pass, which had `drafted` in all.
+    pub(crate) fn commit(&self, accepted: &Runs, drafted: usize, cache: &LayerCache, stream: &Stream) -> Result<()> {
+        self.branches[0].sublayer.commit(accepted, drafted, cache, stream)
+    }
+}

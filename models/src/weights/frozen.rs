@@ -1,0 +1,85 @@
+//! Where a target's frozen weights come from, and the names under which its files hold them.
+
+use std::cell::Cell;
+use std::sync::{Arc, OnceLock};
+
+use dflash_kernels::Stream;
+use parking_lot::Mutex;
+
+use super::{Checkpoint, Loader, Precision, Quantisation};
+use crate::{Result, Source};
+
+/// Where a checkpoint keeps the tensors that no layer owns.
+#[derive(Clone, Debug)]
+pub(crate) struct TensorNames {
+    /// What may stand before the names of the embedding and the layers, the usual one last.
+    pub(crate) prefixes: &'static [&'static str],
+    pub(crate) embedding: String,
+    /// The whole names that the LM head may have, the usual one first.
+    pub(crate) lm_head: Vec<String>,
+    /// Whether a tensor is no part of the language model, as a vision tower's.
+    pub(crate) is_unused: fn(&str) -> bool,
+}
+
+/// Where a target's weights come from.
+pub(crate) struct FrozenWeights {
+    pub(super) source: Source,
+    /// The seed of random weights, if they stand in for the real ones.
+    pub(crate) random: Option<u64>,
+    names: TensorNames,
+    quantisation: Quantisation,
+    checkpoint: Mutex<Option<Arc<Checkpoint>>>,
+    /// The size in bf16 of the layers that are run, which a dry run finds and progress is shown against.
+    pub(super) planned_bytes: OnceLock<u64>,
+}
+
+impl FrozenWeights {
+    pub(crate) fn new(source: Source, random: Option<u64>, names: TensorNames, quantisation: Quantisation) -> Self {
+        Self { source, random, names, quantisation, checkpoint: Mutex::default(), planned_bytes: OnceLock::new() }
+    }
+
+    /// Its files, opened on first use.
+    pub(crate) fn checkpoint(&self) -> Result<Arc<Checkpoint>> {
+        let mut slot = self.checkpoint.lock();
+        if let Some(checkpoint) = &*slot {
+            return Ok(checkpoint.clone());
+        }
+        let mut checkpoint = Checkpoint::open(&self.source)?;
+        checkpoint.quantisation = self.quantisation;
+        Ok(slot.insert(Arc::new(checkpoint)).clone())
+    }
+
+    pub(crate) fn loader<'a>(&'a self, precision: Precision, stream: &'a Stream) -> Loader<'a> {
+        Loader { weights: self, precision, stream, bytes: None }
+    }
+
+    /// Calls `load` with a loader that reports its progress.
+    pub(crate) fn with_progress<T>(
+        &self,
+        precision: Precision,
+        stream: &Stream,
+        load: impl FnOnce(&Loader<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let bytes = Cell::new(0);
+        let loaded = load(&Loader { bytes: Some(&bytes), ..self.loader(precision, stream) })?;
+        self.planned_bytes.get_or_init(|| bytes.get());
+        Ok(loaded)
+    }
+
+    pub(super) fn stored_name(&self, checkpoint: &Checkpoint, name: &str) -> Result<String> {
+        let TensorNames { prefixes, embedding, lm_head, .. } = &self.names;
+        if name == lm_head[0] {
+            let reason = format!(
+                "the tensor {name} is missing, and config.json does not set tie_word_embeddings; set it if the LM head \
+                 is the embedding"
+            );
+            return lm_head
+                .iter()
+                .find(|name| checkpoint.has(name))
+                .cloned()
+                .ok_or_else(|| self.source.missing(reason));
+        }
+        let prefix = prefixes.iter().find(|prefix| checkpoint.has(&format!("{prefix}{embedding}")));
+        Ok(format!("{}{name}", prefix.or(prefixes.last()).unwrap_or(&"")))
+    }
+}
