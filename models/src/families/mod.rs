@@ -14,6 +14,7 @@ use crate::spec::{DrafterDefaults, ModelSpec};
 use crate::{Error, Result, Source};
 
 register!(FAMILIES: Family = FAMILY in [
+    gemma4,
     granite,
     llama,
     mistral,
