@@ -15,6 +15,7 @@ use crate::{Error, Result, Source};
 
 register!(FAMILIES: Family = FAMILY in [
     gemma4,
+    gpt_oss,
     granite,
     llama,
     mistral,
