@@ -14,10 +14,16 @@ use crate::spec::{DrafterDefaults, ModelSpec};
 use crate::{Error, Result, Source};
 
 register!(FAMILIES: Family = FAMILY in [
+    deepseek_v3,
     gemma4,
+    glm4_moe,
+    glm4_moe_lite,
+    glm_moe_dsa,
     gpt_oss,
     granite,
+    kimi_k2,
     llama,
+    minimax_m2,
     mistral,
     qwen2,
     qwen3,

@@ -1,5 +1,8 @@
 //! What is read from a target's config, and what is written into a drafter's.
 
+use dflash_kernels::Dtype;
+
+use crate::Shape;
 use crate::drafter::{DrafterOverrides, DrafterSpec, LayerType, Schedule, default_gamma};
 use crate::layers::{AttentionSpec, MixerSpec, RopeSpec};
 use crate::spec::ModelSpec;
@@ -23,7 +26,7 @@ fn attention(spec: &ModelSpec, layer: usize) -> &AttentionSpec {
 fn the_rope_base_and_head_size_are_read_and_never_defaulted() {
     let target =
         config(json!({"head_dim": 48, "rope_parameters": {"rope_type": "default", "rope_theta": 5e6}})).unwrap();
-    let AttentionSpec { head_dim, rope: RopeSpec { rope, dims }, .. } = attention(&target, 0);
+    let AttentionSpec { head_dim, rope: RopeSpec { rope, dims, .. }, .. } = attention(&target, 0);
     assert_eq!((*head_dim, *dims, rope.base), (48, 48, 5e6));
     assert!((rope.frequencies(48)[12] - 5e6f32.powf(-0.5)).abs() < 1e-9);
 }
@@ -32,7 +35,16 @@ fn the_rope_base_and_head_size_are_read_and_never_defaulted() {
 fn what_cannot_be_run_is_refused_by_name() {
     for (changes, message) in [
         (json!({"model_type": "gemma3"}), "\"gemma3\" is not supported"),
-        (json!({"model_type": "qwen3_moe", "num_experts": 128}), "\"qwen3_moe\" is a mixture of 128 experts"),
+        (json!({"num_experts": 128}), "a mixture of 128 experts, but model_type \"llama\" is dense"),
+        (json!({"model_type": "mixtral"}), "\"mixtral\" is not supported"),
+        (json!({"model_type": "gpt_oss", "swiglu_limit": 9}), "swiglu_limit 9 is not supported"),
+        (json!({"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 5}), "cannot take 5 of 4"),
+        (json!({"model_type": "gpt_oss", "num_local_experts": 2048, "num_experts_per_tok": 5}), "limits are 1024"),
+        (json!({"model_type": "glm4_moe", "scoring_func": "softmax"}), "scoring_func \"softmax\""),
+        (json!({"model_type": "minimax_m2", "qk_norm_type": "per_head"}), "qk_norm_type"),
+        (json!({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
+        (json!({"model_type": "gemma4_text", "per_layer_config": {"05": {"sliding_window": 3}}}), "per_layer_config"),
+        (json!({"model_type": "gemma4_text", "num_kv_shared_layers": 30}), "no earlier one like it"),
         (json!({"quantization_config": {"quant_method": "awq"}}), "quantised (awq)"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"hidden_act": "gelu"}), "gelu"),
@@ -138,9 +150,44 @@ fn published_configs_give_the_published_drafters() {
         Ok((true, 128))
     );
     assert_eq!(ModelSpec::from_json(&read("Qwen3-32B-FP8")).unwrap().quantisation.block, Some([128, 128]));
-    for (name, cause) in
-        [("Qwen3.6-27B-NVFP4", "quantised"), ("Qwen3.5-35B-A3B", "experts"), ("gpt-oss-20b", "gpt_oss")]
-    {
-        assert!(ModelSpec::from_json(&read(name)).unwrap_err().contains(cause), "{name}");
+    for name in ["Qwen3.6-27B-NVFP4", "Kimi-K2.5"] {
+        assert!(ModelSpec::from_json(&read(name)).unwrap_err().contains("quantised"), "{name}");
+    }
+
+    // The figures of z-lab's drafters for these, and of SpecForge's for Kimi.
+    let mut kimi = read("Kimi-K2.5");
+    kimi["text_config"]["quantization_config"].take();
+    for (config, taps, sizes, window, mask_token) in [
+        (read("gemma-4-26B-A4B"), &[1, 6, 11, 17, 22, 27][..], [32, 8, 128, 5632], Some(2048), 4),
+        (read("gpt-oss-20b"), &[1, 6, 11, 16, 21], [64, 8, 64, 7680], None, 200_000),
+        (kimi.clone(), &[1, 12, 24, 35, 47, 58], [64, 8, 128, 18432], None, 163_838),
+    ] {
+        let target = ModelSpec::from_json(&config).unwrap();
+        let Shape { heads, kv_heads, head_dim, intermediate, .. } = target.drafter.shape;
+        assert_eq!((&target.default_taps()[..], [heads, kv_heads, head_dim, intermediate]), (taps, sizes));
+        assert_eq!((target.drafter.sliding_window, target.mask_token(None, None).unwrap()), (window, mask_token));
+    }
+    assert_eq!(ModelSpec::from_json(&kimi).unwrap().cache_bytes(Dtype::Bf16), (61 * (512 + 64) * 2, 0));
+    for (name, taps) in [
+        ("Qwen3-30B-A3B-FP8", [1, 12, 23, 34, 45]),
+        ("Qwen3.5-35B-A3B", [1, 10, 19, 28, 37]),
+        ("GLM-5.2", [1, 20, 38, 56, 75]),
+    ] {
+        assert_eq!(ModelSpec::from_json(&read(name)).unwrap().default_taps(), taps, "{name}");
+    }
+}
+
+#[test]
+fn a_target_that_a_plugin_runs_keeps_the_drafter_of_its_own_sizes() {
+    for model_type in ["qwen3_moe", "qwen3_5_moe", "gemma4", "gpt_oss", "kimi_k2"] {
+        let sizes = json!({
+            "model_type": model_type, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 32,
+            "num_attention_heads": 4, "vocab_size": 100,
+        });
+        let drafter = ModelSpec::from_sizes(&sizes).unwrap().drafter;
+        assert_eq!(
+            (drafter.shape.heads, drafter.shape.intermediate, drafter.taps, drafter.mask_token),
+            (4, 96, 5, None)
+        );
     }
 }
