@@ -1,13 +1,16 @@
 //! A model's own tokenizer and chat template: from messages to token ids and the mask of what is supervised.
 
+mod channels;
 mod python;
 mod replies;
 mod template;
+mod tiktoken;
 mod tokenizer;
 
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use channels::Channels;
 use serde_json::{Map, Value, json};
 pub use template::Template;
 use tokenizers::{Encoding, Tokenizer};
@@ -15,6 +18,8 @@ use tokenizers::{Encoding, Tokenizer};
 use crate::hub::read_text;
 use crate::keys::token_ids;
 use crate::{Error, Result, Source};
+
+const TIKTOKEN: &str = "tiktoken.model";
 
 /// A row's tokens, and which of them the model would generate.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,21 +49,28 @@ pub struct Chat {
     template: Option<(Template, String)>,
     /// The texts of the tokens that end a turn.
     terminators: Vec<String>,
-    /// Their ids.
+    channels: Option<Channels>,
+    /// The ids of those that end a whole reply.
     ends: Vec<u32>,
-    /// Those tokens, with the start and padding tokens.
+    /// All their ids, with the start and padding tokens.
     structural: Vec<u32>,
     unknown: Option<u32>,
     identity: Value,
 }
 
 impl Chat {
-    /// Reads a model's tokenizer, and its template unless the options replace it. `None` without `tokenizer.json`.
+    /// Reads a model's tokenizer, and its template unless the options replace it. `None` if it has no tokenizer.
     pub fn load(source: &Source, options: &ChatOptions) -> Result<Option<Self>> {
-        let Some(path) = source.find("tokenizer.json")? else { return Ok(None) };
+        let Some(path) = source.find("tokenizer.json")?.map_or_else(|| source.find(TIKTOKEN), |path| Ok(Some(path)))?
+        else {
+            return Ok(None);
+        };
         let config: Value = source.json("tokenizer_config.json")?.unwrap_or_default();
         let model: Value = source.json("config.json")?.unwrap_or_default();
-        let tokenizer = tokenizer::load(&path, &config, model["model_type"].as_str())?;
+        let tokenizer = match path.ends_with(TIKTOKEN) {
+            true => tiktoken::load(&path, &config)?,
+            false => tokenizer::load(&path, &config, model["model_type"].as_str())?,
+        };
         let older: Value = source.json("special_tokens_map.json")?.unwrap_or_default();
         let mut special = Map::new();
         for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
@@ -98,6 +110,7 @@ impl Chat {
             tokenizer,
             template,
             terminators: vec![],
+            channels: None,
             ends: vec![],
             structural: vec![],
             unknown,
@@ -108,6 +121,10 @@ impl Chat {
         ends.dedup();
         chat.terminators = ends.iter().filter_map(|&id| chat.tokenizer.id_to_token(id)).collect();
         chat.structural = ends.iter().copied().chain(others.into_iter().flatten()).collect();
+        chat.channels = chat.template.as_ref().and_then(|(template, _)| Channels::probe(template, &chat.terminators));
+        if let Some(channels) = &chat.channels {
+            ends.retain(|&id| !chat.tokenizer.id_to_token(id).is_some_and(|token| channels.go_on_after(&token)));
+        }
         chat.ends = ends;
         Ok(Some(chat))
     }
@@ -175,7 +192,16 @@ impl Chat {
         self.tokenizer.decode(ids, false).map_err(refused)
     }
 
-    /// The tokens that end a turn.
+    /// The message that a generated reply is in later prompts.
+    pub fn message(&self, reply: &[u32]) -> Result<Value> {
+        let is_closed = reply.last().is_some_and(|last| self.ends.contains(last));
+        let text = self.decode(&reply[..reply.len() - usize::from(is_closed)])?;
+        Ok(
+            json!({"role": "assistant", "content": self.channels.as_ref().map_or(&*text, |channels| channels.answer(&text))}),
+        )
+    }
+
+    /// The tokens that end a reply.
     pub fn end_tokens(&self) -> &[u32] {
         &self.ends
     }

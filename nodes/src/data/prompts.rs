@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dflash_models::Result;
 use dflash_models::chat::Chat;
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::reject;
 
@@ -67,9 +67,7 @@ impl Prompt {
     /// The row's next turn, if it has one, after the target has given this reply.
     pub fn after(&self, reply: &[u32]) -> Result<Option<Self>> {
         let Some(mut conversation) = self.conversation.clone() else { return Ok(None) };
-        let is_closed = reply.last().is_some_and(|last| conversation.chat.end_tokens().contains(last));
-        let content = conversation.chat.decode(&reply[..reply.len() - usize::from(is_closed)])?;
-        conversation.past.push(json!({"role": "assistant", "content": content}));
+        conversation.past.push(conversation.chat.message(reply)?);
         Self::at_next_turn(conversation, self.category.clone())
     }
 }
