@@ -45,10 +45,10 @@ def drafter_with_weights_that_matter(folder, target, block_size, architecture, *
 
 def block_loss(model, target, ids, mask, anchor, loss, weighting):
     """One block through z-lab's modules: its weighted loss, the sum of its weights, and which slots were right."""
-    size, table = model.block_size, target.model.embed_tokens
+    size, table = model.block_size, target.model.embed_tokens.weight
     tokens = torch.tensor([[ids[anchor]] + [model.mask_token_id] * (size - 1)])
     context = references.features(target, torch.tensor([ids]), TAPS)[:, :anchor]
-    hidden = model(torch.arange(anchor + size)[None], noise_embedding=table(tokens), target_hidden=context)[0]
+    hidden = model(torch.arange(anchor + size)[None], noise_embedding=table[tokens], target_hidden=context)[0]
     slots = torch.tensor([k for k in range(1, size) if anchor + k < len(ids) and mask[anchor + k]])
     hidden, teacher = hidden[slots], target(torch.tensor([ids])).logits[0, anchor + slots - 1]
     labels = torch.tensor(ids)[anchor + slots] if loss == "ce" else teacher.argmax(-1)

@@ -35,10 +35,17 @@ def randomise(model: Any) -> Any:
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):
             parameter.uniform_(-6, -4)
-        elif "norm" in name:
+        elif "norm" in name or name.endswith("scale"):
             parameter.uniform_(0.3, 2.0)
+        elif "experts" in name and parameter.dim() == 3:
+            parameter.normal_(std=parameter.shape[2] ** -0.5)
         else:
             parameter.normal_(std=0.5 if parameter.dim() != 2 else parameter.shape[1] ** -0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2)
+        elif name.endswith("correction_bias"):
+            buffer.normal_(std=0.1)
     return model
 
 
@@ -47,7 +54,7 @@ def target(
 ) -> Path:
     """Saves a target of a family. `qwen3_5` is the published layout, with a vision tower."""
     torch.manual_seed(0)
-    settings = SIZES | (HYBRID if model_type.startswith("qwen3_5") else {}) | config
+    settings = SIZES | (HYBRID if model_type.startswith(("qwen3_5", "qwen3_next")) else {}) | config
     if model_type == "qwen3_5":
         vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
         whole = transformers.Qwen3_5Config(text_config=settings, vision_config=vision)
