@@ -133,7 +133,7 @@ def test_a_missing_card_and_a_model_too_large_are_refused(settings, tmp_path):
 
     assert "cuda:64 does not exist: the driver sees" in refusal({"device": "cuda:64"})
     assert "does not fit on cuda:0" in refusal({"drafter.layers": 64, "drafter.intermediate_size": 2**20})
-    assert "must be one of [64, 128, 256], not 96" in refusal({"drafter.head_dim": 96})
+    assert "must be one of [64, 128, 256, 512], not 96" in refusal({"drafter.head_dim": 96})
 
 
 def test_the_27b_layers_are_as_close_to_f32_as_transformers_in_bf16(tmp_path):

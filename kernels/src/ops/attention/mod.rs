@@ -143,9 +143,9 @@ pub(super) fn expect_outputs(
 
 /// Refuses heads that the CUDA kernels are not written for.
 pub(super) fn require_heads(head_dim: usize, value_dim: usize) -> Result<()> {
-    super::require_head("head_dim", head_dim, &[64, 128, 192, 256, 320, 512, 576])?;
-    let within: Vec<_> = [64, 128, 256, 512].into_iter().filter(|&size| size <= head_dim).collect();
-    super::require_head("a head of the values", value_dim, &within)
+    super::require_head("head_dim", value_dim, &[64, 128, 256, 512])?;
+    // Latent attention's keys have a rotary part besides.
+    super::require_head("a head of the keys", head_dim, &[value_dim, value_dim + 64])
 }
 
 impl Op for FlashAttention<'_> {
