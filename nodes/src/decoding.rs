@@ -76,7 +76,10 @@ pub(crate) fn config(
 pub(crate) struct Planned {
     pub(crate) setup: DecoderConfig,
     pub(crate) dry_runs: Vec<DryRun>,
-    costs: [Cost; 2],
+    /// The cost of prefilling `max_length` tokens.
+    prefill: Cost,
+    /// The first of its devices.
+    device: Device,
 }
 
 impl Planned {
@@ -84,22 +87,26 @@ impl Planned {
         for device in devices {
             setup.shrink_to(device, devices.iter().filter(|other| other.shares_memory_with(device)).count())?;
         }
-        let costs = std::cell::OnceCell::new();
+        let prefill = std::cell::OnceCell::new();
         let dry_runs = DryRun::all(devices, context, |stream| {
-            let (arena_bytes, of_passes) = setup.dry_run(stream)?;
-            costs.get_or_init(|| of_passes);
+            let (arena_bytes, [cost, _]) = setup.dry_run(stream)?;
+            prefill.get_or_init(|| cost);
             Ok(arena_bytes)
         })?;
-        Ok(Self { setup, dry_runs, costs: costs.into_inner().unwrap_or_default() })
+        Ok(Self { setup, dry_runs, prefill: prefill.into_inner().unwrap_or_default(), device: devices[0].clone() })
     }
 
     /// The costs of answering so many such prompts, if every reply has `most` tokens.
-    pub(crate) fn costs(&self, typical: &Typical, rows: f64, most: usize) -> Vec<(Cost, f64)> {
+    pub(crate) fn costs(&self, typical: &Typical, rows: f64, most: usize) -> NodeResult<Vec<(Cost, f64)>> {
         let DecoderConfig { max_length, cache_tokens, .. } = &self.setup;
-        let [prefill, round] = self.costs.clone();
         let prompt = typical.mean(|tokens, _| tokens);
         let whole = typical.mean(|tokens, _| (tokens + most).min(*max_length));
         let in_flight = (self.setup.rows as f64).min(*cache_tokens as f64 / whole);
-        vec![(prefill, rows * prompt / *max_length as f64), (round, rows * (whole - prompt) / in_flight)]
+        let round =
+            self.setup.round_cost(in_flight as usize, prompt.midpoint(whole) as usize, &self.device.costing()?)?;
+        Ok(vec![
+            (self.prefill.clone(), rows * prompt / *max_length as f64),
+            (round, rows * (whole - prompt) / in_flight),
+        ])
     }
 }

@@ -23,6 +23,8 @@ pub struct Runs {
     pub(super) table: Tensor,
     /// The most tokens in one.
     pub(super) longest: usize,
+    /// The tokens that each row has with them.
+    pub(super) lengths: Vec<usize>,
     /// What the tensors that they index must have at least: tokens, cached keys and slots.
     extent: [usize; 3],
 }
@@ -39,7 +41,8 @@ impl Runs {
             most(|run| run.base + run.position + run.count),
             most(|run| run.slot + 1),
         ];
-        Ok(Self { table, longest: most(|run| run.count), extent })
+        let lengths = runs.iter().map(|run| run.position + run.count).collect();
+        Ok(Self { table, longest: most(|run| run.count), lengths, extent })
     }
 
     pub(super) fn count(&self) -> usize {

@@ -136,9 +136,8 @@ impl Node for Evaluate {
         }
         Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
             // At worst a round gives one token, and plain decoding takes as long again.
-            let costs =
-                self.entrants.iter().flat_map(|entrant| entrant.planned.costs(typical, 2.0 * rows, max_new_tokens));
-            Ok((costs.collect(), Cost::default()))
+            let costs = self.entrants.iter().map(|entrant| entrant.planned.costs(typical, 2.0 * rows, max_new_tokens));
+            Ok((costs.collect::<NodeResult<Vec<_>>>()?.concat(), Cost::default()))
         })
     }
 

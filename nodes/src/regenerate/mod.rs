@@ -125,7 +125,7 @@ impl Node for Regenerate {
                 .find::<Forecast>()
                 .iter()
                 .for_each(|forecast| *forecast.written.lock() = Some(written.clone()));
-            Ok((planned.costs(typical, rows, max_new_tokens), Cost::default()))
+            Ok((planned.costs(typical, rows, max_new_tokens)?, Cost::default()))
         })
     }
 

@@ -6,7 +6,7 @@ use super::attention::{WIDEST_SLICE, expect_outputs, require_heads};
 use super::{Run, Runs};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 /// With few rows, their keys are shared out over this many warps in all, so that the whole GPU reads.
 const WARPS_WANTED: usize = 1024;
@@ -160,6 +160,12 @@ impl Op for DecodeAttention<'_> {
             .read("sinks", self.sinks)
             .write("partials", self.partials)
             .write("out", self.out)
+    }
+
+    fn cost(&self) -> OpCost {
+        let seen: usize = self.runs.lengths.iter().map(|&length| length.min(self.window.unwrap_or(length))).sum();
+        let cached = self.k.dtype().bytes(seen, self.k.cols() + self.v.cols());
+        OpCost::moving(cached + self.q.bytes() + 2 * self.partials.bytes() + self.out.bytes())
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
