@@ -60,18 +60,14 @@ def test_features_and_decoding(name, tmp_path):
     theirs = features()
     model.float()
     expected = features()
-    found, in_fp8 = (
-        ours.numbers(folder, taps, rows, device="cuda:0", fp8=fp8)["features"].view(expected.shape)
-        for fp8 in (False, True)
-    )
-    errors = [
-        [ours.distance(*pair) for pair in zip(x.chunk(3, 1), expected.chunk(3, 1), strict=True)]
-        for x in (found, theirs)
-    ]
-    cosine = float(torch.cosine_similarity(in_fp8.cuda(), expected).median())
-    ratios = [round(error / allowed, 2) for error, allowed in zip(*errors, strict=True)]
-    print(f"{name}: our error over transformers' {ratios}; FP8 cosine {cosine:.4f}")
-    assert all(error <= 1.2 * allowed for error, allowed in zip(*errors, strict=True)) and cosine > 0.95
+    found = ours.numbers(folder, taps, rows, device="cuda:0")["features"].view(expected.shape)
+    by_tap = zip(*(all_taps.chunk(3, 1) for all_taps in (found, theirs, expected)), strict=True)
+    ratios = [ours.distance(our_tap, exact) / ours.distance(their_tap, exact) for our_tap, their_tap, exact in by_tap]
+    # In FP8 the CPU's imitation, which is checked against PyTorch, gives the error to expect.
+    in_fp8 = (ours.numbers(folder, taps, rows[:-1], device=device, fp8=True)["features"] for device in ["cuda", "cpu"])
+    error, imitated = (ours.distance(values, expected[:-2048]) for values in in_fp8)
+    print(f"{name}: our error over transformers' {max(ratios):.2f}; in FP8 {error:.3f}, and imitated {imitated:.3f}")
+    assert max(ratios) <= 1.2 and error <= 1.2 * imitated
 
     prompts = [{"input_ids": row["ids"]} for row in tiny.rows([1, 2, 5, 17, 70, 200] * 2, 1024)]
     changes = {"model": folder, "data": ours.write_lines(tmp_path / "prompts.jsonl", prompts), "max_length": 256}

@@ -56,9 +56,13 @@ def test_on_a_gpu(tmp_path):
         tiny.target(tmp_path / "model", "granite", torch.bfloat16, **sizes, **MULTIPLIERS),
         tiny.rows([200, 65]),
     )
-    for fp8, bound in [(False, 2e-2), (True, 1e-1)]:
-        exact = ours.numbers(model, [0, 3], rows, fp8=fp8)["features"]
-        assert ours.distance(ours.numbers(model, [0, 3], rows, fp8=fp8, device="cuda")["features"], exact) < bound
+    exact, imitated, in_bf16, in_fp8 = (
+        ours.numbers(model, [0, 3], rows, fp8=fp8, device=device)["features"]
+        for device in ["cpu", "cuda"]
+        for fp8 in [False, True]
+    )
+    # Two roundings to FP8 soon part ways, so only their errors compare.
+    assert ours.distance(in_bf16, exact) < 2e-2 and ours.distance(in_fp8, exact) < 1.2 * ours.distance(imitated, exact)
     data = ours.write_lines(tmp_path / "prompts.jsonl", [{"input_ids": ids} for ids in PROMPTS])
     ours.train(tmp_path / "run", {"model": model, "data": data}, "dflash.yaml")
     assert_likeliest(model, references.read_lines(tmp_path / "run" / "regenerate" / "answers.jsonl"), 0.3)
