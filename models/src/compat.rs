@@ -101,7 +101,7 @@ pub(crate) mod target {
                 layers: config.layers.len(),
                 rope: RopeSpec::new(config.rope.clone(), config.rotary_dims),
                 tied: config.tied,
-                quantisation: Quantisation { block: config.scale_block },
+                quantisation: Quantisation { block: config.scale_block, ..Quantisation::default() },
                 tokens: SpecialTokens { start, end, padding },
                 biases: Biases::default(),
                 qk_norm: false,

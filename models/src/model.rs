@@ -58,7 +58,7 @@ impl TargetModel {
 
     #[allow(deprecated)]
     fn with(spec: ModelSpec, source: Source, random: Option<u64>, foreign: Option<Foreign>) -> Self {
-        let weights = FrozenWeights::new(source.clone(), random, spec.names.clone(), spec.quantisation);
+        let weights = FrozenWeights::new(source.clone(), random, spec.names.clone(), spec.tied, spec.quantisation);
         Self { config: (&spec).into(), spec, source, weights, foreign }
     }
 

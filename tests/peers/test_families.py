@@ -1,12 +1,10 @@
 """The families with experts, latent attention or Gemma's layers, against transformers in f32."""
 
-import json
 import re
 import subprocess
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import families
@@ -18,6 +16,7 @@ from test_decoding import MEMORISE, PROMPTS, assert_samples_follow_the_target, e
 from test_features import worst_distance
 from test_fp8 import rounded
 from test_recipes import autograd, drafter_with_weights_that_matter, numbers, worst_gradient
+from tiny import rewrite
 
 TAPS, ROWS = [0, 1, 3], tiny.rows([200, 1, 65])
 DRAFTER = {"drafter.heads": 4, "drafter.kv_heads": 2, "drafter.head_dim": 16, "drafter.layers": 2}
@@ -25,16 +24,6 @@ DRAFTER = {"drafter.heads": 4, "drafter.kv_heads": 2, "drafter.head_dim": 16, "d
 
 def features(folder, rows=ROWS, taps=TAPS, **request):
     return ours.numbers(folder, taps, rows, **request)["features"]
-
-
-def rewrite(folder, config=None, tensors=None):
-    """Puts a saved model's config and tensors through functions."""
-    if config:
-        (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
-    if tensors:
-        changed = tensors(load_file(folder / "model.safetensors"))
-        save_file({name: tensor.contiguous().clone() for name, tensor in changed.items()}, folder / "new.safetensors")
-        (folder / "new.safetensors").rename(folder / "model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,15 @@
 """Small random targets, saved by transformers. Norms lie far from 1, so that a misplaced one shows."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
+
+Change = Callable[[dict[str, Any]], dict[str, Any]]
 
 VOCABULARY = 211
 SIZES = {
@@ -69,3 +74,13 @@ def rows(lengths: list[int], vocabulary: int = VOCABULARY) -> list[dict[str, Any
     """Rows of random tokens."""
     generator = torch.Generator().manual_seed(1)
     return [{"ids": torch.randint(3, vocabulary, (length,), generator=generator).tolist()} for length in lengths]
+
+
+def rewrite(folder: Path, config: Change | None = None, tensors: Change | None = None) -> None:
+    """Puts a saved model's config and tensors through functions."""
+    if config:
+        (folder / "config.json").write_text(json.dumps(config(json.loads((folder / "config.json").read_text()))))
+    if tensors:
+        changed = tensors(load_file(folder / "model.safetensors"))
+        save_file({name: tensor.contiguous().clone() for name, tensor in changed.items()}, folder / "new.safetensors")
+        (folder / "new.safetensors").rename(folder / "model.safetensors")

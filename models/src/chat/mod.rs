@@ -19,6 +19,7 @@ use crate::hub::read_text;
 use crate::keys::token_ids;
 use crate::{Error, Result, Source};
 
+const TEMPLATE: &str = "chat_template.jinja";
 const TIKTOKEN: &str = "tiktoken.model";
 
 /// A row's tokens, and which of them the model would generate.
@@ -85,12 +86,15 @@ impl Chat {
         let others = [id("bos_token"), id("pad_token")];
         let unknown = id("unk_token");
 
-        let text =
-            match options.template.clone().map_or_else(|| source.find("chat_template.jinja"), |path| Ok(Some(path)))? {
-                Some(path) => Some((read_text(&path)?, path)),
-                None => embedded_template(&config)
-                    .map(|text| (text.to_owned(), path.with_file_name("tokenizer_config.json"))),
-            };
+        // A template that an adapter embeds goes before its base's file.
+        let is_embedded = embedded_template(&config).is_some() && source.find_own("tokenizer_config.json")?.is_some();
+        let file = || if is_embedded { source.find_own(TEMPLATE) } else { source.find(TEMPLATE) };
+        let text = match options.template.clone().map_or_else(file, |path| Ok(Some(path)))? {
+            Some(path) => Some((read_text(&path)?, path)),
+            None => {
+                embedded_template(&config).map(|text| (text.to_owned(), path.with_file_name("tokenizer_config.json")))
+            }
+        };
         special.extend(options.variables.clone());
         let now = jiff::ZonedDateTime::try_from(options.now.unwrap_or_else(SystemTime::now));
         let now = now.map_err(|error| Error::Settings(error.to_string()))?;

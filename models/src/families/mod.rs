@@ -9,8 +9,9 @@ mod tests;
 pub(crate) use decoder::{Biases, Decoder};
 use serde_json::Value;
 
-use crate::hub::read_json;
+use crate::hub::{ADAPTER_CONFIG, read_json};
 use crate::spec::{DrafterDefaults, ModelSpec};
+use crate::weights::check_adapter;
 use crate::{Error, Result, Source};
 
 register!(FAMILIES: Family = FAMILY in [
@@ -72,6 +73,9 @@ fn find(model_type: &str) -> Option<&'static Family> {
 impl ModelSpec {
     /// Reads a model's config. Architectures and quantisations that cannot be run are refused here, by name.
     pub fn load(source: &Source) -> Result<Self> {
+        if let Some(path) = source.find(ADAPTER_CONFIG)? {
+            check_adapter(&read_json(&path)?).map_err(Error::in_file(path))?;
+        }
         let path = source.require("config.json")?;
         Self::from_json(&read_json(&path)?).map_err(Error::in_file(path))
     }

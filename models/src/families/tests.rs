@@ -45,7 +45,15 @@ fn what_cannot_be_run_is_refused_by_name() {
         (json!({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}), "use_bidirectional_attention"),
         (json!({"model_type": "gemma4_text", "per_layer_config": {"05": {"sliding_window": 3}}}), "per_layer_config"),
         (json!({"model_type": "gemma4_text", "num_kv_shared_layers": 30}), "no earlier one like it"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "quantised (awq)"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "quantised (bitsandbytes)"),
+        (json!({"quantization_config": {"quant_algo": "W4A8_AWQ"}}), "quantised (modelopt, W4A8_AWQ)"),
+        (json!({"quantization_config": {"quant_method": "awq", "version": "GEMV"}}), "version \"gemv\""),
+        (json!({"quantization_config": {"quant_method": "gptq", "bits": 3}}), "bits 3"),
+        (json!({"quantization_config": {"quant_method": "gptq", "checkpoint_format": "marlin"}}), "marlin"),
+        (
+            json!({"quantization_config": {"quant_method": "fp8", "transform_config": {"config_groups": {}}}}),
+            "transform_config",
+        ),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope"),
         (json!({"hidden_act": "gelu"}), "gelu"),
         (json!({"num_key_value_heads": 3}), "4 query heads cannot share 3"),
@@ -150,13 +158,12 @@ fn published_configs_give_the_published_drafters() {
         Ok((true, 128))
     );
     assert_eq!(ModelSpec::from_json(&read("Qwen3-32B-FP8")).unwrap().quantisation.block, Some([128, 128]));
-    for name in ["Qwen3.6-27B-NVFP4", "Kimi-K2.5"] {
-        assert!(ModelSpec::from_json(&read(name)).unwrap_err().contains("quantised"), "{name}");
+    for name in ["Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4", "Qwen3-235B-A22B-NVFP4", "Gemma-4-31B-IT-NVFP4"] {
+        assert_eq!(ModelSpec::from_json(&read(name)).err(), None, "{name}");
     }
 
     // The figures of z-lab's drafters for these, and of SpecForge's for Kimi.
-    let mut kimi = read("Kimi-K2.5");
-    kimi["text_config"]["quantization_config"].take();
+    let kimi = read("Kimi-K2.5");
     for (config, taps, sizes, window, mask_token) in [
         (read("gemma-4-26B-A4B"), &[1, 6, 11, 17, 22, 27][..], [32, 8, 128, 5632], Some(2048), 4),
         (read("gpt-oss-20b"), &[1, 6, 11, 16, 21], [64, 8, 64, 7680], None, 200_000),

@@ -4,5 +4,5 @@ mod dataset;
 mod source;
 
 pub use dataset::Dataset;
+pub(crate) use source::{ADAPTER_CONFIG, read_json, read_text};
 pub use source::{Progress, Source};
-pub(crate) use source::{read_json, read_text};

@@ -2,16 +2,19 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use crate::{Error, Result};
 
 /// Receives (what, bytes done, bytes in all) during slow work, and returns whether to go on.
 pub type Progress = Arc<dyn Fn(&str, u64, u64) -> bool + Send + Sync>;
+
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 /// A model by the name that the user gave.
 #[derive(Clone)]
@@ -19,6 +22,8 @@ pub struct Source {
     name: String,
     hub: Option<Arc<HFClientSync>>,
     pub(crate) progress: Progress,
+    /// The model that it is an adapter of, once that has been looked for.
+    base: Arc<OnceLock<Option<Self>>>,
 }
 
 pub(crate) struct Download(pub(crate) String, pub(crate) Progress);
@@ -55,7 +60,7 @@ impl Source {
     }
 
     pub(crate) fn unchecked(name: &str) -> Self {
-        Self { name: name.into(), hub: None, progress: Arc::new(|_, _, _| true) }
+        Self { name: name.into(), hub: None, progress: Arc::new(|_, _, _| true), base: Arc::default() }
     }
 
     /// Reports downloads and the loading of weights to `progress`.
@@ -72,8 +77,45 @@ impl Source {
         Error::Missing { model: self.name.clone(), reason: reason.to_string() }
     }
 
-    /// The path of one of the model's files, fetched if need be; `None` if the model has no such file.
+    /// The path of one of the model's files, fetched if need be; `None` if the model has no such file. An adapter has
+    /// those of its base that it lacks.
     pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        match self.find_own(file)? {
+            None if !file.starts_with("adapter_") => self.base()?.map_or(Ok(None), |base| base.find_own(file)),
+            own => Ok(own),
+        }
+    }
+
+    /// The model that an adapter names, unless its files lie beside the adapter.
+    fn base(&self) -> Result<Option<&Self>> {
+        if let Some(known) = self.base.get() {
+            return Ok(known.as_ref());
+        }
+        let mut base = None;
+        if let Some(path) = self.find_own(ADAPTER_CONFIG)?
+            && !self.has_weights()?
+        {
+            let config: Value = read_json(&path)?;
+            let name = config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty());
+            let name = name.ok_or_else(|| Error::in_file(&path)("base_model_name_or_path is missing"))?;
+            let unusable =
+                |error| Error::in_file(&path)(format!("its base_model_name_or_path cannot be used: {error}"));
+            let named = Self::new(name).map_err(unusable)?.with_progress(self.progress.clone());
+            if named.find_own(ADAPTER_CONFIG)?.is_some() {
+                return Err(Error::in_file(&path)(format!(
+                    "its base {name} is an adapter too; merge that one with PEFT"
+                )));
+            }
+            base = Some(named);
+        }
+        Ok(self.base.get_or_init(|| base).as_ref())
+    }
+
+    pub(crate) fn has_weights(&self) -> Result<bool> {
+        Ok(self.find_own("model.safetensors.index.json")?.is_some() || self.find_own("model.safetensors")?.is_some())
+    }
+
+    pub(crate) fn find_own(&self, file: &str) -> Result<Option<PathBuf>> {
         let Some(hub) = &self.hub else {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
         };

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use safetensors::tensor::Dtype as Stored;
 use serde::Deserialize;
 
+use super::adapter::Adapter;
 use super::shard::{Shard, StoredTensor};
 use crate::{Error, Result, Source};
 
@@ -22,6 +23,8 @@ const SAMPLES: (usize, usize) = (4, 64 << 10);
 pub(crate) struct Quantisation {
     /// The rows and columns that share a scale.
     pub(crate) block: Option<[usize; 2]>,
+    /// Set for GPTQ, to what its stored zero points are too low by.
+    pub(crate) gptq_zero_offset: Option<u8>,
 }
 
 /// A model's weight files. A shard is fetched and mapped when a tensor of it is first read, so those that hold only
@@ -32,6 +35,8 @@ pub struct Checkpoint {
     files: HashMap<String, String>,
     shards: Mutex<HashMap<String, Arc<Shard>>>,
     pub(super) quantisation: Quantisation,
+    /// Merged into each tensor as it is read.
+    pub(super) adapter: Option<Adapter>,
 }
 
 impl Checkpoint {
@@ -46,6 +51,7 @@ impl Checkpoint {
             files: HashMap::new(),
             shards: Mutex::default(),
             quantisation: Quantisation::default(),
+            adapter: None,
         };
         checkpoint.files = if source.find(SINGLE)?.is_some() {
             checkpoint.shard(SINGLE)?.names().map(|name| (name, SINGLE.into())).collect()
@@ -70,6 +76,7 @@ impl Checkpoint {
             files,
             shards: Mutex::new([(file, Arc::new(shard))].into()),
             quantisation: Quantisation::default(),
+            adapter: None,
         })
     }
 
@@ -84,7 +91,8 @@ impl Checkpoint {
                 bytes.chunks(spacing).for_each(|part| hash.update(&part[..part.len().min(SAMPLES.1)]));
             })?;
         }
-        Ok(format!("{} tensors with the checksum {:08x}", names.len(), hash.finalize()))
+        let adapted = self.adapter.as_ref().map(|adapter| format!(", and an adapter of {}", adapter.identity));
+        Ok(format!("{} tensors with the checksum {:08x}{}", names.len(), hash.finalize(), adapted.unwrap_or_default()))
     }
 
     /// Calls `with` on a tensor's stored type, shape and bytes, whatever they are.
@@ -92,7 +100,14 @@ impl Checkpoint {
         self.tensor(name).map(|tensor| with(tensor.dtype(), tensor.shape(), tensor.bytes()))
     }
 
+    pub(super) fn find(&self, name: &str) -> Result<Option<StoredTensor>> {
+        self.has(name).then(|| self.tensor(name)).transpose()
+    }
+
     pub(super) fn tensor(&self, name: &str) -> Result<StoredTensor> {
+        if let Some(tensor) = self.adapter.as_ref().and_then(|adapter| adapter.replacement(name)) {
+            return Ok(tensor.clone());
+        }
         let absent = format!("the tensor {name} is missing, although config.json calls for it");
         let shard = self.shard(self.files.get(name).ok_or_else(|| self.source.missing(&absent))?)?;
         shard.tensor(name).ok_or_else(|| Error::in_file(&shard.path)(absent))
@@ -101,6 +116,7 @@ impl Checkpoint {
     /// Whether it has a tensor of this name.
     pub fn has(&self, name: &str) -> bool {
         self.files.contains_key(name)
+            || self.adapter.as_ref().is_some_and(|adapter| adapter.replacement(name).is_some())
     }
 
     /// The names of all its tensors.

@@ -1,11 +1,13 @@
 //! Where a target's frozen weights come from, and the names under which its files hold them.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use dflash_kernels::Stream;
 use parking_lot::Mutex;
 
+use super::adapter::Adapter;
 use super::{Checkpoint, Loader, Precision, Quantisation};
 use crate::{Result, Source};
 
@@ -27,6 +29,7 @@ pub(crate) struct FrozenWeights {
     /// The seed of random weights, if they stand in for the real ones.
     pub(crate) random: Option<u64>,
     names: TensorNames,
+    is_tied: bool,
     quantisation: Quantisation,
     checkpoint: Mutex<Option<Arc<Checkpoint>>>,
     /// The size in bf16 of the layers that are run, which a dry run finds and progress is shown against.
@@ -34,8 +37,22 @@ pub(crate) struct FrozenWeights {
 }
 
 impl FrozenWeights {
-    pub(crate) fn new(source: Source, random: Option<u64>, names: TensorNames, quantisation: Quantisation) -> Self {
-        Self { source, random, names, quantisation, checkpoint: Mutex::default(), planned_bytes: OnceLock::new() }
+    pub(crate) fn new(
+        source: Source,
+        random: Option<u64>,
+        names: TensorNames,
+        is_tied: bool,
+        quantisation: Quantisation,
+    ) -> Self {
+        Self {
+            source,
+            random,
+            names,
+            is_tied,
+            quantisation,
+            checkpoint: Mutex::default(),
+            planned_bytes: OnceLock::new(),
+        }
     }
 
     /// Its files, opened on first use.
@@ -46,6 +63,8 @@ impl FrozenWeights {
         }
         let mut checkpoint = Checkpoint::open(&self.source)?;
         checkpoint.quantisation = self.quantisation;
+        let modules: HashSet<_> = checkpoint.names().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
+        checkpoint.adapter = Adapter::open(&self.source, |name| self.adapted_name(&checkpoint, &modules, name))?;
         Ok(slot.insert(Arc::new(checkpoint)).clone())
     }
 
@@ -66,6 +85,31 @@ impl FrozenWeights {
         Ok(loaded)
     }
 
+    /// The stored name of a tensor that an adapter names as transformers does, among the checkpoint's `modules`.
+    fn adapted_name(
+        &self,
+        checkpoint: &Checkpoint,
+        modules: &HashSet<&str>,
+        name: &str,
+    ) -> Result<Option<String>, String> {
+        let TensorNames { prefixes, embedding, lm_head, is_unused } = &self.names;
+        if is_unused(name) {
+            return Ok(None);
+        }
+        let bare = prefixes.iter().filter_map(|prefix| name.strip_prefix(prefix)).min_by_key(|rest| rest.len());
+        let bare = if lm_head.iter().any(|head| head == name) { &lm_head[0] } else { bare.unwrap_or(name) };
+        if self.is_tied && (bare == embedding || bare == lm_head[0]) {
+            return Err(
+                "changes the embedding or the LM head, which the model ties; merge the adapter with PEFT".into()
+            );
+        }
+        let stored = self.stored_name(checkpoint, bare).map_err(|error| error.to_string())?;
+        match stored.rsplit_once('.').is_some_and(|(module, _)| modules.contains(module)) {
+            true => Ok(Some(stored)),
+            false => Err(format!("has no {stored} in the base to go to; is it that model's adapter?")),
+        }
+    }
+
     pub(super) fn stored_name(&self, checkpoint: &Checkpoint, name: &str) -> Result<String> {
         let TensorNames { prefixes, embedding, lm_head, .. } = &self.names;
         if name == lm_head[0] {
@@ -75,11 +119,11 @@ impl FrozenWeights {
             );
             return lm_head
                 .iter()
-                .find(|name| checkpoint.has(name))
+                .find(|name| checkpoint.has_matrix(name))
                 .cloned()
                 .ok_or_else(|| self.source.missing(reason));
         }
-        let prefix = prefixes.iter().find(|prefix| checkpoint.has(&format!("{prefix}{embedding}")));
+        let prefix = prefixes.iter().find(|prefix| checkpoint.has_matrix(&format!("{prefix}{embedding}")));
         Ok(format!("{}{name}", prefix.or(prefixes.last()).unwrap_or(&"")))
     }
 }

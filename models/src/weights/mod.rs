@@ -1,5 +1,6 @@
 //! Weights on their way from safetensors files, in any stored format, to matrices on a device.
 
+mod adapter;
 mod checkpoint;
 mod formats;
 mod frozen;
@@ -8,6 +9,7 @@ mod matrix;
 mod part;
 mod shard;
 
+pub(crate) use adapter::check_config as check_adapter;
 pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantisation;
 pub(crate) use formats::read_quantisation;

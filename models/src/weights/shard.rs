@@ -103,6 +103,15 @@ impl StoredTensor {
         Err(self.fault(format!("has the shape {:?}, but config.json implies {:?}", self.shape(), shapes[0])))
     }
 
+    /// Refuses any other type.
+    pub(super) fn typed(self, dtype: Stored) -> Result<Self> {
+        if self.dtype() == dtype {
+            Ok(self)
+        } else {
+            Err(self.fault(format!("is {:?}, but must be {dtype:?}", self.dtype())))
+        }
+    }
+
     /// What converts its bytes to f32, if they are plain floats.
     pub(super) fn converter(&self) -> Option<Converter> {
         Some(match self.dtype() {

@@ -6,10 +6,10 @@ use safetensors::Dtype as Stored;
 use super::{Format, StoredMatrix};
 use crate::{Checkpoint, Result};
 
-pub(super) const FORMAT: Format = Format { name: "bf16, f16, f32", declared_as: &[], open };
+pub(super) const FORMAT: Format = Format { name: "bf16, f16 and f32", declared_as: &[], open };
 
 fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<StoredMatrix>> {
-    let Some(tensor) = checkpoint.has(name).then(|| checkpoint.tensor(name)).transpose()? else { return Ok(None) };
+    let Some(tensor) = checkpoint.find(name)? else { return Ok(None) };
     let Some(convert) = tensor.converter() else { return Ok(None) };
     let tensor = tensor.shaped(&[shape])?;
     let verbatim = match tensor.dtype() {

@@ -4,28 +4,36 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use dflash_kernels::Dtype;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::shard::StoredTensor;
 use super::{Checkpoint, Quantisation};
 use crate::Result;
-use crate::keys::optional;
+use crate::keys::{only, optional};
+
+mod grid;
 
 register!(FORMATS: Format = FORMAT in [
+    awq,
     float,
+    fp4,
     fp8,
-    mxfp4,
+    gptq,
+    int,
 ]);
 
 /// A way to store a matrix.
 struct Format {
     /// What messages call it.
     name: &'static str,
-    /// The `quantization_config`s that mean it, each as those of `quant_method`, `quant_algo` and `format` that it has.
+    /// The `quantization_config`s that mean it, each as its `quant_method` and then its `quant_algo` or `format`.
     declared_as: &'static [&'static [&'static str]],
     /// The matrix of a name and a shape, (out, in) or for a stack (count, out, in); `None` if it is stored otherwise.
     open: fn(&Checkpoint, &str, &[usize]) -> Result<Option<StoredMatrix>>,
 }
+
+/// Declarations that leave each tensor its own format.
+const MIXED: [&[&str]; 2] = [&["modelopt", "MIXED_PRECISION"], &["compressed-tensors", "mixed-precision"]];
 
 /// A matrix of any format. The rows of a stack are numbered through.
 pub(super) struct StoredMatrix {
@@ -35,31 +43,91 @@ pub(super) struct StoredMatrix {
     pub(super) verbatim: Option<(Dtype, StoredTensor)>,
 }
 
+impl StoredMatrix {
+    /// The matrix whose rows `row` gives one by one.
+    fn by_rows(row: impl Fn(usize) -> Vec<f32> + Sync + 'static) -> Self {
+        let dequantise = move |rows: Range<usize>| rows.map(&row).collect::<Vec<_>>().concat();
+        Self { dequantise: Box::new(dequantise), verbatim: None }
+    }
+
+    /// The same with each row changed by `change`, which is given its number.
+    pub(super) fn changed(self, change: impl Fn(usize, &mut [f32]) + Sync + 'static) -> Self {
+        Self::by_rows(move |row| {
+            let mut values = (self.dequantise)(row..row + 1);
+            change(row, &mut values);
+            values
+        })
+    }
+}
+
 fn supported() -> String {
-    FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join(", or ")
+    FORMATS.iter().map(|format| format.name).collect::<Vec<_>>().join("; ")
+}
+
+/// The name of another tensor of the module that has this weight.
+fn beside(weight: &str, other: &str) -> String {
+    format!("{}{other}", weight.strip_suffix("weight").unwrap_or(weight))
 }
 
 /// Reads a `quantization_config`, which may be null, and refuses one that declares no known format.
 pub(crate) fn read_quantisation(keys: &Value) -> Result<Quantisation, String> {
-    let method: Vec<_> = ["quant_method", "quant_algo", "format"].iter().filter_map(|key| keys[key].as_str()).collect();
-    if !keys.is_null() && !FORMATS.iter().any(|format| format.declared_as.contains(&&method[..])) {
+    let algorithm = keys["quant_algo"].as_str();
+    let maker = keys["quant_method"].as_str().or(algorithm.map(|_| "modelopt"));
+    let form = algorithm.or(keys["format"].as_str().filter(|_| maker == Some("compressed-tensors")));
+    let method: Vec<_> = maker.into_iter().chain(form).collect();
+    let mut known = FORMATS.iter().flat_map(|format| format.declared_as).chain(&MIXED);
+    if !keys.is_null() && !known.any(|known| *known == method) {
         let method = method.join(", ");
         return Err(format!(
-            "the checkpoint is quantised ({method}), which is not supported; use it in {}",
+            "the checkpoint is quantised ({method}), which is not supported; these are: {}",
             supported()
         ));
     }
-    let group = keys["config_groups"].as_object().and_then(|groups| groups.values().next()).unwrap_or(&Value::Null);
-    let block: Option<[NonZeroUsize; 2]> =
-        optional(keys, "weight_block_size")?.or(optional(&group["weights"], "block_structure")?);
-    Ok(Quantisation { block: block.map(|block| block.map(usize::from)) })
+    // Rotations change the activations, and sparse formats the bytes.
+    if keys["transform_config"].as_object().is_some_and(|transforms| !transforms.is_empty()) {
+        return Err("quantization_config's transform_config is not supported".into());
+    }
+    only(&keys["sparsity_config"], json!({"format": "dense"})).map_err(|fault| format!("sparsity_config: {fault}"))?;
+    let groups = keys["config_groups"].as_object().into_iter().flat_map(|groups| groups.values());
+    let mut block: Option<[NonZeroUsize; 2]> = optional(keys, "weight_block_size")?;
+    for group in groups {
+        block = block.or(optional(&group["weights"], "block_structure")?);
+    }
+    if maker == Some("awq") {
+        awq::check(keys)?;
+    }
+    let gptq_zero_offset = (maker == Some("gptq")).then(|| gptq::zero_offset(keys)).transpose()?;
+    Ok(Quantisation { block: block.map(|block| block.map(usize::from)), gptq_zero_offset })
 }
 
 impl Checkpoint {
+    /// Whether it has the matrix of this name, which some formats store under another.
+    pub(super) fn has_matrix(&self, name: &str) -> bool {
+        self.has(name) || self.has(&format!("{name}_packed")) || self.has(&beside(name, "qweight"))
+    }
+
     pub(super) fn matrix(&self, name: &str, shape: &[usize]) -> Result<StoredMatrix> {
-        FORMATS.iter().find_map(|format| (format.open)(self, name, shape).transpose()).unwrap_or_else(|| {
+        // What an adapter has trained whole is plain, whatever its base holds.
+        let is_replaced = self.adapter.as_ref().is_some_and(|adapter| adapter.replacement(name).is_some());
+        let formats = if is_replaced { &[float::FORMAT] } else { FORMATS };
+        let found = formats.iter().find_map(|format| (format.open)(self, name, shape).transpose());
+        let mut matrix = found.unwrap_or_else(|| {
             let tensor = self.tensor(name)?;
-            Err(tensor.fault(format!("is {:?}; use a checkpoint in {}", tensor.dtype(), supported())))
-        })
+            Err(tensor.fault(format!(
+                "is {:?}, and without the scales of a known format: {}",
+                tensor.dtype(),
+                supported()
+            )))
+        })?;
+        // modelopt's smoothing multiplies the inputs.
+        let smoothing = beside(name, "pre_quant_scale");
+        if self.has(&smoothing) {
+            let factors = self.read(&smoothing, &shape[shape.len() - 1..])?;
+            matrix = matrix.changed(move |_, row| row.iter_mut().zip(&factors).for_each(|(value, by)| *value *= by));
+        }
+        match self.adapter.as_ref().and_then(|adapter| adapter.update(name)) {
+            Some(update) => update.apply(matrix, shape),
+            None => Ok(matrix),
+        }
     }
 }

@@ -1,0 +1,62 @@
+//! E2M1 matrices, two codes in a byte. NVFP4 has an E4M3 scale for each 16 values of a row, and one more for the whole;
+//! MXFP4 has a power of two for each 32.
+
+use safetensors::Dtype as Stored;
+
+use super::grid::field;
+use super::{Format, StoredMatrix, fp8};
+use crate::{Checkpoint, Result};
+
+pub(super) const FORMAT: Format = Format {
+    name: "NVFP4 and MXFP4",
+    declared_as: &[
+        &["mxfp4"],
+        &["modelopt", "NVFP4"],
+        &["modelopt", "NVFP4_AWQ"],
+        &["modelopt", "W4A16_NVFP4"],
+        &["modelopt_fp4", "NVFP4"],
+        &["compressed-tensors", "nvfp4-pack-quantized"],
+        &["compressed-tensors", "mxfp4-pack-quantized"],
+    ],
+    open,
+};
+
+/// By a code's low three bits. The fourth is the sign.
+const MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+
+fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<StoredMatrix>> {
+    let tensor = |suffix: &str| checkpoint.tensor(&format!("{name}{suffix}"));
+    let whole = |suffix: &str| Ok::<_, crate::Error>(tensor(suffix)?.shaped(&[&[], &[1]])?.floats()?[0]);
+    // gpt-oss's, compressed-tensors' and modelopt's.
+    let Some(suffix) = ["_blocks", "_packed", ""].into_iter().find(|suffix| checkpoint.has(&format!("{name}{suffix}")))
+    else {
+        return Ok(None);
+    };
+    let codes = tensor(suffix)?;
+    if codes.dtype() != Stored::U8 {
+        return Ok(None);
+    }
+    let scales = tensor(if suffix == "_blocks" { "_scales" } else { "_scale" })?;
+    let (scales, block, scale_of): (_, _, [f32; 256]) = match scales.dtype() {
+        Stored::U8 => (scales, 32, std::array::from_fn(|exponent| 2f32.powi(exponent as i32 - 127))),
+        _ => {
+            let (factor, divisor) =
+                if suffix.is_empty() { (whole("_scale_2")?, 1.0) } else { (1.0, whole("_global_scale")?) };
+            (scales.typed(Stored::F8_E4M3)?, 16, fp8::e4m3().map(|scale| scale * factor / divisor))
+        }
+    };
+    let (&width, rows) = shape.split_last().expect("a matrix has two dimensions");
+    if !width.is_multiple_of(block) {
+        return Err(codes.fault(format!("has blocks of {block}, but config.json implies {width} columns")));
+    }
+    let codes = codes.shaped(&[&[rows, &[width / 2]].concat(), &[rows, &[width / block, block / 2]].concat()])?;
+    let scales = scales.shaped(&[&[rows, &[width / block]].concat()])?;
+    let table: [f32; 16] = std::array::from_fn(|code| if code < 8 { MAGNITUDES[code] } else { -MAGNITUDES[code - 8] });
+    Ok(Some(StoredMatrix::by_rows(move |row| {
+        let mut values = Vec::with_capacity(width);
+        for (codes, &scale) in codes.bytes()[row * width / 2..].chunks(block / 2).zip(scales.row_bytes(row..row + 1)) {
+            values.extend((0..block).map(|at| table[usize::from(field(codes, 4, at))] * scale_of[usize::from(scale)]));
+        }
+        values
+    })))
+}
