@@ -226,7 +226,8 @@ fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
 }
 
 fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, normed: bool) -> Case {
-    Case::new(format!("rotary (RoPE) {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
+    let kernel = if module(head_dim, rotary).is_ok() { "rotary (RoPE)" } else { "RoPE of any head" };
+    Case::new(format!("{kernel} {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
         let x = &harness.random(rows, heads * head_dim)?;
         let angles = &far_angles(harness, rows, rotary)?;
         let weight = harness.random_as(1, head_dim, Dtype::F32, 2.0)?;
@@ -261,7 +262,7 @@ pub(super) fn suite() -> Suite {
             forward_case(20, 5, 256, 64, true),
             forward_case(20, 11, 512, 512, true),
             forward_case(20, 9, 192, 64, false),
-            Case::new("rotary (RoPE) with a norm alone", ROUNDED, |harness| {
+            Case::new("RoPE of any head with a norm alone", ROUNDED, |harness| {
                 let x = &harness.random(20, 3 * 256)?;
                 let weight = Some(&harness.random_as(1, 256, Dtype::F32, 2.0)?);
                 let angles = &far_angles(harness, 20, 64)?.slice_cols(0..0);
