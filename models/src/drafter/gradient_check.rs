@@ -12,7 +12,7 @@ use crate::testing::Fixture;
 use crate::weights::Matrix;
 
 const BLOCK: usize = 4;
-/// The length of a difference's step in weight space.
+/// The length of a difference's step in weight space, and the most that it may change the loss by.
 const STEP: f32 = 1e-2;
 /// Of the gradient's length.
 const TOLERANCE: f64 = 2e-3;
@@ -94,14 +94,15 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
         let at = stream.read(view).unwrap();
         // Along the gradient a wrong size shows, and along noise a missing part.
         for direction in [gradient.clone(), noise(at.len()), noise(at.len())] {
-            let step = STEP / norm(&direction);
+            let length = STEP / norm(gradient).max(1.0);
+            let step = length / norm(&direction);
             // Of the fourth order: a plain central difference is itself further off than the tolerance.
             let term = |(steps, weight): (f32, f64)| {
                 stream.write(view, &moved(&at, &direction, steps * step)).unwrap();
                 weight * loss()
             };
             let stencil = [(-1.0, 1.0), (-0.5, -8.0), (0.5, 8.0), (1.0, -1.0)];
-            let measured = stencil.map(term).iter().sum::<f64>() / f64::from(6.0 * STEP);
+            let measured = stencil.map(term).iter().sum::<f64>() / f64::from(6.0 * length);
             let claimed = gradient.iter().zip(&direction).map(|(g, d)| g * d).sum::<f32>() / norm(&direction);
             let error = (measured - f64::from(claimed)).abs() / f64::from(norm(gradient));
             assert!(
