@@ -17,7 +17,10 @@ static DECLARATION: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// Each parameter's declaration, such as `Rows<const bf16> x`.
-type Signature = Vec<&'static str>;
+/// A test of an argument.
+type Accepts = fn(&dyn Argument) -> bool;
+/// Each parameter's declaration, and what it takes.
+type Signature = Vec<(&'static str, Accepts)>;
 
 /// The declarations of a kernel, of which `#if` may leave several. Those with a macro for some parameters are left out.
 fn signatures(source: &'static str, function: &'static str) -> Arc<[Signature]> {
@@ -29,41 +32,45 @@ fn signatures(source: &'static str, function: &'static str) -> Arc<[Signature]> 
     }
     let declarations = DECLARATION.captures_iter(source).map(|found| found.extract().1);
     let lists = declarations.filter(|[name, _]| *name == function).map(|[_, list]| list.split(',').map(str::trim));
-    let is_whole = |parameter: &&str| {
+    let is_whole = |parameter: &str| {
         parameter.contains([' ', '*', '>']) && parameter.matches('<').count() == parameter.matches('>').count()
     };
-    let parsed: Arc<[_]> = lists.map(Signature::from_iter).filter(|signature| signature.iter().all(is_whole)).collect();
+    let parsed: Arc<[_]> = lists
+        .filter(|list| list.clone().all(is_whole))
+        .map(|list| list.map(|text| (text, accepts(text))).collect())
+        .collect();
     PARSED.write().insert(key, parsed.clone());
     parsed
 }
 
-/// Whether a parameter takes an argument. A type that is not known here takes any.
-fn accepts(parameter: &str, argument: &dyn Argument) -> bool {
-    let words = || parameter.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|w| !["", "const"].contains(w));
-    let is_tensor_of = |is_element: fn(Dtype) -> bool| {
-        argument.kind() == ArgumentKind::Tensor && argument.tensor().is_none_or(|tensor| is_element(tensor.dtype()))
-    };
-    match words().collect::<Vec<_>>()[..] {
-        _ if argument.kind() == ArgumentKind::Other => true,
-        _ if parameter.contains('*') => argument.kind() != ArgumentKind::Float,
-        ["Rows", "bf16", _] => is_tensor_of(|dtype| dtype == Dtype::Bf16),
-        ["Rows", "float", _] => is_tensor_of(|dtype| dtype == Dtype::F32),
-        ["Rows", "u32" | "int" | "uint2" | "int4", _] => is_tensor_of(|dtype| dtype.size() == 4),
-        ["Rows", "unsigned", "char", _] => is_tensor_of(|dtype| dtype.size() == 1),
-        ["Rows", ..] => is_tensor_of(|_| true),
-        ["Floats", _] => is_tensor_of(|dtype| matches!(dtype, Dtype::F32 | Dtype::Bf16)),
-        ["i64" | "u64" | "u32" | "int", _] => argument.kind() == ArgumentKind::Integer,
-        ["float", _] => argument.kind() == ArgumentKind::Float,
-        ["MAP", _] => argument.kind() == ArgumentKind::TensorMap,
-        _ => true,
+fn is_tensor_of(argument: &dyn Argument, is_element: fn(Dtype) -> bool) -> bool {
+    argument.kind() == ArgumentKind::Tensor && argument.tensor().is_none_or(|tensor| is_element(tensor.dtype()))
+}
+
+/// What a parameter takes. A type that is not known here takes anything.
+fn accepts(parameter: &str) -> Accepts {
+    let words = parameter.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|w| !["", "const"].contains(w));
+    match words.collect::<Vec<_>>()[..] {
+        _ if parameter.contains('*') => |given| given.kind() != ArgumentKind::Float,
+        ["Rows", "bf16", _] => |given| is_tensor_of(given, |dtype| dtype == Dtype::Bf16),
+        ["Rows", "float", _] => |given| is_tensor_of(given, |dtype| dtype == Dtype::F32),
+        ["Rows", "u32" | "int" | "uint2" | "int4", _] => |given| is_tensor_of(given, |dtype| dtype.size() == 4),
+        ["Rows", "unsigned", "char", _] => |given| is_tensor_of(given, |dtype| dtype.size() == 1),
+        ["Rows", ..] => |given| is_tensor_of(given, |_| true),
+        ["Floats", _] => |given| is_tensor_of(given, |dtype| matches!(dtype, Dtype::F32 | Dtype::Bf16)),
+        ["i64" | "u64" | "u32" | "int", _] => |given| given.kind() == ArgumentKind::Integer,
+        ["float", _] => |given| given.kind() == ArgumentKind::Float,
+        ["MAP", _] => |given| given.kind() == ArgumentKind::TensorMap,
+        _ => |_| true,
     }
 }
 
-fn mismatch(signature: &[&str], args: &[&dyn Argument]) -> Option<String> {
+fn mismatch(signature: &Signature, args: &[&dyn Argument]) -> Option<String> {
     if signature.len() != args.len() {
         return Some(format!("it takes {} arguments and was given {}", signature.len(), args.len()));
     }
-    let (parameter, argument) = signature.iter().zip(args).find(|(parameter, arg)| !accepts(parameter, **arg))?;
+    let mut checked = signature.iter().zip(args).filter(|(_, given)| given.kind() != ArgumentKind::Other);
+    let ((parameter, _), argument) = checked.find(|((_, accepts), given)| !accepts(**given))?;
     let given = argument.tensor().map_or_else(|| format!("{:?}", argument.kind()), |tensor| format!("{tensor:?}"));
     Some(format!("`{parameter}` was given {given}"))
 }
