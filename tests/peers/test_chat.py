@@ -18,6 +18,7 @@ GENERATED = {
     "deepseekv3": ["One.<\uff5cend▁of▁sentence\uff5c>", "<b>Two</b>.<\uff5cend▁of▁sentence\uff5c>"],
     "gemma": ["One.<end_of_turn>", "<b>Two</b>.<end_of_turn>"],
     "gemma3": ["One.<end_of_turn>", "<b>Two</b>.<end_of_turn>"],
+    "google-gemma-4-31B-it": ["One.<turn|>", "<b>Two</b>.<turn|>"],
     "gptoss": ["<|channel|>final<|message|>One.<|end|>", "<|channel|>final<|message|><b>Two</b>.<|return|>"],
     "llama3_1": ["One.<|eot_id|>", "<b>Two</b>.<|eot_id|>"],
     "mistral": ["One.</s>", "<b>Two</b>.</s>"],
@@ -47,6 +48,7 @@ def with_template(name, folder):
     else:
         tokenizer.chat_template = ours.data(f"templates/{name}.jinja").read_text()
     special = re.findall(r"<[|\uff5c][\w▁]+[|\uff5c]>|<\w+_of_turn>|\[/?[A-Z_]+\]", tokenizer.chat_template)
+    special += re.findall(r"<\|\w+>|<\w+\|>", tokenizer.chat_template)
     tokenizer.add_tokens(sorted({*special, "<s>", "</s>"}), special_tokens=True)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])
     tokenizer.bos_token, tokenizer.eos_token = "<s>", "</s>"

@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 import torch
+import transformers
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import families
@@ -219,3 +220,21 @@ def test_rows_past_glm_5s_index_topk_are_refused_without_its_weights(tmp_path):
     )
     ran = subprocess.run(command, capture_output=True, text=True)
     assert ran.returncode and "index_topk" in ran.stderr and "set max_length to 300 or less" in ran.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "pipeline"),
+    [
+        ("Qwen3.6-35B-A3B-NVFP4", "qwen3.6-35b-a3b"),
+        ("gemma-4-26B-A4B", "gemma-4-26b-a4b"),
+        ("gpt-oss-20b", "gpt-oss-20b"),
+    ],
+)
+def test_the_shipped_pipeline_and_the_one_that_init_writes_fit_an_h100(config, pipeline, tmp_path):
+    transformers.AutoTokenizer.from_pretrained(references.SMOL).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_bytes(ours.data(f"configs/{config}.config.json").read_bytes())
+    shipped = ours.ROOT / "pipelines"
+    ours.output("init", tmp_path, "--model", tmp_path, "--data", shipped / "data" / "sample.jsonl", "--gpus=1xH100")
+    for path in [tmp_path / "dflash.yaml", shipped / f"{pipeline}.yaml"]:
+        plan = ours.output("plan", path, f"--set=model={tmp_path}", "--gpus=1xH100")
+        assert plan.count("(H100): needs") == 3 and "DOES NOT FIT" not in plan
