@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use bytesize::ByteSize;
 use clap::Args;
 use dflash_engine::{Pipeline, Registry, from_yaml, to_yaml};
 use dflash_kernels::GpuModel;
@@ -12,6 +13,7 @@ use dflash_models::target::ModelSpec;
 use serde_json::{Value, json};
 
 use crate::Failure;
+use crate::plan::{Stage, stages};
 use crate::terminal::Terminal;
 
 const FIRST_RUN: &str = include_str!("../pipelines/dflash.yaml");
@@ -116,7 +118,7 @@ impl InitCommand {
                 set_variables(&mut pipeline, paper_sizes());
             }
         }
-        let pipeline = self.place(pipeline, gpus, registry, terminal)?;
+        let pipeline = self.place(pipeline, gpus, registry)?;
         let text = [HEADER, if self.data.is_none() { ABOUT_SAMPLE } else { "" }, &with_hints(&pipeline)].concat();
         if writes_sample {
             create(&sample, SAMPLE)?;
@@ -128,34 +130,60 @@ impl InitCommand {
         Ok(())
     }
 
-    /// Spreads the nodes over the GPUs: sharing each if they fit, else apart, and in FP8 only if they must be.
-    fn place(&self, pipeline: Value, gpus: usize, registry: &Registry, terminal: &Terminal) -> Result<Value, Failure> {
+    /// Places the pipeline on the GPUs, or says on which it would fit.
+    fn place(&self, pipeline: Value, gpus: usize, registry: &Registry) -> Result<Value, Failure> {
         if gpus == 0 || self.model.is_none() {
             return Ok(pipeline);
         }
-        let splits = [Some((0..gpus, 0..gpus)), (gpus > 1).then_some((0..gpus / 2, gpus / 2..gpus))];
-        for precision in ["auto", "fp8"] {
-            for (targets, drafters) in splits.clone().into_iter().flatten() {
-                let mut placed = pipeline.clone();
-                placed["vars"]["precision"] = precision.into();
-                // The evaluation stays on one GPU.
-                let spread = [("regenerate", 0..gpus), ("target", targets), ("drafter", drafters)];
-                for (node, ordinals) in spread.into_iter().filter(|_| gpus > 1) {
-                    placed["nodes"][node]["devices"] = ordinals.map(|ordinal| format!("cuda:{ordinal}")).collect();
-                }
-                if self.fits(placed.clone(), registry)? {
-                    return Ok(placed);
-                }
+        let fault = match layout(&pipeline, gpus, self.gpus.map(|(_, model)| model), registry)? {
+            Ok(placed) => return Ok(placed),
+            Err(fault) => fault,
+        };
+        // A target is never split, so more than two GPUs hold nothing that two do not.
+        let mut models = GpuModel::ALL;
+        models.sort_by(|a, b| a.memory.total_cmp(&b.memory));
+        let mut larger = [1, 2].into_iter().flat_map(|count| models.map(|model| (count, model)));
+        let fitting =
+            larger.find(|&(count, model)| matches!(layout(&pipeline, count, Some(model), registry), Ok(Ok(_))));
+        let advice = match fitting {
+            Some((count, model)) => format!("It would fit --gpus {count}x{}", model.name),
+            None => "It fits no known GPU either, since a target must fit one whole".into(),
+        };
+        Err(Failure::Other(format!("no layout fits these GPUs: {fault}. {advice}").into()))
+    }
+}
+
+/// Spreads the nodes over the GPUs: sharing each if they fit, else apart, and in FP8 only if they must be. Without a
+/// `model` they are this machine's. If nothing fits, the inner error says what the closest layout lacks.
+fn layout(
+    pipeline: &Value,
+    gpus: usize,
+    model: Option<GpuModel>,
+    registry: &Registry,
+) -> Result<Result<Value, String>, Failure> {
+    let splits = [Some((0..gpus, 0..gpus)), (gpus > 1).then_some((0..gpus / 2, gpus / 2..gpus))];
+    let mut shortfalls = Vec::new();
+    let mut refusal = None;
+    for precision in ["auto", "fp8"] {
+        for (targets, drafters) in splits.clone().into_iter().flatten() {
+            let mut placed = pipeline.clone();
+            placed["vars"]["precision"] = precision.into();
+            // The evaluation stays on one GPU.
+            let spread = [("regenerate", 0..gpus), ("target", targets), ("drafter", drafters)];
+            for (node, ordinals) in spread.into_iter().filter(|_| gpus > 1) {
+                placed["nodes"][node]["devices"] = ordinals.map(|ordinal| format!("cuda:{ordinal}")).collect();
+            }
+            // Memory is planned for the longest rows, so the data need not be read.
+            let mut planned = placed.clone();
+            planned["nodes"]["prompts"]["params"]["synthetic"] = 2.into();
+            let planned = Pipeline::parse(&to_yaml(&planned), Path::new(""), &[], registry)?;
+            match stages(&planned, model.map(|model| (gpus, model))) {
+                Ok(stages) if stages.iter().all(Stage::fits) => return Ok(Ok(placed)),
+                Ok(stages) => shortfalls.extend(stages.iter().map(Stage::shortfall).max()),
+                Err(error) => refusal = refusal.or(Some(error.to_string())),
             }
         }
-        terminal.note("No layout that was tried fits these GPUs; `dflash-flow plan` shows what takes the memory.");
-        Ok(pipeline)
     }
-
-    fn fits(&self, mut pipeline: Value, registry: &Registry) -> Result<bool, Failure> {
-        // Memory is planned for the longest rows, so the data need not be read.
-        pipeline["nodes"]["prompts"]["params"]["synthetic"] = 2.into();
-        let pipeline = Pipeline::parse(&to_yaml(&pipeline), Path::new(""), &[], registry)?;
-        Ok(crate::plan::stages(&pipeline, self.gpus).is_ok_and(|stages| stages.iter().all(crate::plan::Stage::fits)))
-    }
+    let closest = shortfalls.into_iter().min().map(|bytes| format!("the closest lacks {} on a GPU", ByteSize(bytes)));
+    Ok(Err(closest.or(refusal).unwrap_or_default()))
 }

@@ -54,7 +54,12 @@ pub(crate) struct Stage {
 
 impl Stage {
     pub(crate) fn fits(&self) -> bool {
-        self.memory.iter().all(|memory| memory.bytes <= memory.free)
+        self.shortfall() == 0
+    }
+
+    /// The most bytes that any of its devices lacks.
+    pub(crate) fn shortfall(&self) -> u64 {
+        self.memory.iter().map(|memory| memory.bytes.saturating_sub(memory.free)).max().unwrap_or(0)
     }
 }
 

@@ -238,3 +238,16 @@ def test_the_shipped_pipeline_and_the_one_that_init_writes_fit_an_h100(config, p
     for path in [tmp_path / "dflash.yaml", shipped / f"{pipeline}.yaml"]:
         plan = ours.output("plan", path, f"--set=model={tmp_path}", "--gpus=1xH100")
         assert plan.count("(H100): needs") == 3 and "DOES NOT FIT" not in plan
+
+
+@pytest.mark.parametrize(
+    ("config", "advice"), [("gemma-4-26B-A4B", r"lacks \d.*would fit --gpus 1x"), ("Kimi-K2.5", "fits no known GPU")]
+)
+def test_init_writes_nothing_for_gpus_that_are_too_small(config, advice, tmp_path):
+    (tmp_path / "config.json").write_bytes(ours.data(f"configs/{config}.config.json").read_bytes())
+    data = ours.write_lines(tmp_path / "prompts.jsonl", [{"input_ids": ids} for ids in PROMPTS])
+    command = [ours.BINARY, "init", tmp_path, "--model", tmp_path, "--data", data, "--gpus"]
+    ran = subprocess.run([*command, "1xRTX-4090"], capture_output=True, text=True)
+    assert ran.returncode == 1 and re.search(advice, ran.stderr) and not (tmp_path / "dflash.yaml").exists()
+    for gpus in re.findall(r"--gpus (\S+)", ran.stderr):
+        subprocess.run([*command, gpus], check=True)
