@@ -19,6 +19,10 @@ const README: &str = "README.md";
 pub(crate) struct ModelCard {
     /// The target's id, or its absolute path.
     target: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    revision: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_adapter: bool,
     is_random: bool,
     sglang_serves: bool,
     block_size: usize,
@@ -58,9 +62,11 @@ fn verbatim(text: &str) -> String {
 
 impl ModelCard {
     pub(crate) fn new(target: &TargetModel, config: &DrafterSpec, recipe: Map<String, Value>) -> Self {
-        let name = target.source.name();
+        let (name, revision) = target.source.id_and_revision();
         Self {
             target: if Path::new(name).is_dir() { absolute(name.as_ref()) } else { name.into() },
+            revision: revision.map(String::from),
+            is_adapter: target.source.is_adapter().unwrap_or(false),
             is_random: target.is_random(),
             sglang_serves: target.spec.sglang_serves(),
             block_size: config.block_size,
@@ -119,7 +125,13 @@ impl ModelCard {
             return "Its target had random weights, so it is of no use for serving.".into();
         }
         let quote = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
-        let model = quote(&self.target);
+        let (first, model) = match &self.revision {
+            _ if self.is_adapter => {
+                ("Merge the target's adapter into its base, and save that as MERGED. ", "MERGED".into())
+            }
+            Some(revision) => ("", format!("{} --revision {}", quote(&self.target), quote(revision))),
+            None => ("", quote(&self.target)),
+        };
         let block_size = self.block_size;
         let settings = json!({"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1});
         let vllm = format!("vllm serve {model} --speculative-config {}", quote(&settings.to_string()));
@@ -131,7 +143,7 @@ impl ModelCard {
                 quote(drafter)
             ),
         };
-        format!("Serve it with vLLM:\n  {vllm}\n{sglang}")
+        format!("{first}Serve it with vLLM:\n  {vllm}\n{sglang}")
     }
 
     /// Where the drafter is, and the commands that serve it.

@@ -60,6 +60,7 @@ def test_features_and_answers(family, settings, tmp_path):
         "eval_tokens": 2,
     }
     ours.train(tmp_path / "run", changes | {"layers": 1}, "dflash.yaml")
+    assert "vllm serve MERGED " in (tmp_path / "run" / "drafter" / "README.md").read_text()
     for answer in references.read_lines(tmp_path / "run" / "regenerate" / "answers.jsonl"):
         prompt = torch.tensor([answer["input_ids"][: answer["loss_mask"].index(1)]])
         assert (
@@ -121,3 +122,11 @@ def test_what_cannot_be_merged_is_refused(config, rename, cause, tmp_path):
         save_file({name.replace(*rename): tensor for name, tensor in load_file(weights).items()}, adapter / "new")
         shutil.move(adapter / "new", weights)
     assert cause in refusal(adapter, tmp_path)
+
+
+def test_a_revision_is_fetched_and_served(tmp_path):
+    data = ours.write_lines(tmp_path / "rows.jsonl", [{"input_ids": PROMPTS[4], "loss_mask": [1] * 17}])
+    settings = {"model": f"{references.SMOL}@main", "data": data, "device": "cpu", "steps": 1, "drafter.layers": 1}
+    ours.train(tmp_path / "run", settings)
+    assert f"vllm serve {references.SMOL} --revision main " in (tmp_path / "run" / "drafter" / "README.md").read_text()
+    assert "@no-such-branch" in refusal(f"{references.SMOL}@no-such-branch", tmp_path / "run" / "drafter")

@@ -44,13 +44,15 @@ impl ProgressHandler for Download {
 }
 
 impl Source {
-    /// The folder of that name if there is one, else the Hub's model. Nothing is fetched yet.
+    /// The folder of that name if there is one, else the Hub's model, which may end in `@revision`. Nothing is fetched yet.
     pub fn new(name: &str) -> Result<Self> {
         let mut source = Self::unchecked(name);
         if Path::new(name).is_dir() {
             return Ok(source);
         }
-        if !is_hub_id(name) || Path::new(name).exists() {
+        let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
+        let is_revision = revision.split('/').all(is_hub_id);
+        if !is_hub_id(id) || !is_revision || Path::new(name).exists() {
             return Err(source.missing(
                 "not a folder; give the folder that holds config.json, or a Hugging Face id such as Qwen/Qwen3-8B",
             ));
@@ -71,6 +73,17 @@ impl Source {
     /// The name that the user gave.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name without its revision, and the revision if it is a model on the Hub that has one.
+    pub fn id_and_revision(&self) -> (&str, Option<&str>) {
+        let split = self.name.split_once('@').filter(|_| self.hub.is_some());
+        split.map_or((&self.name, None), |(id, revision)| (id, Some(revision)))
+    }
+
+    /// Whether it is a PEFT adapter.
+    pub fn is_adapter(&self) -> Result<bool> {
+        Ok(self.find_own(ADAPTER_CONFIG)?.is_some())
     }
 
     pub(crate) fn missing(&self, reason: impl fmt::Display) -> Error {
@@ -100,8 +113,11 @@ impl Source {
             let name = name.ok_or_else(|| Error::in_file(&path)("base_model_name_or_path is missing"))?;
             let unusable =
                 |error| Error::in_file(&path)(format!("its base_model_name_or_path cannot be used: {error}"));
-            let named = Self::new(name).map_err(unusable)?.with_progress(self.progress.clone());
-            if named.find_own(ADAPTER_CONFIG)?.is_some() {
+            let pinned =
+                config["revision"].as_str().filter(|_| !Path::new(name).is_dir()).map(|at| format!("{name}@{at}"));
+            let named =
+                Self::new(pinned.as_deref().unwrap_or(name)).map_err(unusable)?.with_progress(self.progress.clone());
+            if named.is_adapter()? {
                 return Err(Error::in_file(&path)(format!(
                     "its base {name} is an adapter too; merge that one with PEFT"
                 )));
@@ -119,9 +135,14 @@ impl Source {
         let Some(hub) = &self.hub else {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
         };
-        let (owner, name) = hf_hub::split_id(&self.name);
+        let (id, revision) = self.id_and_revision();
+        let (owner, name) = hf_hub::split_id(id);
         let download = hub.model(owner, name);
-        let download = download.download_file().filename(file).local_files_only(is_offline());
+        let download = download
+            .download_file()
+            .filename(file)
+            .maybe_revision(revision.map(String::from))
+            .local_files_only(is_offline());
         match download.progress(Download(format!("downloading {file}"), self.progress.clone())).send() {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
