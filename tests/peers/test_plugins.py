@@ -66,9 +66,9 @@ def test_the_transformers_target_gives_the_native_losses(model, settings, tmp_pa
     assert found == pytest.approx(native, abs=1e-4)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["gpt2", "olmoe"])
 def test_z_lab_decodes_with_a_drafter_for_an_architecture_that_we_lack(family, settings, tmp_path):
-    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16} if "moe" in family else {}
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2} if "moe" in family else {}
     settings["model"] = tiny.target(tmp_path / family, family, **sizes)
     refused = subprocess.run(ours.command("train.yaml", tmp_path / "a", settings), capture_output=True, text=True)
     assert refused.returncode == 1 and "transformers-target.yaml" in refused.stderr
