@@ -80,7 +80,7 @@ def test_the_text_is_transformers_own_and_the_mask_is_the_replies(name, public, 
             if "tool_calls" in reply:
                 # SmolLM3's template leaves calls out.
                 assert reply["tool_calls"][0]["function"]["name"] in run or name == "smollm3", (run, text)
-                assert re.search(rf"({ends}|<\|call\|>|<\|eom_id\|>)$", run), run
+                assert re.search(rf"({ends}|<\|call\|>|<\|eom_id\|>|<\|tool_response>)$", run), run
                 continue
             opening = r"(<\|channel\|>final<\|message\|>|(<think>)?\s*</think>\n\n?)?"
             words = re.escape(tokenizer.decode(tokenizer(reply["content"].strip())["input_ids"]))
