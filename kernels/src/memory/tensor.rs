@@ -127,7 +127,12 @@ impl Tensor {
 
     /// Whether it is in bf16, and its rows are whole aligned pieces of 16 bytes.
     pub(crate) fn is_in_vectors(&self) -> bool {
-        self.dtype == Dtype::Bf16 && [self.offset / 2, self.cols, self.stride].iter().all(|size| size.is_multiple_of(8))
+        self.dtype == Dtype::Bf16 && self.is_in_eights()
+    }
+
+    /// Whether its rows are whole aligned groups of eight elements.
+    pub(crate) fn is_in_eights(&self) -> bool {
+        [self.offset / self.dtype.size(), self.cols, self.stride].iter().all(|size| size.is_multiple_of(8))
     }
 
     pub(crate) fn stride(&self) -> usize {

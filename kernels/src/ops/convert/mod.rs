@@ -41,15 +41,12 @@ impl Op for Convert<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, out } = *self;
-        if x.is_in_vectors() && out.is_in_vectors() {
-            let grid = super::spread(x.count() / 8);
-            // SAFETY: both tensors have these rows of aligned vectors.
-            return unsafe { stream.launch(&module(), "copy_vectors", grid, &[x, out, &x.rows(), &(x.cols() / 8)]) };
-        }
         let [x_is_bf16, out_is_bf16] = [x, out].map(|tensor| usize::from(tensor.dtype() == Dtype::Bf16));
-        let grid = super::spread(x.count());
+        let (kernel, each) =
+            if x.is_in_eights() && out.is_in_eights() { ("convert_eights", 8) } else { ("convert", 1) };
+        let grid = super::spread(x.count() / each);
         // SAFETY: both tensors have `rows` x `cols` elements of the stated types.
-        unsafe { stream.launch(&module(), "convert", grid, &[x, &x_is_bf16, out, &out_is_bf16, &x.rows(), &x.cols()]) }
+        unsafe { stream.launch(&module(), kernel, grid, &[x, &x_is_bf16, out, &out_is_bf16, &x.rows(), &x.cols()]) }
     }
 }
 
@@ -63,7 +60,11 @@ pub(super) fn suite() -> Suite {
         harness.stream.run(Convert { x: &rounded, out: &back })?;
         let copy = harness.output(9, 72)?;
         harness.stream.run(Convert { x: &harness.random(9, 72)?, out: &copy })?;
-        Ok(vec![rounded, back, copy])
+        let in_f32 = harness.output_as(9, 72, Dtype::F32)?;
+        let again = harness.output(9, 72)?;
+        harness.stream.run(Convert { x: &copy, out: &in_f32 })?;
+        harness.stream.run(Convert { x: &in_f32, out: &again })?;
+        Ok(vec![rounded, back, copy, again])
     });
     Suite { checks: vec![both_ways], benches: vec![], modules: vec![module()] }
 }

@@ -11,3 +11,9 @@ extern "C" __global__ void fill(Floats out, i64 is_bf16, i64 rows, i64 cols, u64
         out.set(i / cols, i % cols, is_bf16, mean + (is_rounded ? to_f32(to_bf16(noise)) : noise));
     }
 }
+
+extern "C" __global__ void fill_vectors(Floats out, i64 is_bf16, i64 rows, i64 vectors, float value) {
+    const u32 word = is_bf16 ? pack(value, value) : __float_as_uint(value);
+    const i64 pitch = out.stride / (is_bf16 ? 8 : 4);
+    GRID_LOOP(i, rows * vectors) ((uint4*)out.first)[pitch == vectors ? i : i / vectors * pitch + i % vectors] = make_uint4(word, word, word, word);
+}

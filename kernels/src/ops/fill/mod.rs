@@ -69,6 +69,14 @@ impl Op for Fill<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { out, key, scale, mean, is_rounded } = *self;
         let is_bf16 = usize::from(out.dtype() == Dtype::Bf16);
+        if scale == 0.0 && out.is_in_eights() {
+            let vectors = out.cols() * out.dtype().size() / 16;
+            let grid = super::spread(out.rows() * vectors);
+            // SAFETY: the tensor has these rows of aligned vectors.
+            return unsafe {
+                stream.launch(&module(), "fill_vectors", grid, &[out, &is_bf16, &out.rows(), &vectors, &mean])
+            };
+        }
         let args: [&dyn crate::cuda::Argument; _] =
             [out, &is_bf16, &out.rows(), &out.cols(), &(key as usize), &scale, &mean, &usize::from(is_rounded)];
         // SAFETY: the kernel writes `rows` x `cols` elements of the stated type.
@@ -80,7 +88,10 @@ pub(super) fn suite() -> Suite {
     let noise = Case::new("fill", 0.0, |harness| {
         let unrounded = harness.output_as(3, 1001, Dtype::F32)?;
         harness.stream.run(Fill::normal(&unrounded, 7, 0.02).unrounded())?;
-        Ok(vec![harness.random(37, 101)?, harness.random_as(3, 1001, Dtype::F32, 0.02)?, unrounded])
+        let constants = [harness.output(5, 72)?, harness.output_as(3, 40, Dtype::F32)?];
+        constants.iter().try_for_each(|out| harness.stream.run(Fill::constant(out, -1.5)))?;
+        let [strided, whole] = constants;
+        Ok(vec![strided, whole, harness.random(37, 101)?, harness.random_as(3, 1001, Dtype::F32, 0.02)?, unrounded])
     });
     Suite { checks: vec![noise], benches: vec![], modules: vec![module()] }
 }
