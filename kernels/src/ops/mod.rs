@@ -41,6 +41,7 @@ operations!(
     delta_conv,
     delta_prefill,
     delta_step,
+    dequantise,
     dpace,
     expert_matmul,
     fill,

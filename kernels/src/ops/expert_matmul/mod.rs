@@ -134,9 +134,7 @@ impl Op for ExpertMatmul<'_> {
     }
 
     fn cost(&self) -> OpCost {
-        let (tokens, top_k) = self.routing.shape();
-        let unchosen = (1.0 - top_k as f64 / self.routing.experts() as f64).powf(tokens as f64);
-        let weights = (self.weights.values.bytes() as f64 * (1.0 - unchosen)) as usize;
+        let weights = (self.weights.values.bytes() as f64 * self.routing.chosen_share()) as usize;
         let is_fp8 = self.x.scales.is_some();
         let flops = 2 * self.out.rows() * self.height() * self.x.values.cols();
         let cost = OpCost::moving(weights + self.x.values.bytes() + self.out.bytes());

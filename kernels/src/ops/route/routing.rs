@@ -49,6 +49,12 @@ impl Routing {
         (self.chosen.rows(), self.chosen.cols())
     }
 
+    /// The share of the experts that some token chooses, if all choose at random.
+    pub(in crate::ops) fn chosen_share(&self) -> f64 {
+        let (tokens, top_k) = self.shape();
+        1.0 - (1.0 - top_k as f64 / self.experts() as f64).powf(tokens as f64)
+    }
+
     pub(super) fn written<'a>(&'a self, operands: Operands<'a>) -> Operands<'a> {
         operands
             .write("chosen", &self.chosen)
