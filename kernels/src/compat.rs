@@ -29,14 +29,14 @@ pub struct Options {
 
 impl Options {
     pub fn from_env() -> Self {
-        let DeviceOptions { cache, portable, threads, profile, simulated } = DeviceOptions::from_env();
+        let DeviceOptions { cache, portable, threads, profile, simulated, .. } = DeviceOptions::from_env();
         Self { cache, portable, threads, profile, imagined: simulated }
     }
 }
 
 impl From<Options> for DeviceOptions {
     fn from(Options { cache, portable, threads, profile, imagined }: Options) -> Self {
-        Self { cache, portable, threads, profile, simulated: imagined }
+        Self { cache, portable, threads, profile, simulated: imagined, ..Self::default() }
     }
 }
 

@@ -17,7 +17,9 @@ pub enum Error {
         reason: String,
     },
     /// A CUDA library could not be loaded.
-    #[error("{library} was not found; install it with `pip install {package}`, or set CUDA_HOME to a CUDA 13 toolkit")]
+    #[error(
+        "{library} was not found; install it with `pip install {package}`, or set CUDA_HOME to a toolkit of CUDA 12.8 or later"
+    )]
     MissingLibrary {
         /// The library's file name.
         library: &'static str,

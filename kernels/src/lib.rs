@@ -30,8 +30,9 @@ pub mod tuner;
 #[allow(deprecated)]
 pub use compat::{CardModel, Courier, Options, Parcel};
 pub use device::{
-    Arena, Cost, Device, DeviceId, DeviceOptions, Devices, GpuModel, Op, OpCost, Operands, Rates, Replays, Stream,
+    Arena, Cost, Device, DeviceId, DeviceOptions, Devices, GpuModel, Interconnect, Op, OpCost, Operands, Rates,
+    Replays, Stream,
 };
-pub use distributed::{DeviceCopier, Group, Member, Ranks, Transfer};
+pub use distributed::{DeviceCopier, Group, Launcher, Member, Ranks, Transfer};
 pub use error::{Error, Result};
 pub use memory::{Dtype, Element, Pool, Tensor};

@@ -3,18 +3,43 @@
 use std::ffi::c_void;
 use std::fmt;
 
-use cudarc::cublaslt::result;
-use cudarc::cublaslt::sys::{self, cublasLtMatmulDescAttributes_t as DescAttribute};
-use cudarc::cublaslt::sys::{cublasLtMatmulPreferenceAttributes_t as Preference, cudaDataType};
+use cudarc::cublaslt::sys::{
+    self, cublasLtHandle_t as RawHandle, cublasLtMatmulDesc_t as Operation,
+    cublasLtMatmulDescAttributes_t as DescAttribute, cublasLtMatmulPreference_t as Preferences,
+    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayout_t as Layout, cublasStatus_t as Status,
+    cudaDataType,
+};
 
 use super::gpu::OnDrop;
-use super::libraries::CUBLAS_LT;
-use super::{Handle, Queue};
+use super::libraries::functions;
+use super::{Handle, Queue, gate};
 use crate::memory::Fp8;
 use crate::{Dtype, Error, Result, Tensor};
 
+functions! { CUBLAS_LT:
+    fn cublasLtCreate(handle: *mut RawHandle) -> Status;
+    fn cublasLtDestroy(handle: RawHandle) -> Status;
+    fn cublasLtMatmulDescCreate(operation: *mut Operation, sums: sys::cublasComputeType_t, scales: cudaDataType) -> Status;
+    fn cublasLtMatmulDescSetAttribute(operation: Operation, key: DescAttribute, value: *const c_void, size: usize) -> Status;
+    fn cublasLtMatmulDescDestroy(operation: Operation) -> Status;
+    fn cublasLtMatrixLayoutCreate(layout: *mut Layout, dtype: cudaDataType, rows: u64, cols: u64, stride: i64) -> Status;
+    fn cublasLtMatrixLayoutDestroy(layout: Layout) -> Status;
+    fn cublasLtMatmulPreferenceCreate(preferences: *mut Preferences) -> Status;
+    fn cublasLtMatmulPreferenceSetAttribute(preferences: Preferences, key: Preference, value: *const c_void, size: usize) -> Status;
+    fn cublasLtMatmulPreferenceDestroy(preferences: Preferences) -> Status;
+    fn cublasLtMatmulAlgoGetHeuristic(
+        handle: RawHandle, operation: Operation, a: Layout, b: Layout, c: Layout, d: Layout, preferences: Preferences,
+        count: i32, results: *mut sys::cublasLtMatmulHeuristicResult_t, found: *mut i32,
+    ) -> Status;
+    fn cublasLtMatmul(
+        handle: RawHandle, operation: Operation, alpha: *const f32, a: usize, of_a: Layout, b: usize, of_b: Layout,
+        beta: *const f32, c: usize, of_c: Layout, d: usize, of_d: Layout, algorithm: *const sys::cublasLtMatmulAlgo_t,
+        workspace: usize, workspace_bytes: usize, stream: *mut c_void,
+    ) -> Status;
+}
+
 /// Each stream's workspace; NVIDIA recommends 32 MiB for Hopper.
-pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
+pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 /// Column slices of merged projections start at multiples of 16 bytes, and no better.
 const ALIGNMENT: u32 = 16;
 
@@ -52,15 +77,23 @@ pub(crate) struct Fp8Options<'a> {
 
 /// A product as cuBLASLt sees it. It is column-major, so it is asked for the transpose, `outᵀ = bᵀ aᵀ`.
 struct Described {
-    operation: sys::cublasLtMatmulDesc_t,
+    operation: Operation,
     /// In cuBLASLt's order: b, a, add, out.
-    layouts: Vec<sys::cublasLtMatrixLayout_t>,
+    layouts: Vec<Layout>,
 }
 
 impl Described {
     fn new(product: &Product<'_>) -> Result<Self> {
-        let operation =
-            result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType::CUDA_R_32F)?;
+        let mut operation = std::ptr::null_mut();
+        // SAFETY: the pointer is valid.
+        unsafe {
+            cublasLtMatmulDescCreate(
+                &mut operation,
+                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                cudaDataType::CUDA_R_32F,
+            )
+        }?
+        .result()?;
         let mut described = Self { operation, layouts: Vec::new() };
         // A cublasOperation_t of 1 means transposed.
         described.set(DescAttribute::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(product.b.1))?;
@@ -85,7 +118,10 @@ impl Described {
             let rows = tensor.cols() as u64;
             let cols = tensor.rows() as u64;
             let stride = tensor.stride() as i64;
-            described.layouts.push(result::create_matrix_layout(dtype, rows, cols, stride)?);
+            let mut layout = std::ptr::null_mut();
+            // SAFETY: the pointer is valid.
+            unsafe { cublasLtMatrixLayoutCreate(&mut layout, dtype, rows, cols, stride) }?.result()?;
+            described.layouts.push(layout);
         }
         Ok(described)
     }
@@ -93,8 +129,9 @@ impl Described {
     fn set<T>(&self, attribute: DescAttribute, value: T) -> Result<()> {
         // SAFETY: the library reads the size given, and refuses one that is not the attribute's.
         Ok(unsafe {
-            result::set_matmul_desc_attribute(self.operation, attribute, (&raw const value).cast(), size_of::<T>())
-        }?)
+            cublasLtMatmulDescSetAttribute(self.operation, attribute, (&raw const value).cast(), size_of::<T>())
+        }?
+        .result()?)
     }
 }
 
@@ -103,33 +140,33 @@ impl Drop for Described {
         // SAFETY: each was created once and is destroyed once.
         unsafe {
             for &layout in &self.layouts {
-                let _ = result::destroy_matrix_layout(layout);
+                let _ = cublasLtMatrixLayoutDestroy(layout);
             }
-            let _ = result::destroy_matmul_desc(self.operation);
+            let _ = cublasLtMatmulDescDestroy(self.operation);
         }
     }
 }
 
 /// A GPU's cuBLASLt handle, which streams may share because each brings its own workspace.
-pub(crate) struct Blas(Handle<sys::cublasLtHandle_t>);
+pub(crate) struct Blas(Handle<RawHandle>);
 
 impl Blas {
     pub(super) fn new() -> Result<Self> {
-        CUBLAS_LT.load()?;
-        Ok(Self(Handle(result::create_handle()?)))
-    }
-
-    pub(super) fn version(&self) -> usize {
-        // SAFETY: the library is loaded.
-        unsafe { sys::cublasLtGetVersion() }
+        let mut handle = std::ptr::null_mut();
+        // SAFETY: the pointer is valid.
+        unsafe { cublasLtCreate(&mut handle) }?.result()?;
+        Ok(Self(Handle(handle)))
     }
 
     /// Up to `count` algorithms for tensors of these shapes, in the library's order of preference.
     pub(crate) fn algorithms(&self, product: &Product<'_>, count: usize) -> Result<Vec<Algorithm>> {
         let described = Described::new(product)?;
-        let preference = result::create_matmul_pref()?;
+        let _gate = gate::blocking_call();
+        let mut preference = std::ptr::null_mut();
+        // SAFETY: the pointer is valid.
+        unsafe { cublasLtMatmulPreferenceCreate(&mut preference) }?.result()?;
         // SAFETY: destroyed once, after its last use.
-        let _destroy = OnDrop(|| unsafe { result::destroy_matmul_pref(preference) }.unwrap_or_default());
+        let _destroy = OnDrop(|| drop(unsafe { cublasLtMatmulPreferenceDestroy(preference) }));
         let layouts = &described.layouts;
         let mut found = 0;
         let workspace = WORKSPACE_BYTES;
@@ -138,7 +175,7 @@ impl Blas {
         // SAFETY: each attribute has the documented size, and `results` has room for `count` entries.
         unsafe {
             let limit = Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
-            result::set_matmul_pref_attribute(preference, limit, (&raw const workspace).cast(), 8)?;
+            cublasLtMatmulPreferenceSetAttribute(preference, limit, (&raw const workspace).cast(), 8)?.result()?;
             for (attribute, value) in [
                 (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, ALIGNMENT),
                 (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, ALIGNMENT),
@@ -146,10 +183,10 @@ impl Blas {
                 (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, ALIGNMENT),
                 (Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, reduction),
             ] {
-                result::set_matmul_pref_attribute(preference, attribute, (&raw const value).cast(), 4)?;
+                cublasLtMatmulPreferenceSetAttribute(preference, attribute, (&raw const value).cast(), 4)?.result()?;
             }
             let mut results: Vec<sys::cublasLtMatmulHeuristicResult_t> = vec![std::mem::zeroed(); count];
-            sys::cublasLtMatmulAlgoGetHeuristic(
+            cublasLtMatmulAlgoGetHeuristic(
                 self.0.0,
                 described.operation,
                 layouts[0],
@@ -160,7 +197,7 @@ impl Blas {
                 count as i32,
                 results.as_mut_ptr(),
                 &mut found,
-            )
+            )?
             .result()?;
             Ok(results[..found as usize].iter().map(|result| Algorithm(result.algo)).collect())
         }
@@ -181,36 +218,42 @@ impl Blas {
         let tensors = [product.b.0, product.a.0, product.add.unwrap_or(product.out), product.out];
         tensors.iter().try_for_each(|tensor| queue.expect_here(tensor))?;
         let described = Described::new(product)?;
-        let [b, a, add, out] = tensors.map(|tensor| tensor.address() as *mut c_void);
+        let [b, a, add, out] = tensors.map(Tensor::address);
         let alpha = product.factors[0];
         let beta = product.add.map_or(0.0, |_| product.factors[1]);
+        let [of_b, of_a, of_add, of_out] = std::array::from_fn(|index| described.layouts[index]);
+        let workspace = queue.workspace().address;
+        let stream = queue.bound()?.cast();
+        // The library loads a kernel when it first runs it.
+        let _gate = gate::blocking_call();
         // SAFETY: the layouts describe exactly these tensors, and the workspace belongs to this stream.
-        Ok(unsafe {
-            result::matmul(
+        let status = unsafe {
+            cublasLtMatmul(
                 self.0.0,
                 described.operation,
-                (&raw const alpha).cast(),
-                (&raw const beta).cast(),
+                &alpha,
                 b,
-                described.layouts[0],
+                of_b,
                 a,
-                described.layouts[1],
+                of_a,
+                &beta,
                 add,
-                described.layouts[2],
+                of_add,
                 out,
-                described.layouts[3],
+                of_out,
                 &algorithm.0,
-                queue.workspace().address as *mut c_void,
+                workspace,
                 WORKSPACE_BYTES,
-                queue.bound()?.cast(),
+                stream,
             )
-        }?)
+        };
+        Ok(status?.result()?)
     }
 }
 
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: destroyed once, after every queue of the GPU.
-        let _ = unsafe { result::destroy_handle(self.0.0) };
+        let _ = unsafe { cublasLtDestroy(self.0.0) };
     }
 }

@@ -1,14 +1,27 @@
 //! CUDA C++ to machine code, by NVRTC. Needs no GPU.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char, c_int};
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use cudarc::nvrtc::{result, sys};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 
-use super::libraries::NVRTC;
+use super::libraries::functions;
 use crate::cache::{Cache, Section};
 use crate::{Error, Result};
+
+functions! { NVRTC:
+    fn nvrtcCreateProgram(
+        program: *mut nvrtcProgram, source: *const c_char, name: *const c_char,
+        headers: c_int, texts: *const *const c_char, names: *const *const c_char,
+    ) -> nvrtcResult;
+    fn nvrtcCompileProgram(program: nvrtcProgram, count: c_int, options: *const *const c_char) -> nvrtcResult;
+    fn nvrtcGetProgramLogSize(program: nvrtcProgram, size: *mut usize) -> nvrtcResult;
+    fn nvrtcGetProgramLog(program: nvrtcProgram, log: *mut u8) -> nvrtcResult;
+    fn nvrtcGetCUBINSize(program: nvrtcProgram, size: *mut usize) -> nvrtcResult;
+    fn nvrtcGetCUBIN(program: nvrtcProgram, cubin: *mut u8) -> nvrtcResult;
+    fn nvrtcDestroyProgram(program: *mut nvrtcProgram) -> nvrtcResult;
+}
 
 /// Types and helpers that stand before every module's source.
 pub(crate) const PRELUDE: &str = concat!(include_str!("prelude.cuh"), include_str!("compat.cuh"));
@@ -55,22 +68,29 @@ impl Module {
     /// Compiles for an architecture such as `sm_90a`.
     pub fn compile(&self, arch: &str) -> Result<Compiled> {
         let _span = tracing::debug_span!("compile", module = %self).entered();
-        NVRTC.load()?;
         let failure = |log: String| Error::Compile { module: self.to_string(), arch: arch.into(), log };
-        let source = CString::new(format!("{PRELUDE}\n#line 1 \"{}\"\n{}", self.name, self.source));
-        let source = source.map_err(|error| failure(error.to_string()))?;
-        let program = Program(result::create_program(&source, None)?);
+        let c_string = |text: String| CString::new(text).map_err(|error| failure(error.to_string()));
+        let source = c_string(format!("{PRELUDE}\n#line 1 \"{}\"\n{}", self.name, self.source))?;
+        let options = self.options(arch).into_iter().map(c_string).collect::<Result<Vec<_>>>()?;
+        let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let mut raw = std::ptr::null_mut();
+        let mut size = 0;
         // SAFETY: the program is alive until `program` drops, and each buffer has the size that NVRTC gave for it.
         unsafe {
-            let status = result::compile_program(program.0, &self.options(arch));
-            let log = CStr::from_ptr(result::get_program_log(program.0)?.as_ptr()).to_string_lossy().into_owned();
+            nvrtcCreateProgram(&mut raw, source.as_ptr(), std::ptr::null(), 0, std::ptr::null(), std::ptr::null())?
+                .result()?;
+            let program = Program(raw);
+            let status = nvrtcCompileProgram(program.0, options.len() as c_int, options.as_ptr())?.result();
+            nvrtcGetProgramLogSize(program.0, &mut size)?.result()?;
+            let mut log = vec![0; size];
+            nvrtcGetProgramLog(program.0, log.as_mut_ptr())?.result()?;
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned();
             if status.is_err() {
                 return Err(failure(log));
             }
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(program.0, &mut size).result()?;
-            let mut cubin = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result()?;
+            nvrtcGetCUBINSize(program.0, &mut size)?.result()?;
+            let mut cubin = vec![0; size];
+            nvrtcGetCUBIN(program.0, cubin.as_mut_ptr())?.result()?;
             Ok(Compiled { cubin, log })
         }
     }
@@ -102,20 +122,11 @@ impl fmt::Display for Module {
     }
 }
 
-struct Program(sys::nvrtcProgram);
+struct Program(nvrtcProgram);
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the program was created once and is destroyed once.
-        let _ = unsafe { result::destroy_program(self.0) };
+        let _ = unsafe { nvrtcDestroyProgram(&mut self.0) };
     }
-}
-
-pub(super) fn version() -> Result<String> {
-    NVRTC.load()?;
-    let mut major = 0;
-    let mut minor = 0;
-    // SAFETY: the library is loaded and both pointers are valid.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result()?;
-    Ok(format!("{major}.{minor}"))
 }

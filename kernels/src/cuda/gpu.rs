@@ -1,6 +1,6 @@
 //! One GPU: its context, memory and loaded code.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::ffi::CString;
 use std::sync::{Arc, OnceLock};
 
@@ -9,13 +9,17 @@ use cudarc::driver::{DriverError, result};
 use parking_lot::{Mutex, RwLock};
 
 use super::blas::Blas;
-use super::{Handle, Module, PORTABLE_SHARED_MEMORY, compile};
+use super::libraries::{CUBLAS_LT, NVRTC, Version};
+use super::{Handle, Module, PORTABLE_SHARED_MEMORY, gate, support};
 use crate::cache::Cache;
 use crate::memory::{Block, Place, Pool};
 use crate::{Error, Result};
 
 /// Room left for what cuBLASLt, NCCL and the loaded code take after the GPU is opened.
 pub(crate) const LIBRARY_MEMORY: usize = 1 << 30;
+
+/// The GPUs that this process has opened.
+static OPENED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
 /// How many GPUs the driver sees, or why there is no driver to ask.
 pub fn gpu_count() -> Result<usize, String> {
@@ -32,6 +36,15 @@ pub fn gpu_count() -> Result<usize, String> {
         }
     };
     COUNT.get_or_init(count).clone()
+}
+
+/// The newest CUDA that the driver runs.
+pub(super) fn driver_version() -> Option<Version> {
+    gpu_count().ok()?;
+    let mut code = 0;
+    // SAFETY: the pointer is valid.
+    unsafe { sys::cuDriverGetVersion(&mut code) }.result().ok()?;
+    Some(Version(code as usize / 1000, code as usize / 10 % 100, 0))
 }
 
 /// A GPU's place on the PCI bus, by which other libraries know it.
@@ -89,17 +102,14 @@ impl Gpu {
         let capability = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
             + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
         let name = result::device::get_name(device)?;
-        let mut driver = 0;
-        // SAFETY: the pointer is valid.
-        unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
-        if capability < 80 || driver < 13000 {
-            return Err(Error::Unsupported(format!(
-                "cuda:{ordinal} ({name}) is sm_{capability} with a driver for CUDA {}; it takes sm_80 or later and a \
-                 driver for CUDA 13 (580 or later). Use the device cpu to run without it",
-                driver / 1000
-            )));
+        let driver = driver_version().unwrap_or(Version(0, 0, 0));
+        support::check_gpu(capability, driver)
+            .map_err(|fault| Error::Unsupported(format!("cuda:{ordinal} ({name}) {fault}")))?;
+        let software =
+            format!("driver for CUDA {driver}, NVRTC {}, cuBLASLt {}", NVRTC.version()?, CUBLAS_LT.version()?);
+        if OPENED.lock().insert(ordinal) {
+            tracing::info!("cuda:{ordinal}: {name}, {software}");
         }
-        let nvrtc = compile::version()?;
         // SAFETY: the primary context is retained for the life of the process.
         let context = unsafe {
             let context = result::primary_ctx::retain(device)?;
@@ -114,7 +124,7 @@ impl Gpu {
             name,
             capability,
             arch: format!("sm_{capability}{}", if capability == 90 && !portable { "a" } else { "" }),
-            software: format!("driver {driver}, NVRTC {nvrtc}, cuBLASLt {}", blas.version()),
+            software,
             portable,
             shared_memory: if portable { shared_memory.min(PORTABLE_SHARED_MEMORY) } else { shared_memory },
             processors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
@@ -146,12 +156,8 @@ impl Gpu {
 
     pub(crate) fn require_fp8(&self) -> Result<()> {
         let Self { ordinal, name, capability, .. } = self;
-        if *capability >= 89 {
-            return Ok(());
-        }
-        Err(Error::Unsupported(format!(
-            "cuda:{ordinal} ({name}) is sm_{capability}, and fp8 takes sm_89 or later; set precision to auto"
-        )))
+        let checked = support::check_fp8(*capability, OPENED.lock().len(), CUBLAS_LT.version()?);
+        checked.map_err(|fault| Error::Unsupported(format!("cuda:{ordinal} ({name}) {fault}")))
     }
 
     /// Makes this GPU the calling thread's, as every driver call on it requires.
@@ -174,23 +180,46 @@ impl Gpu {
         self.bind()?;
         let place = Place::Gpu(self.ordinal);
         let gpu = self.clone();
+        let _gate = gate::setting_up("device memory");
         // SAFETY: a plain allocation.
         let address = unsafe { result::malloc_sync(bytes.max(1)) }.map_err(out_of_memory(place, bytes))?;
         // SAFETY: the block is gone, and the driver waits for work that still uses the memory.
-        let free = OnDrop(move || drop(gpu.bind().map(|()| unsafe { result::free_sync(address) })));
+        let free = OnDrop(move || gpu.free(|| unsafe { result::free_sync(address) }));
         Ok(Block::new(address as usize, bytes, place, free))
     }
 
     /// Pinned host memory that every GPU can copy to and from, and that the CPU reads at full speed.
-    fn alloc_pinned(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
+    pub(crate) fn alloc_pinned(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block>> {
         self.bind()?;
         let gpu = self.clone();
+        let _gate = gate::setting_up("pinned memory");
         // SAFETY: a plain allocation.
         let pointer = unsafe { result::malloc_host(bytes.max(1), sys::CU_MEMHOSTALLOC_PORTABLE) };
         let address = pointer.map_err(out_of_memory(Place::Pinned, bytes))? as usize;
         // SAFETY: the block is gone, and queues hold a block for as long as they copy it.
-        let free = OnDrop(move || drop(gpu.bind().map(|()| unsafe { result::free_host(address as *mut _) })));
+        let free = OnDrop(move || gpu.free(|| unsafe { result::free_host(address as *mut _) }));
         Ok(Block::new(address, bytes, Place::Pinned, free))
+    }
+
+    fn free(&self, free: impl FnOnce() -> Result<(), DriverError>) {
+        let _gate = gate::blocking_call();
+        let _ = self.bind().map(|()| free());
+    }
+
+    /// Lets copies between it and `other` go directly, where the machine can do that. Otherwise the driver takes them
+    /// through host memory.
+    pub(crate) fn reach(&self, other: &Self) -> Result<()> {
+        // On machines that need this setting, peer copies hang or lose data outside NCCL too.
+        if self.ordinal == other.ordinal || std::env::var_os("NCCL_P2P_DISABLE").is_some_and(|value| value != "0") {
+            return Ok(());
+        }
+        let _gate = gate::setting_up("peer access");
+        for (own, peer) in [(self, other), (other, self)] {
+            own.bind()?;
+            // SAFETY: contexts are never released. A refusal says that there is no access, or that it is on already.
+            let _ = unsafe { sys::cuCtxEnablePeerAccess(peer.context.0, 0) };
+        }
+        Ok(())
     }
 
     /// An empty pool of its memory.
@@ -214,6 +243,7 @@ impl Gpu {
         }
         let cubin = module.cubin(&self.arch, &self.software, cache)?;
         self.bind()?;
+        let _gate = gate::setting_up("a module");
         // SAFETY: the image is NVRTC's output for this GPU, and `functions` has room for `count` handles.
         unsafe {
             let handle = result::module::load_data(cubin.as_ptr().cast())?;

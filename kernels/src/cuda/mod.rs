@@ -2,14 +2,18 @@
 
 pub(crate) mod blas;
 mod compile;
+pub(crate) mod gate;
 mod gpu;
 mod graph;
 mod launch;
 pub(crate) mod libraries;
 mod queue;
 mod signature;
+mod staging;
+mod support;
 mod tile_map;
 
+pub(crate) use blas::WORKSPACE_BYTES;
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};
 pub(crate) use gpu::{Gpu, LIBRARY_MEMORY};
@@ -17,6 +21,7 @@ pub use gpu::{bus_id, gpu_count};
 pub(crate) use graph::Graph;
 pub use launch::{Argument, ArgumentKind, Grid};
 pub(crate) use queue::{Event, Queue};
+pub(crate) use staging::STAGING_BYTES;
 pub(crate) use tile_map::TileMap;
 
 #[allow(deprecated)]

@@ -9,9 +9,10 @@ use cudarc::driver::sys::{self, CUevent_flags as EventFlags};
 use parking_lot::Mutex;
 
 use super::gpu::{OnDrop, out_of_memory};
+use super::staging::Staging;
 use super::{Argument, Gpu, Grid, Handle};
 use crate::memory::{Block, Place};
-use crate::{Error, Pool, Result, Tensor};
+use crate::{Error, Result, Tensor};
 
 /// How many batches of work may wait on the GPU before the host is held back.
 const BATCHES_AHEAD: usize = 2;
@@ -81,7 +82,7 @@ pub(crate) struct Queue {
     held: Mutex<Held>,
     /// While launches are recorded, the tensors that they are given.
     noted: Mutex<Option<Vec<Tensor>>>,
-    staging: Pool,
+    staging: Mutex<Staging>,
     workspace: Arc<Block>,
 }
 
@@ -93,7 +94,7 @@ impl Queue {
             stream: Arc::new(RawStream { handle, gpu: gpu.clone() }),
             held: Mutex::default(),
             noted: Mutex::default(),
-            staging: gpu.pinned_pool(),
+            staging: Mutex::new(Staging::new(gpu)?),
             workspace: gpu.alloc(super::blas::WORKSPACE_BYTES)?,
         })
     }
@@ -107,8 +108,10 @@ impl Queue {
         self.stream.bound()
     }
 
-    pub(crate) fn staging(&self) -> &Pool {
-        &self.staging
+    /// Calls `copy` with pinned memory for a tensor like this one, of at most [`STAGING_BYTES`](super::STAGING_BYTES).
+    pub(crate) fn staged(&self, like: &Tensor, copy: impl FnOnce(&Tensor) -> Result<()>) -> Result<()> {
+        let mut staging = self.staging.lock();
+        copy(&staging.take(like, self)?)
     }
 
     pub(super) fn workspace(&self) -> &Block {

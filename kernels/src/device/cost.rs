@@ -25,12 +25,14 @@ pub struct OpCost {
     pub efficiency: f64,
     /// The bytes that it must read and write.
     pub bytes: usize,
+    /// The time that it takes besides, whatever the device's rates.
+    pub seconds: f64,
 }
 
 impl OpCost {
     /// The cost of an operation that memory bandwidth limits.
     pub fn moving(bytes: usize) -> Self {
-        Self { flops: 0, is_fp8: false, efficiency: 1.0, bytes }
+        Self { flops: 0, is_fp8: false, efficiency: 1.0, bytes, seconds: 0.0 }
     }
 
     /// Adds matrix products, at a share of a plain product's rate.
@@ -40,7 +42,7 @@ impl OpCost {
 
     fn seconds(&self, rates: &Rates) -> f64 {
         let computing = self.flops as f64 / self.efficiency / rates.flops[usize::from(self.is_fp8)];
-        computing.max(self.bytes as f64 / rates.bytes) + rates.launch
+        computing.max(self.bytes as f64 / rates.bytes) + rates.launch + self.seconds
     }
 }
 

@@ -1,6 +1,6 @@
 //! The GPUs that a plan can be made for without one at hand.
 
-use super::Rates;
+use super::{Interconnect, Rates};
 
 /// Of a GPU's peak rates, the shares that long products and plain passes over memory reach.
 const SUSTAINED: f64 = 0.7;
@@ -9,6 +9,11 @@ const STREAMED: f64 = 0.8;
 const THROTTLED: f64 = 1.15;
 /// What each kernel costs besides its work.
 const LAUNCH_SECONDS: f64 = 2.5e-6;
+
+/// Bytes a second in one direction, at the same share of the peak: of PCIe 4 x16, and of NVLink on the GPUs that have it.
+const PCIE: f64 = 32e9 * STREAMED;
+const NVLINK: [(&str, f64); 5] =
+    [("H200", 450e9), ("H100", 450e9), ("B200", 900e9), ("A100-40GB", 300e9), ("A100", 300e9)];
 
 /// A model of GPU, by its maker's figures.
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +62,13 @@ impl GpuModel {
             })
         };
         Self::ALL.into_iter().find(|model| model.name.split('-').all(has))
+    }
+
+    /// The rate at which data reaches or leaves the GPU of this name.
+    pub(super) fn bytes_a_second(name: &str, over: Interconnect) -> f64 {
+        let model = Self::named(name).filter(|_| over == Interconnect::Peer);
+        let link = NVLINK.iter().find(|(linked, _)| model.is_some_and(|model| model.name == *linked));
+        link.map_or(PCIE, |(_, peak)| peak * STREAMED)
     }
 
     /// The rates that it sustains.

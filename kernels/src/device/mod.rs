@@ -1,6 +1,7 @@
 //! The devices of a process, each opened once.
 
 mod arena;
+mod copy;
 mod cost;
 mod dry_run;
 mod gpu_model;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 pub use arena::Arena;
+pub use copy::Interconnect;
 pub use cost::{Cost, OpCost, Rates};
 pub use gpu_model::GpuModel;
 pub use op::{Op, Operands};
@@ -71,6 +73,10 @@ pub struct DeviceOptions {
     pub profile: bool,
     /// For planning: so many GPUs of this model stand in for the machine's own. They only take dry runs.
     pub simulated: Option<(usize, GpuModel)>,
+    /// The GPU that `cuda:0` means, where the processes of a machine each take their own.
+    pub first_gpu: usize,
+    /// For tests alone: CPU devices train together as GPUs do, also across ranks.
+    pub test_collective: bool,
 }
 
 impl DeviceOptions {
@@ -84,6 +90,8 @@ impl DeviceOptions {
             profile: set("DFLASH_FLOW_PROFILE").is_some_and(|value| value != "0"),
             threads: 0,
             simulated: None,
+            first_gpu: 0,
+            test_collective: set("DFLASH_FLOW_TEST_COLLECTIVE").is_some_and(|value| value != "0"),
         }
     }
 }
@@ -113,7 +121,7 @@ impl Devices {
             DeviceId::Cpu(_) => {
                 let threads = rayon::ThreadPoolBuilder::new().num_threads(self.options.threads);
                 let threads = threads.thread_name(move |i| format!("{id}/{i}")).build()?;
-                (Backend::Cpu(threads), self.host.get_or_init(|| Store::new(free_host_memory())).clone())
+                (Backend::Cpu(threads), self.host.get_or_init(|| Store::new(self.host_memory())).clone())
             }
             DeviceId::Cuda(ordinal) if let Some((count, model)) = self.options.simulated => {
                 if ordinal >= count {
@@ -127,7 +135,7 @@ impl Devices {
                 (Backend::Simulated(model), store)
             }
             DeviceId::Cuda(ordinal) => {
-                let gpu = Gpu::open(ordinal, self.options.portable)?;
+                let gpu = Gpu::open(self.options.first_gpu + ordinal, self.options.portable)?;
                 let store = Store::new(gpu.free_memory()?);
                 store.reserve("libraries", cuda::LIBRARY_MEMORY);
                 (Backend::Cuda(gpu), store)
@@ -141,9 +149,17 @@ impl Devices {
         let tuner = self.tuner.clone();
         let timing = Mutex::new(());
         let profile = self.options.profile.then(ReentrantMutex::default);
-        let device = Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing, profile }));
+        let test_collective = self.options.test_collective;
+        let device =
+            Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing, profile, test_collective }));
         open.insert(id, device.clone());
         Ok(device)
+    }
+
+    /// A simulated machine has at least as much as its GPUs together, as rented ones do.
+    fn host_memory(&self) -> u64 {
+        let of_gpus = self.options.simulated.map_or(0.0, |(count, model)| count as f64 * model.memory);
+        free_host_memory().max((of_gpus * f64::from(1 << 30)) as u64)
     }
 
     /// The device that is meant where none is named: the first GPU, or else the CPU.
@@ -185,6 +201,7 @@ pub(crate) struct Inner {
     pub(crate) timing: Mutex<()>,
     /// In a profile, held during each operation, and set while one is being timed.
     pub(crate) profile: Option<ReentrantMutex<Cell<bool>>>,
+    test_collective: bool,
 }
 
 /// A handle to an open device.
@@ -223,7 +240,7 @@ impl Device {
         Stream::new(self.clone(), Some(purpose.to_owned()))
     }
 
-    /// A dry run that stays out of the memory plan, for [`Stream::take_cost`] alone.
+    /// A dry run that stays out of the memory plan, for [`Stream::take_cost`] and [`Stream::unplanned_bytes`].
     pub fn costing(&self) -> Result<Stream> {
         Stream::new(self.clone(), Some(String::new()))
     }
@@ -246,6 +263,20 @@ impl Device {
     /// The bytes that were free when it was opened.
     pub fn free(&self) -> u64 {
         self.0.store.free
+    }
+
+    /// Those less the planned ones. Below zero, the plan does not fit.
+    pub fn room(&self) -> i64 {
+        self.free().cast_signed() - self.plan().values().sum::<u64>().cast_signed()
+    }
+
+    /// Lets copies between two GPUs go directly, if they have peer access.
+    pub fn reach(&self, other: &Self) -> Result<()> {
+        self.gpu().zip(other.gpu()).map_or(Ok(()), |(own, other)| own.reach(other))
+    }
+
+    pub(crate) fn has_test_collective(&self) -> bool {
+        self.0.test_collective && !self.is_gpu()
     }
 
     /// Whether it only stands in for a GPU, in a plan.

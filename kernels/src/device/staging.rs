@@ -6,12 +6,11 @@ use half::bf16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
 
+use crate::cuda::STAGING_BYTES;
 use crate::{Dtype, Element, Error, Pool, Result, Stream, Tensor};
 
-/// Large writes go through pinned memory in pieces of this size, one filling while another is copied.
-const PIECE_BYTES: usize = 32 << 20;
 /// Less than this is not worth another thread.
-const SHARE_BYTES: usize = 1 << 20;
+const SHARE_BYTES: usize = 1 << 19;
 
 impl Stream {
     /// A new matrix that holds `values`, row after row.
@@ -51,37 +50,29 @@ impl Stream {
             fill_host(tensor, bytes);
             return Ok(());
         };
-        let row_bytes = bytes.len() / tensor.rows();
-        let rows = (PIECE_BYTES / row_bytes).max(1);
-        for (index, piece) in bytes.chunks(rows * row_bytes).enumerate() {
-            if index > 0 {
-                queue.pace()?;
-            }
-            let target = tensor.slice_rows(index * rows..index * rows + piece.len() / row_bytes);
-            let staged = queue.staging().take(target.rows(), target.cols(), target.dtype())?;
-            fill_host(&staged, piece);
-            queue.copy(&staged, &target)?;
-            queue.hold(staged);
-        }
-        Ok(())
+        let mut rest = bytes;
+        tensor.pieces().try_for_each(|piece| {
+            queue.staged(&piece, |staged| {
+                fill_host(staged, rest.split_off(..piece.bytes()).unwrap_or_default());
+                queue.copy(staged, &piece)
+            })
+        })
     }
 
     /// Waits for the stream and returns a tensor's elements, row after row.
     pub fn read_as<T: Element>(&self, tensor: &Tensor) -> Result<Vec<T>> {
         tensor.expect("the tensor read", tensor.rows(), tensor.cols(), T::DTYPE)?;
         let mut values = bytemuck::zeroed_vec(tensor.count());
-        let rows = (PIECE_BYTES / tensor.pitch().max(1)).max(1);
-        for (index, into) in values.chunks_mut((rows * tensor.cols()).max(1)).enumerate() {
-            let mut piece = tensor.slice_rows(index * rows..tensor.rows().min((index + 1) * rows));
-            if let Some(queue) = &self.queue {
-                let staged = queue.staging().take(piece.rows(), piece.cols(), T::DTYPE)?;
-                queue.copy(&piece, &staged)?;
-                queue.synchronize()?;
-                piece = staged;
+        let mut rest = &mut values[..];
+        for piece in tensor.pieces() {
+            let into = rest.split_off_mut(..piece.count()).unwrap_or_default();
+            match &self.queue {
+                Some(queue) => queue.staged(&piece, |staged| {
+                    queue.copy(&piece, staged)?;
+                    queue.synchronize().map(|()| read_host(staged, into))
+                })?,
+                None => read_host(&piece, into),
             }
-            // Most of the time goes into the first touch of each page, which threads can share.
-            let each = into.par_chunks_mut(piece.cols()).enumerate().with_min_len(SHARE_BYTES / piece.pitch());
-            each.for_each(|(row, into)| into.copy_from_slice(piece.row(row)));
         }
         Ok(values)
     }
@@ -97,11 +88,21 @@ impl Stream {
 }
 
 impl Tensor {
+    /// Its elements in order, as views that can each be staged.
+    fn pieces(&self) -> impl Iterator<Item = Self> {
+        let cols = (STAGING_BYTES / self.dtype().size()).min(self.cols()).max(1);
+        let rows = STAGING_BYTES / self.dtype().bytes(1, cols);
+        (0..self.rows()).step_by(rows).flat_map(move |row| {
+            let band = self.slice_rows(row..self.rows().min(row + rows));
+            (0..self.cols()).step_by(cols).map(move |col| band.slice_cols(col..self.cols().min(col + cols)))
+        })
+    }
+
     /// A host tensor's memory as (offset among its elements' bytes, address, length), in parts for several threads.
     fn parts(&self) -> impl ParallelIterator<Item = (usize, usize, usize)> {
         assert!(self.place().is_host(), "the CPU cannot reach {self:?}");
         let row_bytes = self.cols() * self.dtype().size();
-        let rows = if self.is_contiguous() { (4 * SHARE_BYTES / row_bytes.max(1)).max(1) } else { 1 };
+        let rows = if self.is_contiguous() { (8 * SHARE_BYTES / row_bytes.max(1)).max(1) } else { 1 };
         let part =
             move |row| (row * row_bytes, self.address() + row * self.pitch(), rows.min(self.rows() - row) * row_bytes);
         (0..self.rows()).into_par_iter().step_by(rows).map(part)
@@ -146,11 +147,36 @@ impl Pool {
     }
 }
 
+/// Most of the time goes into the first touch of each page, which threads can share.
+fn read_host<T: Element>(tensor: &Tensor, into: &mut [T]) {
+    let rows = into.par_chunks_mut(tensor.cols()).enumerate().with_min_len(SHARE_BYTES / tensor.pitch());
+    rows.for_each(|(row, into)| into.copy_from_slice(tensor.row(row)));
+}
+
 fn fill_host(tensor: &Tensor, bytes: &[u8]) {
     assert!(tensor.place().is_host() && bytes.len() == tensor.bytes(), "the CPU cannot write {tensor:?}");
     for (row, source) in bytes.chunks(bytes.len() / tensor.rows()).enumerate() {
         let target = (tensor.address() + row * tensor.pitch()) as *mut u8;
         // SAFETY: the row is in host memory and as long as `source`; a caller's slice never points into a tensor.
         unsafe { std::ptr::copy_nonoverlapping(source.as_ptr(), target, source.len()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_fit_the_staging_memory_and_cover_a_tensor_in_order() {
+        for (rows, cols) in [(3, 5), (0, 4), (2, STAGING_BYTES + 3), (STAGING_BYTES / 4, 7)] {
+            let tensor = Tensor::phantom(rows, cols, Dtype::Bf16);
+            let mut done = 0;
+            for piece in tensor.pieces() {
+                assert!(Dtype::Bf16.bytes(piece.rows(), piece.cols()) <= STAGING_BYTES);
+                assert_eq!(piece.address(), tensor.address() + done / cols * tensor.pitch() + done % cols * 2);
+                done += piece.count();
+            }
+            assert_eq!(done, tensor.count());
+        }
     }
 }

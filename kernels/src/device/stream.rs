@@ -97,7 +97,7 @@ impl Stream {
 
     pub(crate) fn block(&self, bytes: usize) -> Result<Arc<Block>> {
         if let Some(dry_run) = &self.dry_run {
-            self.device.reserve(&dry_run.purpose, bytes);
+            dry_run.reserve(None, bytes, &self.device);
             return Ok(Block::phantom(bytes));
         }
         match &self.queue {
@@ -117,8 +117,8 @@ impl Stream {
         let store = &self.device.0.store;
         let key = format!("{key} {dtype:?}");
         let bytes = dtype.bytes(rows, cols);
-        if self.is_dry_run() {
-            store.reserve_frozen(key, bytes);
+        if let Some(dry_run) = &self.dry_run {
+            dry_run.reserve(Some(key), bytes, &self.device);
             let tensor = Tensor::phantom(rows, cols, dtype);
             fill(&tensor)?;
             return Ok(tensor);
@@ -191,9 +191,13 @@ impl Stream {
         self.is_decoding.store(true, Ordering::Relaxed);
     }
 
+    pub(super) fn is_decoding(&self) -> bool {
+        self.is_decoding.load(Ordering::Relaxed)
+    }
+
     /// The size that stands for the tokens of a product in a key, and the least such size.
     pub(crate) fn product_bucket(&self, tokens: usize) -> (usize, usize) {
-        let least = if self.is_decoding.load(Ordering::Relaxed) { DECODING_BUCKET } else { bucket(0) };
+        let least = if self.is_decoding() { DECODING_BUCKET } else { bucket(0) };
         (tokens.next_power_of_two().clamp(least, bucket(tokens)), least)
     }
 

@@ -1,8 +1,15 @@
-//! Data between devices: all-reduce among replicas, and device copies.
+//! Data between devices: collectives among replicas, and device copies.
 
-mod all_reduce;
+mod group;
+mod launcher;
+mod link;
+mod member;
 mod nccl;
+mod rendezvous;
+mod sockets;
 mod transfer;
 
-pub use all_reduce::{Group, Member, Ranks};
+pub use group::{Group, Ranks};
+pub use launcher::Launcher;
+pub use member::Member;
 pub use transfer::{DeviceCopier, Transfer};

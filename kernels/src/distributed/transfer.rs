@@ -43,9 +43,18 @@ impl Transfer {
 /// Copies transfers to one device. Copies run on streams of their own, beside the computing on both ends.
 pub struct DeviceCopier {
     destination: Device,
+    origins: Vec<Device>,
     pool: Pool,
     /// A copy stream for each GPU that drives a copy.
     streams: HashMap<DeviceId, Stream>,
+}
+
+fn copy_stream<'a>(streams: &'a mut HashMap<DeviceId, Stream>, from: &Device, to: &Device) -> Result<&'a Stream> {
+    let driver = if to.is_gpu() { to } else { from };
+    Ok(match streams.entry(driver.id()) {
+        Entry::Occupied(entry) => entry.into_mut(),
+        Entry::Vacant(entry) => entry.insert(driver.stream()?),
+    })
 }
 
 impl DeviceCopier {
@@ -53,7 +62,7 @@ impl DeviceCopier {
     pub fn new(destination: &Device, origins: &[Device]) -> Self {
         let pinned = origins.iter().find_map(Device::gpu).filter(|_| !destination.is_gpu());
         let pool = pinned.map_or_else(|| destination.pool(), |gpu| gpu.pinned_pool());
-        Self { destination: destination.clone(), pool, streams: HashMap::new() }
+        Self { destination: destination.clone(), origins: origins.into(), pool, streams: HashMap::new() }
     }
 
     /// The buffers that arriving transfers are copied into.
@@ -61,16 +70,21 @@ impl DeviceCopier {
         &self.pool
     }
 
+    /// Takes `count` buffers and all else that copies will need, so that nothing is allocated while items flow.
+    pub fn stock(&mut self, count: usize, bytes: usize) -> Result<()> {
+        for origin in self.origins.iter().filter(|origin| !origin.shares_memory_with(&self.destination)) {
+            self.destination.reach(origin)?;
+            copy_stream(&mut self.streams, origin, &self.destination)?;
+        }
+        self.pool.stock(count, bytes)
+    }
+
     /// The same values on the destination. A transfer that is already there is not copied.
     pub fn copy(&mut self, transfer: &Transfer) -> Result<Transfer> {
         if transfer.device.shares_memory_with(&self.destination) {
             return Ok(transfer.clone());
         }
-        let driver = if self.destination.is_gpu() { &self.destination } else { &transfer.device };
-        let stream = match self.streams.entry(driver.id()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(driver.stream()?),
-        };
+        let stream = copy_stream(&mut self.streams, &transfer.device, &self.destination)?;
         let _span = tracing::trace_span!("copy", to = %self.destination.id(), bytes = transfer.bytes()).entered();
         let source = transfer.open(stream)?;
         let target = self.pool.take(source.rows(), source.cols(), source.dtype())?;

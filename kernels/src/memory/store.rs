@@ -45,6 +45,10 @@ impl Store {
         }
     }
 
+    pub(crate) fn has_planned(&self, key: &str) -> bool {
+        self.planned_frozen.lock().contains(key)
+    }
+
     pub(crate) fn plan(&self) -> BTreeMap<String, u64> {
         self.plan.lock().clone()
     }
