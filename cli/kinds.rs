@@ -3,7 +3,7 @@
 use dflash_engine::{Declaration, Kind, Parameter, Placement, Port};
 
 /// The inputs, the outputs and the devices.
-fn facts(Declaration { inputs, outputs, placement, .. }: &Declaration) -> [String; 3] {
+fn facts(Kind { declaration: Declaration { inputs, outputs, placement, .. }, splits, .. }: &Kind) -> [String; 3] {
     let ports = |ports: &[Port]| match ports {
         [] if inputs.is_empty() && outputs.is_empty() => "as its parameters say".to_owned(),
         [] => "none".to_owned(),
@@ -11,6 +11,7 @@ fn facts(Declaration { inputs, outputs, placement, .. }: &Declaration) -> [Strin
     };
     let devices = match placement {
         Placement::OneCpu => "one replica, on the CPU",
+        _ if *splits => "a replica on each one listed, or with its layers split over an inner list",
         Placement::Replicas | Placement::DataParallel => "a replica on each one listed",
     };
     [ports(inputs), ports(outputs), devices.into()]
@@ -39,7 +40,7 @@ fn artifacts(kind: &Kind, [before, after]: [&str; 2]) -> String {
 }
 
 pub(crate) fn describe(of @ Kind { declaration, parameters, .. }: &Kind) -> String {
-    let [inputs, outputs, devices] = facts(declaration);
+    let [inputs, outputs, devices] = facts(of);
     let Declaration { kind, about, .. } = declaration;
     let parameters: String =
         parameters.iter().map(|p| format!("\n    {} ({})\n        {}", p.name, takes(p), help(p, of))).collect();
@@ -51,7 +52,7 @@ pub(crate) fn describe(of @ Kind { declaration, parameters, .. }: &Kind) -> Stri
 }
 
 pub(crate) fn markdown(of @ Kind { declaration, parameters, .. }: &Kind) -> String {
-    let [inputs, outputs, devices] = facts(declaration);
+    let [inputs, outputs, devices] = facts(of);
     let Declaration { kind, about, .. } = declaration;
     let row = |p: &Parameter| {
         format!("\n| `{}` | {} | {} |", p.name, takes(p).replace(" |", ","), help(p, of).replace('|', "\\|"))

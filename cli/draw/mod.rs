@@ -48,6 +48,8 @@ struct Arrow {
 
 pub(crate) struct Picture<'a> {
     outline: &'a Outline,
+    /// The pipeline as a tree, which alone says how replicas are split.
+    settings: &'a serde_json::Value,
     measured: Option<&'a Measurements>,
 }
 
@@ -69,8 +71,23 @@ pub(crate) fn bottlenecks<'a>(outline: &'a Outline, measured: &Measurements) -> 
 }
 
 impl<'a> Picture<'a> {
-    pub(crate) fn new(outline: &'a Outline, measured: Option<&'a Measurements>) -> Self {
-        Self { outline, measured }
+    pub(crate) fn new(
+        outline: &'a Outline,
+        settings: &'a serde_json::Value,
+        measured: Option<&'a Measurements>,
+    ) -> Self {
+        Self { outline, settings, measured }
+    }
+
+    /// Each replica's device, or those that it is split over joined by `+`.
+    fn replicas(&self, node: &NodeOutline) -> Vec<String> {
+        let mut all = devices(node, self.measured).into_iter();
+        let entries = self.settings["nodes"][&node.name]["devices"].as_array().into_iter().flatten();
+        let sizes = entries.map(|entry| entry.as_array().map_or(1, Vec::len)).chain(std::iter::repeat(1));
+        sizes
+            .map(|size| all.by_ref().take(size).collect::<Vec<_>>().join("+"))
+            .take_while(|replica| !replica.is_empty())
+            .collect()
     }
 
     pub(crate) fn draw(&self, format: Format) -> String {
@@ -100,7 +117,7 @@ impl<'a> Picture<'a> {
         let (sets, is_bottleneck): (BTreeSet<_>, _) =
             (self.outline.nodes.iter().map(placed).collect(), self.is_bottleneck());
         let shape = |node: &'a NodeOutline| {
-            let devices = devices(node, self.measured);
+            let devices = self.replicas(node);
             let replicas = if devices.len() > 1 { format!(", {} replicas", devices.len()) } else { String::new() };
             let mut lines = vec![node.name.clone(), format!("{}{replicas}", node.kind)];
             lines.extend(devices.chunks(4).map(|some| some.join(" ")));
@@ -143,7 +160,7 @@ impl<'a> Picture<'a> {
         let is_bottleneck = self.is_bottleneck();
         let node = |node: &NodeOutline| {
             let NodeOutline { name, kind, stage, after, .. } = node;
-            let devices = devices(node, self.measured);
+            let devices = self.replicas(node);
             let mut entry = json!({"name": name, "kind": kind, "replicas": devices.len(), "devices": devices, "stage": stage, "after": after});
             if let Some([busy, starved, blocked]) = self.shares(node) {
                 (entry["busy"], entry["starved"], entry["blocked"]) = (busy.into(), starved.into(), blocked.into());

@@ -182,7 +182,7 @@ pub(crate) fn page(output: &Path) -> Result<String, dflash_engine::Error> {
         counts.rows,
         counts.tokens,
         rounded(*seconds),
-        Picture::new(graph, Some(measurements)).draw(Format::Svg),
+        Picture::new(graph, &summary.settings, Some(measurements)).draw(Format::Svg),
         charts(&nodes),
         kernels(&summary),
     ))

@@ -2,12 +2,14 @@
 
 use std::any::{Any, TypeId};
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::Mutex;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::registry::Annotate;
@@ -65,11 +67,8 @@ pub(crate) struct Commons {
 }
 
 impl Commons {
-    pub(crate) fn new(
-        resource: Option<Arc<dyn Any + Send + Sync>>,
-        annotators: HashMap<String, Annotate>,
-    ) -> Arc<Self> {
-        let resources = Mutex::new(resource.into_iter().map(|value| ((*value).type_id(), value)).collect());
+    pub(crate) fn new(resources: Vec<Arc<dyn Any + Send + Sync>>, annotators: HashMap<String, Annotate>) -> Arc<Self> {
+        let resources = Mutex::new(resources.into_iter().map(|value| ((*value).type_id(), value)).collect());
         Arc::new(Self { resources, annotators, notes: Mutex::default(), advanced: Mutex::new(Instant::now()) })
     }
 
@@ -91,6 +90,8 @@ pub struct Context {
     pub seed: u64,
     /// This process's place in the run.
     pub rank: Rank,
+    pub(crate) groups: Vec<Range<usize>>,
+    pub(crate) gpus_named: usize,
     pub(crate) run: Arc<Run>,
     pub(crate) commons: Arc<Commons>,
 }
@@ -99,6 +100,21 @@ impl Context {
     /// The run's folder. A node writes only in the folder of its own name there.
     pub fn output(&self) -> &Path {
         self.run.folder.path()
+    }
+
+    /// The places among [`Context::devices`] of each entry in the file, of which a list has several.
+    pub fn device_groups(&self) -> &[Range<usize>] {
+        &self.groups
+    }
+
+    /// The GPUs that the whole pipeline counts on: one more than the highest number that it names.
+    pub fn gpus_named(&self) -> usize {
+        self.gpus_named
+    }
+
+    /// How long another process, or another GPU, may take to answer.
+    pub fn rank_timeout(&self) -> Duration {
+        self.run.timeout
     }
 
     /// Hands a finding about a path to the kind of node that wrote it, which may record it there. Nothing happens for a
@@ -188,5 +204,25 @@ impl Context {
     /// The bytes that `make` returns on rank 0, on every rank. Never those of an earlier run.
     pub fn broadcast(&self, make: impl FnOnce() -> NodeResult<Vec<u8>>) -> NodeResult<Vec<u8>> {
         self.run.broadcast(&format!("node {}", self.name), make)
+    }
+
+    /// Waits until every rank has given this node a value on `topic`, and returns them in the order of the ranks.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, topic: &str, own: T) -> NodeResult<Vec<T>> {
+        self.offer(topic, &own);
+        self.run.peers.as_ref().map_or(Ok(vec![own]), |peers| Ok(peers.gather_all(&self.key(topic))?))
+    }
+
+    /// Gives this rank's value ahead of [`Context::all_gather`], which otherwise takes a heartbeat or two.
+    pub fn offer(&self, topic: &str, own: &impl Serialize) {
+        self.run.peers.iter().for_each(|peers| peers.publish(&self.key(topic), own));
+    }
+
+    /// Forgets a value that every rank has read.
+    pub fn withdraw(&self, topic: &str) {
+        self.run.peers.iter().for_each(|peers| peers.withdraw(&self.key(topic)));
+    }
+
+    fn key(&self, topic: &str) -> String {
+        format!("{topic} of node {}", self.name)
     }
 }

@@ -85,6 +85,10 @@ pub trait Node: Sized + Send + Sync + 'static {
     /// The parameters that take a path and may name an [`Artifact`] in its place, as (key, type of content).
     const READS: &'static [(&'static str, &'static str)] = &[];
 
+    /// Whether an entry of its `devices` may be a list. Every device of such a list has a thread, which the engine treats
+    /// as a replica of its own. See [`Context::device_groups`].
+    const SPLITS: bool = false;
+
     /// The kind's name and ports.
     fn declare() -> Declaration;
 
@@ -124,7 +128,7 @@ pub trait Node: Sized + Send + Sync + 'static {
         None
     }
 
-    /// Works out the memory that it will need, without taking any.
+    /// Works out the memory that it will need, without taking any. Consumers plan before their producers.
     fn plan(&mut self) -> NodeResult {
         Ok(())
     }

@@ -71,6 +71,8 @@ pub struct Kind {
     pub writes: &'static [Artifact],
     /// The parameters that may name such an artifact, each with the type that it takes.
     pub reads: &'static [(&'static str, &'static str)],
+    /// Whether a replica may be split over a list of devices.
+    pub splits: bool,
     pub(crate) annotate: Annotate,
     pub(crate) schema: Value,
     pub(crate) advice: &'static str,
@@ -94,6 +96,7 @@ impl Registry {
             schema,
             writes: N::WRITES,
             reads: N::READS,
+            splits: N::SPLITS,
             annotate: N::annotate,
             advice: N::ADVICE,
             parse: parse::<N>,

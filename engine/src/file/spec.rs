@@ -1,12 +1,12 @@
 //! The keys of a pipeline file.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use super::devices::DeviceList;
 
 pub(crate) const DEFAULT_OUTPUT: &str = "runs/dflash";
 
@@ -108,25 +108,16 @@ impl From<Every> for Value {
 pub(crate) struct NodeSpec {
     /// The kind of node; `dflash-flow nodes` lists them.
     pub(crate) kind: String,
-    /// A device for each replica.
-    #[serde(default = "auto", deserialize_with = "one_or_many")]
+    /// A device for each replica, or for a target a list of devices to split its layers over.
+    #[serde(default)]
     #[schemars(with = "Value")]
-    pub(crate) devices: Vec<DeviceName>,
+    pub(crate) devices: DeviceList,
     /// Holds back this part of the graph until that node's part has finished.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) after: Option<String>,
     /// The kind's parameters.
     #[serde(default)]
     pub(crate) params: Value,
-}
-
-fn auto() -> Vec<DeviceName> {
-    vec![DeviceName::Auto]
-}
-
-fn one_or_many<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<DeviceName>, D::Error> {
-    let value = Value::deserialize(deserializer)?;
-    serde_json::from_value(if value.is_array() { value } else { vec![value].into() }).map_err(serde::de::Error::custom)
 }
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -184,55 +175,5 @@ impl TryFrom<String> for Span {
 impl From<Span> for String {
     fn from(span: Span) -> Self {
         humantime::format_duration(span.0).to_string()
-    }
-}
-
-/// A device as a pipeline file names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(try_from = "String", into = "String")]
-pub enum DeviceName {
-    /// The node chooses.
-    Auto,
-    /// `cpu:N`; plain `cpu` is `cpu:0`.
-    Cpu(usize),
-    /// `cuda:N`; plain `cuda` is `cuda:0`.
-    Cuda(usize),
-}
-
-impl FromStr for DeviceName {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let (kind, number) = text.split_once(':').unwrap_or((text, "0"));
-        match (kind, number.parse()) {
-            _ if text == "auto" => Ok(Self::Auto),
-            ("cpu", Ok(number)) => Ok(Self::Cpu(number)),
-            ("cuda", Ok(number)) => Ok(Self::Cuda(number)),
-            _ => Err(format!("unknown device {text:?}; use auto, cpu, cpu:N or cuda:N")),
-        }
-    }
-}
-
-impl TryFrom<String> for DeviceName {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
-    }
-}
-
-impl fmt::Display for DeviceName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Auto => f.write_str("auto"),
-            Self::Cpu(number) => write!(f, "cpu:{number}"),
-            Self::Cuda(number) => write!(f, "cuda:{number}"),
-        }
-    }
-}
-
-impl From<DeviceName> for String {
-    fn from(name: DeviceName) -> Self {
-        name.to_string()
     }
 }

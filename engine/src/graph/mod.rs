@@ -35,7 +35,7 @@ pub(crate) struct Vertex {
 
 impl Vertex {
     pub(crate) fn replicas(&self) -> usize {
-        self.spec.devices.len()
+        self.spec.devices.all.len()
     }
 
     fn path(&self) -> KeyPath {
@@ -71,10 +71,15 @@ pub struct Pipeline {
 impl Pipeline {
     /// Reads and checks a file, after applying `settings` of the form `KEY=VALUE`. Touches no device, model or data.
     pub fn load(path: &Path, settings: &[String], registry: &Registry) -> Result<Self, Error> {
+        Self::parse(&Self::read(path)?, path, settings, registry)
+    }
+
+    /// The text of a pipeline file.
+    pub fn read(path: &Path) -> Result<String, Error> {
         let mut text = String::new();
         let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text));
         match read {
-            Ok(length) if length as u64 <= LARGEST_FILE => Self::parse(&text, path, settings, registry),
+            Ok(length) if length as u64 <= LARGEST_FILE => Ok(text),
             Ok(_) => Err(unreadable(path, None, "it is larger than 1 MiB; is it really a pipeline file?".into())),
             Err(error) => Err(unreadable(path, None, format!("cannot read it: {error}"))),
         }
@@ -115,7 +120,7 @@ impl Pipeline {
     }
 
     /// The pipeline as a file's tree, with no variables left.
-    pub(crate) fn settings(&self) -> Value {
+    pub fn settings(&self) -> Value {
         let mut file = self.file.clone();
         file.checkpoint = serde_json::json!(self.checkpoint);
         file.nodes = self.graph.node_weights().map(|node| (node.name.clone(), serde_json::json!(node.spec))).collect();

@@ -12,7 +12,7 @@ pub struct NodeOutline {
     pub name: String,
     /// Its kind.
     pub kind: String,
-    /// A device for each replica.
+    /// A device for each replica, and every device of a split one.
     pub devices: Vec<DeviceName>,
     /// The place of its stage in the order they run, from 0.
     pub stage: usize,
@@ -68,7 +68,7 @@ impl Pipeline {
             NodeOutline {
                 name: vertex.name.clone(),
                 kind: vertex.spec.kind.clone(),
-                devices: vertex.spec.devices.clone(),
+                devices: vertex.spec.devices.all.clone(),
                 stage,
                 after: vertex.spec.after.clone(),
                 advice: vertex.advice.into(),

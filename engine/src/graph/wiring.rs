@@ -90,11 +90,14 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
         return None;
     }
     let single = declaration.placement == Placement::OneCpu;
-    let problem = match spec.devices[..] {
+    let problem = match spec.devices.all[..] {
         [] => Some("must list at least one device".into()),
         [DeviceName::Cuda(_)] | [_, _, ..] if single => Some(format!("a {} runs as one replica on the CPU", spec.kind)),
         [_, _, ..] if declaration.inputs.is_empty() => Some("a node without inputs has one replica".into()),
-        _ if spec.devices.len() > MOST_REPLICAS => Some(format!("a node has at most {MOST_REPLICAS} replicas")),
+        _ if spec.devices.is_split() && !kind.splits => {
+            Some(format!("a {} cannot be split over devices; list one device for each replica", spec.kind))
+        }
+        _ if spec.devices.all.len() > MOST_REPLICAS => Some(format!("a node has at most {MOST_REPLICAS} replicas")),
         _ => None,
     };
     problem.into_iter().for_each(|message: String| report.add(path.key("devices"), message));

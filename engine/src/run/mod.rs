@@ -15,8 +15,9 @@ mod stage;
 pub(crate) mod summary;
 pub(crate) mod tensorboard;
 
+use std::any::Any;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use checkpoint::{CheckpointDir, Saved};
 use control::{Control, guarded};
@@ -64,6 +65,7 @@ pub(crate) struct Run {
     pub(crate) observer: Observer,
     pub(crate) rank: Rank,
     pub(crate) peers: Option<Arc<Peers>>,
+    pub(crate) timeout: Duration,
     pub(crate) started: Mutex<SystemTime>,
     /// No items will flow.
     pub(crate) is_dry: bool,
@@ -95,7 +97,7 @@ impl Pipeline {
         let peers =
             (rank.count > 1).then(|| Peers::start(rank, self.output(), timeout, self.settings(), control.clone()));
         let started = Mutex::new(SystemTime::now());
-        let run = Arc::new(Run { folder, control, observer, rank, peers, started, is_dry: false });
+        let run = Arc::new(Run { folder, control, observer, rank, peers, timeout, started, is_dry: false });
         let mut summary = Summary { settings: self.settings(), ..Summary::default() };
         // A wait that was cut short reports what cut it.
         let ran = self.run_stages(&run, fresh, &mut summary).or_else(|error| run.control.conclude().and(Err(error)));
@@ -112,7 +114,7 @@ impl Pipeline {
     pub fn warm_up(&self, observer: Observer) -> Result<(), Error> {
         let run = self.dry_run(observer);
         for stage in &self.stages {
-            for (index, node) in prepare::prepare(self, stage, &run, None)?.nodes {
+            for (index, node) in prepare::prepare(self, stage, &run, Vec::new())?.nodes {
                 let vertex = &self.graph[index];
                 guarded(&vertex.name, || (0..vertex.replicas()).try_for_each(|replica| node.warm_up(replica)))?;
             }
@@ -124,20 +126,34 @@ impl Pipeline {
     /// Takes every node through its plan, without any device's memory or any weights. Each stage's nodes find what
     /// `shared` makes in [`Context::shared`](crate::Context::shared), and it is returned with what they left in it.
     pub fn plan<T: Send + Sync + 'static>(&self, shared: impl Fn() -> T) -> Result<Vec<Arc<T>>, Error> {
-        let run = self.dry_run(Arc::new(|_| {}));
-        let plan = |stage: &Vec<_>| {
+        let plan = |stage| {
             let value = Arc::new(shared());
-            prepare::prepare(self, stage, &run, Some(value.clone()))?;
-            run.control.conclude().map(|()| value)
+            self.plan_stage(stage, vec![value.clone()]).map(|()| value)
         };
-        self.stages.iter().map(plan).collect()
+        (0..self.stages.len()).map(plan).collect()
+    }
+
+    /// The same for the stage of this number, whose nodes find these values.
+    pub fn plan_stage(&self, stage: usize, shared: Vec<Arc<dyn Any + Send + Sync>>) -> Result<(), Error> {
+        let run = self.dry_run(Arc::new(|_| {}));
+        prepare::prepare(self, &self.stages[stage], &run, shared)?;
+        run.control.conclude()
     }
 
     fn dry_run(&self, observer: Observer) -> Arc<Run> {
         let folder = Folder::new(self.output());
         let control = Arc::default();
         let started = Mutex::new(SystemTime::now());
-        Arc::new(Run { folder, control, observer, rank: Rank::ALONE, peers: None, started, is_dry: true })
+        Arc::new(Run {
+            folder,
+            control,
+            observer,
+            rank: Rank::ALONE,
+            peers: None,
+            timeout: self.file.rank_timeout.0,
+            started,
+            is_dry: true,
+        })
     }
 
     /// Returns whether there was anything left to run.
@@ -162,7 +178,7 @@ impl Pipeline {
                 || checkpoint_dir.steps().into_iter().find_map(|step| Some(checkpoint_dir.read(step).ok()?.started));
             let started = || Ok::<_, Error>(first_start().unwrap_or(summary.started));
             *run.started.lock() = run.broadcast(&format!("date of {number}"), started)?;
-            let prepared = prepare::prepare(self, nodes, run, None)
+            let prepared = prepare::prepare(self, nodes, run, Vec::new())
                 .and_then(|prepared| Ok((prepared.report(self, number)?, prepared)));
             let (stage, prepared) = match prepared {
                 // Its data, its model or its devices may be long gone.
@@ -174,7 +190,10 @@ impl Pipeline {
                 let (mut params, devices) = guarded(name, || node.settings())?;
                 params.as_object_mut().into_iter().for_each(|params| params.retain(|_, value| *value != Value::Null));
                 as_run["nodes"][name]["params"] = params;
-                devices.into_iter().for_each(|devices| as_run["nodes"][name]["devices"] = json!(devices));
+                devices
+                    .into_iter()
+                    .filter(|_| !self.graph[*index].spec.devices.is_split())
+                    .for_each(|devices| as_run["nodes"][name]["devices"] = json!(devices));
             }
             let settle = || resume::settle(&run.folder, summary, number, &stage, &settings);
             let Course::After(step) = run.broadcast(&format!("course of {number}"), settle)? else {

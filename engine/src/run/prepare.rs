@@ -14,7 +14,7 @@ use super::control::guarded;
 use super::summary::StageReport;
 use crate::context::Commons;
 use crate::registry::AnyNode;
-use crate::{Context, Description, Error, Needs, Outlet, Pipeline, Steps};
+use crate::{Context, Description, DeviceName, Error, Needs, Outlet, Pipeline, Steps};
 
 /// A stage's nodes, described and planned.
 pub(super) struct Prepared {
@@ -45,15 +45,18 @@ impl Prepared {
     }
 }
 
-/// The nodes find `resource` among what they share.
+/// The nodes find `resources` among what they share.
 pub(super) fn prepare(
     pipeline: &Pipeline,
     stage: &[NodeIndex],
     run: &Arc<Run>,
-    resource: Option<Arc<dyn Any + Send + Sync>>,
+    resources: Vec<Arc<dyn Any + Send + Sync>>,
 ) -> Result<Prepared, Error> {
     let graph = &pipeline.graph;
-    let commons = Commons::new(resource, graph.node_weights().map(|node| (node.name.clone(), node.annotate)).collect());
+    let commons =
+        Commons::new(resources, graph.node_weights().map(|node| (node.name.clone(), node.annotate)).collect());
+    let count = |name: &DeviceName| if let DeviceName::Cuda(number) = name { number.saturating_add(1) } else { 1 };
+    let gpus_named = graph.node_weights().flat_map(|node| &node.spec.devices.all).map(count).max().unwrap_or(1);
     let mut nodes = Vec::new();
     for &index in stage {
         let vertex = &graph[index];
@@ -64,7 +67,9 @@ pub(super) fn prepare(
         };
         let context = Context {
             name: vertex.name.clone(),
-            devices: vertex.spec.devices.clone(),
+            devices: vertex.spec.devices.all.clone(),
+            groups: vertex.spec.devices.entries.clone(),
+            gpus_named,
             outlets: graph.edges(index).map(outlet).collect(),
             seed: pipeline.file.seed,
             rank: run.rank,
@@ -94,7 +99,7 @@ pub(super) fn prepare(
         downstream.insert(*index, guarded(&graph[*index].name, || node.describe(&inputs))?);
     }
 
-    nodes.iter_mut().try_for_each(|(index, node)| guarded(&graph[*index].name, || node.plan()))?;
+    nodes.iter_mut().rev().try_for_each(|(index, node)| guarded(&graph[*index].name, || node.plan()))?;
     let steps =
         downstream.values().filter_map(|description| description.get::<Steps>().ok()).map(|steps| steps.0).max();
     Ok(Prepared { nodes, commons, steps })

@@ -195,6 +195,18 @@ impl Peers {
         self.board.lock().own.published.insert(key.into(), serde_json::json!(value));
     }
 
+    pub(crate) fn withdraw(&self, key: &str) {
+        self.board.lock().own.published.remove(key);
+    }
+
+    /// Waits for what each process has published under `key`.
+    pub(crate) fn gather_all<T: DeserializeOwned>(&self, key: &str) -> Result<Vec<T>, Error> {
+        self.wait_for(|board| {
+            let of = |rank| if rank == self.rank.index { Some(&board.own) } else { Some(&board.others.get(&rank)?.0) };
+            (0..self.rank.count).map(|rank| T::deserialize(of(rank)?.published.get(key)?).ok()).collect()
+        })
+    }
+
     /// What the processes have published under `key` so far, this one too.
     pub(super) fn published<T: DeserializeOwned>(&self, key: &str) -> Vec<T> {
         let board = self.board.lock();

@@ -45,7 +45,7 @@ impl<'a> Wiring<'a> {
         for (index, node) in &prepared.nodes {
             let name = &graph[*index].name;
             let spec = &graph[*index].spec;
-            let devices = guarded(name, || node.settings())?.1.unwrap_or_else(|| spec.devices.clone());
+            let devices = guarded(name, || node.settings())?.1.unwrap_or_else(|| spec.devices.all.clone());
             wiring.places.insert(*index, wiring.meters.len());
             for (number, device) in devices.iter().enumerate() {
                 let label =
