@@ -38,9 +38,9 @@ pub(crate) struct EvalCommand {
     /// Only the first so many rows
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
-    /// auto, cpu or cuda:N
-    #[arg(long, value_name = "D", default_value = "auto")]
-    device: DeviceName,
+    /// auto, cpu or cuda:N; or several, as in cuda:0,cuda:1, to split the target's layers over them
+    #[arg(long, value_name = "D", default_value = "auto", value_delimiter = ',')]
+    device: Vec<DeviceName>,
     /// Run the target's products in FP8
     #[arg(long)]
     fp8: bool,
@@ -106,11 +106,17 @@ impl EvalCommand {
         setup.rows = self.rows.into();
         setup.sampling = SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }.into();
         let devices = Devices::with_options(DeviceOptions::from_env());
-        let device = devices.open(dflash_nodes::device_id(self.device))?;
-        setup.shrink_to(&device, 1)?;
+        let split = self
+            .device
+            .iter()
+            .map(|&name| devices.open(dflash_nodes::device_id(name)))
+            .collect::<Result<Vec<_>, _>>()?;
+        let device = &split[0];
+        setup.fit(&split, 1, 1)?;
         let dry_run = device.dry_run("the drafter and the KV cache")?;
         let (arena_bytes, _) = setup.dry_run(&dry_run)?;
         device.reserve("activations", arena_bytes);
+        setup.layout().iter().for_each(|layout| layout.reserve("activations"));
         devices.check_fit()?;
         dry_run.warm_up(&|done, total| count("tuning", done as u64, total as u64))?;
         let mut examiner =

@@ -142,7 +142,7 @@ pub(crate) mod target {
         }
 
         pub fn cache_bytes(&self, dtype: Dtype) -> (usize, usize) {
-            ModelSpec::from(self).cache_bytes(dtype)
+            ModelSpec::from(self).cache_bytes(0..self.layers.len(), dtype)
         }
     }
 
@@ -390,7 +390,14 @@ pub(crate) mod decode {
             let Setup { model, precision, drafter, rows, cache_tokens, max_length, sampling, end_tokens } =
                 setup.clone();
             let drafter = drafter.map(|(config, start)| ((&config).into(), start));
-            Self { model, precision, drafter, rows, cache_tokens, max_length, sampling, end_tokens }
+            Self {
+                drafter,
+                rows,
+                cache_tokens,
+                sampling,
+                keep_4bit: Some(false),
+                ..Self::new(model, precision, max_length, end_tokens)
+            }
         }
     }
 

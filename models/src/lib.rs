@@ -23,6 +23,7 @@ mod layers;
 mod model;
 mod shape;
 mod spec;
+mod split;
 pub mod target;
 #[cfg(test)]
 mod testing;

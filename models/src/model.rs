@@ -1,6 +1,9 @@
 //! A target by its files, before any of it is on a device.
 
-use dflash_kernels::{Stream, Tensor};
+use std::collections::HashMap;
+
+use dflash_kernels::{DeviceId, Stream, Tensor};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -8,6 +11,7 @@ use crate::chat::Chat;
 use crate::keys::token_ids;
 use crate::layers::Norm;
 use crate::spec::ModelSpec;
+use crate::split::Cut;
 use crate::weights::{FrozenWeights, Loader, Matrix, Part, TensorNames};
 use crate::{Precision, Result, Source};
 
@@ -35,6 +39,8 @@ pub struct TargetModel {
     pub(crate) weights: FrozenWeights,
     /// Set for a target that a plugin runs.
     foreign: Option<Foreign>,
+    /// By the layers that are run and their devices. Replicas on the same ones must be cut alike to share their weights.
+    pub(crate) cuts: Mutex<HashMap<(usize, Vec<DeviceId>), Cut>>,
 }
 
 impl TargetModel {
@@ -58,8 +64,9 @@ impl TargetModel {
 
     #[allow(deprecated)]
     fn with(spec: ModelSpec, source: Source, random: Option<u64>, foreign: Option<Foreign>) -> Self {
-        let weights = FrozenWeights::new(source.clone(), random, spec.names.clone(), spec.tied, spec.quantisation);
-        Self { config: (&spec).into(), spec, source, weights, foreign }
+        let weights =
+            FrozenWeights::new(source.clone(), random, spec.names.clone(), spec.tied, spec.quantisation.clone());
+        Self { config: (&spec).into(), spec, source, weights, foreign, cuts: Mutex::default() }
     }
 
     /// What [`TargetModel::open`] and [`TargetModel::foreign`] took besides the files.
@@ -85,6 +92,11 @@ impl TargetModel {
     /// Whether noise stands in for its weights.
     pub fn is_random(&self) -> bool {
         self.weights.random.is_some()
+    }
+
+    /// Whether some of its matrices can stay in 4 bits. An adapter is merged into expanded ones.
+    pub(crate) fn has_4bit(&self) -> Result<bool> {
+        Ok(self.spec.quantisation.four_bit.is_some() && !self.source.is_adapter()?)
     }
 
     /// The tokens that end a reply: those of the configs, and those that the chat's turns end with.

@@ -1,9 +1,13 @@
 //! A target as data: its layers, and what is done to its embedding and its logits. `families/` makes these.
 
+use std::ops::Range;
+
 use dflash_kernels::{Dtype, Stream};
 use serde_json::{Map, Value};
 
-use crate::layers::{CacheSize, LayerCache, LayerSpec, LogitsSpec, MixerSpec, NormSpec, PerLayerEmbeddingSpec};
+use crate::layers::{
+    CacheSize, KvSource, LayerCache, LayerSpec, LogitsSpec, MixerSpec, NormSpec, PerLayerEmbeddingSpec,
+};
 use crate::weights::{Quantisation, TensorNames};
 use crate::{Error, Result, Rope, Shape};
 
@@ -120,6 +124,13 @@ impl ModelSpec {
         })
     }
 
+    /// Whether its layers hand each other nothing but the residual stream.
+    pub(crate) fn can_be_split(&self) -> bool {
+        let lends =
+            |layer: &LayerSpec| matches!(&layer.mixer, MixerSpec::Attention(spec) if spec.kv_source != KvSource::Own);
+        self.per_layer_embedding.is_none() && !self.layers.iter().any(lends)
+    }
+
     /// The width of a token's features.
     pub fn feature_width(&self, tapped: &Tapped) -> usize {
         (tapped.taps.len() + usize::from(tapped.final_state)) * self.hidden
@@ -130,18 +141,18 @@ impl ModelSpec {
         tapped.taps.last().filter(|_| !tapped.final_state).map_or(self.layers.len(), |last| last + 1)
     }
 
-    /// A KV cache, with an entry for each layer.
-    pub(crate) fn kv_cache(&self, size: CacheSize, stream: &Stream) -> Result<Vec<LayerCache>> {
+    /// A KV cache, with an entry for each of these layers.
+    pub(crate) fn kv_cache(&self, layers: Range<usize>, size: CacheSize, stream: &Stream) -> Result<Vec<LayerCache>> {
         let mut caches = Vec::new();
-        for layer in &self.layers {
+        for layer in &self.layers[layers] {
             caches.push(layer.mixer.cache(size, &caches, stream)?);
         }
         Ok(caches)
     }
 
-    /// The bytes that decoding caches for each token, and for each row.
-    pub(crate) fn cache_bytes(&self, dtype: Dtype) -> (usize, usize) {
-        let each = self.layers.iter().map(|layer| layer.mixer.cache_bytes(dtype));
+    /// The bytes that decoding caches in these layers for each token, and for each row.
+    pub(crate) fn cache_bytes(&self, layers: Range<usize>, dtype: Dtype) -> (usize, usize) {
+        let each = self.layers[layers].iter().map(|layer| layer.mixer.cache_bytes(dtype));
         each.fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1))
     }
 }

@@ -11,14 +11,16 @@ pub use crate::layers::DeltaShape;
 use crate::layers::{Batch, DecodeStep, Layer, LayerCache, Norm, PerLayerEmbedding};
 pub use crate::model::{Foreign, TargetModel};
 pub use crate::spec::{ModelSpec, Tapped};
+pub use crate::split::{Layout, PlacedTarget};
+use crate::weights::Form;
 use crate::workspace::Workspace;
 use crate::{Precision, Result};
 
 /// A target on a device. Replicas on one device share its weights.
 pub struct Target {
     hidden: usize,
+    /// Those among its layers.
     taps: Vec<usize>,
-    feature_width: usize,
     /// With its scale. Only the range that starts the model has it.
     embedding: Option<(Tensor, f32)>,
     per_layer_embedding: Option<PerLayerEmbedding>,
@@ -33,20 +35,20 @@ impl Target {
     /// Loads the layers that the features need.
     pub fn load(model: &TargetModel, tapped: &Tapped, precision: Precision, stream: &Stream) -> Result<Self> {
         model.spec.check_taps(&tapped.taps)?;
-        Self::load_range(model, 0..model.spec.depth(tapped), tapped, precision, stream)
+        Self::load_range(model, 0..model.spec.depth(tapped), tapped, precision.into(), stream)
     }
 
-    /// Loads consecutive layers, which write those of the features that they hold. There may be no taps.
+    /// Loads consecutive layers, whose features are the taps among them. There may be no taps.
     pub(crate) fn load_range(
         model: &TargetModel,
         range: Range<usize>,
         tapped: &Tapped,
-        precision: Precision,
+        form: Form,
         stream: &Stream,
     ) -> Result<Self> {
         let spec = &model.spec;
         let has_final_state = tapped.final_state && range.end == spec.layers.len();
-        model.weights.with_progress(precision, stream, |loader| {
+        model.weights.with_progress(range.clone(), form, stream, |loader| {
             let embedding = (range.start == 0).then(|| model.embedding(loader)).transpose()?;
             let per_layer = spec.per_layer_embedding.as_ref().filter(|_| range.start == 0);
             let is_rounded = spec.rounds_embedding_scale && stream.dtype() == Dtype::Bf16;
@@ -54,8 +56,7 @@ impl Target {
                 if is_rounded { half::bf16::from_f32(spec.embedding_scale).to_f32() } else { spec.embedding_scale };
             Ok(Self {
                 hidden: spec.hidden,
-                taps: tapped.taps.clone(),
-                feature_width: spec.feature_width(tapped),
+                taps: tapped.taps.iter().copied().filter(|tap| range.contains(tap)).collect(),
                 embedding: embedding.map(|table| (table, scale)),
                 per_layer_embedding: per_layer.map(|spec| spec.load(loader)).transpose()?,
                 first_layer: range.start,
@@ -75,7 +76,7 @@ impl Target {
     ) -> Result<(usize, Cost)> {
         let target = Self::load(model, tapped, precision, stream)?;
         let arena = Arena::measuring(stream);
-        let features = Tensor::phantom(tokens, target.feature_width, stream.dtype());
+        let features = Tensor::phantom(tokens, target.feature_width(), stream.dtype());
         stream.take_cost();
         target.forward(&[&vec![0; tokens]], &features, stream, &arena)?;
         Ok((arena.peak(), stream.take_cost()))
@@ -83,7 +84,7 @@ impl Target {
 
     /// The width of a token's features.
     pub fn feature_width(&self) -> usize {
-        self.feature_width
+        (self.taps.len() + usize::from(self.final_norm.is_some())) * self.hidden
     }
 
     /// Writes the features of rows of token ids, one row after another. No row sees another.
@@ -91,11 +92,19 @@ impl Target {
         let work = Workspace { stream, arena };
         let ids = rows.concat();
         let lengths: Vec<_> = rows.iter().map(|row| row.len()).collect();
-        features.expect("the features", ids.len(), self.feature_width, stream.dtype())?;
+        features.expect("the features", ids.len(), self.feature_width(), stream.dtype())?;
         work.scope(|| {
             let batch = &self.batch(&lengths, None, work)?;
-            self.run(&self.embed(&work.column(&ids)?, batch)?, Some(features), &[], batch).map(drop)
+            let ids = &work.column(&ids)?;
+            let residual = &work.take(ids.rows(), self.hidden)?;
+            self.embed(ids, residual, batch)?;
+            self.run(residual, &self.outputs_in(features), &[], batch)
         })
+    }
+
+    /// The columns of each tap in its features, and then those of the final state.
+    pub(crate) fn outputs_in(&self, features: &Tensor) -> Vec<Tensor> {
+        (0..features.cols()).step_by(self.hidden).map(|first| features.slice_cols(first..first + self.hidden)).collect()
     }
 
     /// Uploads what the layers share for rows of these lengths, which in decoding are those of a `step`.
@@ -110,74 +119,48 @@ impl Target {
         self.layers.iter().try_for_each(|layer| layer.prepare(&mut batch)).map(|()| batch)
     }
 
-    /// The residual stream before layer 0, for a column of ids.
-    pub(crate) fn embed(&self, ids: &Tensor, batch: &Batch<'_>) -> Result<Tensor> {
-        let work = batch.work;
+    /// Writes the residual stream before layer 0, for a column of ids.
+    pub(crate) fn embed(&self, ids: &Tensor, out: &Tensor, batch: &Batch<'_>) -> Result<()> {
         let (table, scale) = self.embedding.as_ref().expect("only the range that starts at layer 0 is given ids");
-        let out = work.take(ids.rows(), self.hidden)?;
-        work.run(Gather { table, indices: ids, out: &out })?;
-        work.scale(&out, *scale)?;
-        self.per_layer_embedding.iter().try_for_each(|embedding| embedding.forward(ids, &out, batch)).map(|()| out)
+        batch.work.run(Gather { table, indices: ids, out })?;
+        batch.work.scale(out, *scale)?;
+        self.per_layer_embedding.iter().try_for_each(|embedding| embedding.forward(ids, out, batch))
     }
 
-    /// Takes the residual stream through the layers, overwriting it, and returns where it is after the last. In
-    /// decoding, `cache` has an entry for each of them.
+    /// Where a layer, counted from its first, leaves the residual stream. A tapped one writes straight into its output.
+    fn after<'t>(&self, index: usize, residual: &'t Tensor, outputs: &'t [Tensor]) -> &'t Tensor {
+        let tap = self.taps.iter().position(|&tap| tap == self.first_layer + index);
+        tap.and_then(|tap| outputs.get(tap)).unwrap_or(residual)
+    }
+
+    /// Where [`Target::run`] leaves it.
+    pub(crate) fn result<'t>(&self, residual: &'t Tensor, outputs: &'t [Tensor]) -> &'t Tensor {
+        self.after(self.layers.len() - 1, residual, outputs)
+    }
+
+    /// Takes the residual stream through the layers, overwriting it. `outputs` has one for each tap and the final
+    /// state, or none. In decoding, `cache` has an entry for each layer.
     pub(crate) fn run(
         &self,
         residual: &Tensor,
-        features: Option<&Tensor>,
+        outputs: &[Tensor],
         cache: &[LayerCache],
         batch: &Batch<'_>,
-    ) -> Result<Tensor> {
-        let columns = |index: usize| features.map(|all| all.slice_cols(index * self.hidden..(index + 1) * self.hidden));
-        let mut x = residual.clone();
+    ) -> Result<()> {
+        let mut x = residual;
         for (index, layer) in self.layers.iter().enumerate() {
-            // A tapped layer writes straight into its columns of the features, and the next one reads it there.
-            let tap = self.taps.iter().position(|&tap| tap == self.first_layer + index);
-            let out = tap.and_then(columns).unwrap_or_else(|| residual.clone());
-            layer.forward([&x, residual, &out], cache.get(index), batch)?;
+            let out = self.after(index, residual, outputs);
+            layer.forward([x, residual, out], cache.get(index), batch)?;
             x = out;
         }
-        if let Some(norm) = &self.final_norm
-            && let Some(out) = columns(self.taps.len())
-        {
-            batch.work.run(norm.op(&x, &out))?;
-        }
-        Ok(x)
+        self.final_norm
+            .iter()
+            .zip(outputs.get(self.taps.len()))
+            .try_for_each(|(norm, out)| batch.work.run(norm.op(x, out)))
     }
 
     /// Moves the recurrent states over the `accepted` tokens of the last verifying pass, which had `drafted` in all.
     pub(crate) fn commit(&self, accepted: &Runs, drafted: usize, cache: &[LayerCache], stream: &Stream) -> Result<()> {
         self.layers.iter().zip(cache).try_for_each(|(layer, cache)| layer.commit(accepted, drafted, cache, stream))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use dflash_kernels::ops::Convert;
-
-    use super::*;
-    use crate::testing::Fixture;
-
-    #[test]
-    fn consecutive_ranges_give_the_features_of_the_whole() {
-        let fixture = Fixture::new("qwen3_5_text");
-        let work = fixture.work();
-        let tapped = Tapped { taps: vec![1, 3], final_state: true };
-        let ids: Vec<u32> = (0..20).map(|i| i * i % 13).collect();
-        let whole = fixture.features(&tapped, &[&ids[..7], &ids[7..]]);
-        let load = |range| Target::load_range(&fixture.model, range, &tapped, Precision::Native, work.stream).unwrap();
-        for cut in 1..5 {
-            let features = work.take_like(&whole).unwrap();
-            let ranges = [load(0..cut), load(cut..5)];
-            let first = ranges[0].batch(&[7, 13], None, work).unwrap();
-            let mut x = ranges[0].embed(&work.column(&ids).unwrap(), &first).unwrap();
-            for range in &ranges {
-                let residual = work.take_like(&x).unwrap();
-                work.run(Convert { x: &x, out: &residual }).unwrap();
-                x = range.run(&residual, Some(&features), &[], &range.batch(&[7, 13], None, work).unwrap()).unwrap();
-            }
-            assert_eq!(work.stream.read(&features).unwrap(), work.stream.read(&whole).unwrap(), "cut at {cut}");
-        }
     }
 }

@@ -1,5 +1,7 @@
 //! A tiny random target on the CPU, for the unit tests.
 
+use std::sync::Arc;
+
 use dflash_kernels::{Arena, DeviceId, DeviceOptions, Devices, Stream, Tensor};
 use serde_json::json;
 
@@ -10,7 +12,7 @@ use crate::{Precision, Source};
 pub(crate) struct Fixture {
     stream: Stream,
     arena: Arena,
-    pub(crate) model: TargetModel,
+    pub(crate) model: Arc<TargetModel>,
 }
 
 impl Fixture {
@@ -25,7 +27,7 @@ impl Fixture {
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         let stream = Devices::with_options(DeviceOptions::default()).open(DeviceId::Cpu(0)).unwrap().stream().unwrap();
         let model = TargetModel::open(Source::new(folder.path().to_str().unwrap()).unwrap(), Some(1)).unwrap();
-        Self { arena: Arena::new(&stream, 64 << 20).unwrap(), stream, model }
+        Self { arena: Arena::new(&stream, 64 << 20).unwrap(), stream, model: model.into() }
     }
 
     pub(crate) fn work(&self) -> Workspace<'_> {

@@ -5,8 +5,8 @@ use dflash_kernels::ops::{
 };
 use dflash_kernels::{Arena, Dtype, Element, Op, Stream, Tensor};
 
-use crate::Result;
 use crate::weights::Matrix;
+use crate::{Precision, Result};
 
 /// A linear layer's input. One that is yet to be computed is in FP8 quantised by the kernel that computes it.
 #[derive(Clone, Copy)]
@@ -107,11 +107,11 @@ impl Workspace<'_> {
         })
     }
 
-    /// Writes an input's own tensor, and returns it in FP8 too if `weight` is.
-    pub(crate) fn compute_for(self, x: Input<'_>, weight: &Matrix) -> Result<Option<Quantised>> {
-        match weight {
-            Matrix::Native(..) => self.compute(x).map(|()| None),
-            Matrix::Fp8 { .. } => self.compute_quantised(x, true).map(Some),
+    /// Writes an input's own tensor, and returns it in FP8 too if the product that takes it is.
+    pub(crate) fn compute_for(self, x: Input<'_>, precision: Precision) -> Result<Option<Quantised>> {
+        match precision {
+            Precision::Native => self.compute(x).map(|()| None),
+            Precision::Fp8 => self.compute_quantised(x, true).map(Some),
         }
     }
 

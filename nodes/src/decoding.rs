@@ -12,7 +12,7 @@ use crate::data::Prompt;
 use crate::devices::DryRun;
 use crate::forecast::Typical;
 use crate::items::{Row, RowsInfo, need};
-use crate::model_on_devices::ModelOnDevices;
+use crate::model_on_devices::{ModelOnDevices, settle};
 
 /// How tokens are picked, by a node's parameters or a command's flags.
 #[derive(Clone, Copy, Deserialize, Serialize, JsonSchema)]
@@ -61,6 +61,7 @@ pub(crate) fn config(
     target: &ModelOnDevices,
     rows: usize,
     sampling: SamplingParams,
+    keep_4bit: Option<bool>,
     upstream: &Description,
 ) -> NodeResult<DecoderConfig> {
     let RowsInfo { chat, max_length, .. } = upstream.get()?;
@@ -68,13 +69,15 @@ pub(crate) fn config(
     let end_tokens = target.model.end_tokens(chat.as_deref())?;
     let mut config = DecoderConfig::new(target.model.clone(), target.precision(), *max_length, end_tokens);
     config.rows = rows;
+    config.keep_4bit = keep_4bit;
     config.sampling = sampling.into();
     Ok(config)
 }
 
 /// A decoder that fits its devices, with a dry run on each.
 pub(crate) struct Planned {
-    pub(crate) setup: DecoderConfig,
+    /// For each thread. They differ only in where the target lies.
+    pub(crate) setups: Vec<DecoderConfig>,
     pub(crate) dry_runs: Vec<DryRun>,
     /// The cost of prefilling `max_length` tokens.
     prefill: Cost,
@@ -83,27 +86,43 @@ pub(crate) struct Planned {
 }
 
 impl Planned {
-    pub(crate) fn new(mut setup: DecoderConfig, devices: &[Device], context: &Context) -> NodeResult<Self> {
-        for device in devices {
-            setup.shrink_to(device, devices.iter().filter(|other| other.shares_memory_with(device)).count())?;
+    pub(crate) fn new(mut setup: DecoderConfig, target: &ModelOnDevices, context: &Context) -> NodeResult<Self> {
+        let replicas_on = |device: &Device| {
+            let groups = context.device_groups().iter().map(|group| &target.devices[group.clone()]);
+            groups.filter(|devices| devices.iter().any(|other| other.shares_memory_with(device))).count()
+        };
+        let mut setups = target.place(context, |devices| {
+            setup.fit(devices, devices.len(), devices.iter().map(replicas_on).max().unwrap_or(1))?;
+            Ok(setup.clone())
+        })?;
+        for own in &mut setups {
+            own.rows = setup.rows;
+            own.cache_tokens = setup.cache_tokens;
         }
         let prefill = std::cell::OnceCell::new();
-        let dry_runs = DryRun::all(devices, context, |stream| {
-            let (arena_bytes, [cost, _]) = setup.dry_run(stream)?;
+        let dry_runs = DryRun::each(&target.devices, context, |thread, stream| {
+            let (arena_bytes, [cost, _]) = setups[thread].dry_run(stream)?;
             prefill.get_or_init(|| cost);
             Ok(arena_bytes)
         })?;
-        Ok(Self { setup, dry_runs, prefill: prefill.into_inner().unwrap_or_default(), device: devices[0].clone() })
+        settle(&setups.iter().filter_map(DecoderConfig::layout).collect::<Vec<_>>(), context);
+        Ok(Self {
+            setups,
+            dry_runs,
+            prefill: prefill.into_inner().unwrap_or_default(),
+            device: target.devices[0].clone(),
+        })
     }
 
     /// The costs of answering so many such prompts, if every reply has `most` tokens.
     pub(crate) fn costs(&self, typical: &Typical, rows: f64, most: usize) -> NodeResult<Vec<(Cost, f64)>> {
-        let DecoderConfig { max_length, cache_tokens, .. } = &self.setup;
+        let DecoderConfig { max_length, cache_tokens, .. } = &self.setups[0];
         let prompt = typical.mean(|tokens, _| tokens);
         let whole = typical.mean(|tokens, _| (tokens + most).min(*max_length));
-        let in_flight = (self.setup.rows as f64).min(*cache_tokens as f64 / whole);
+        let in_flight = (self.setups[0].rows.min(typical.rows.div_ceil(self.setups.len())) as f64)
+            .min(*cache_tokens as f64 / whole);
         let round =
-            self.setup.round_cost(in_flight as usize, prompt.midpoint(whole) as usize, &self.device.costing()?)?;
+            self.setups[0].round_cost(in_flight as usize, prompt.midpoint(whole) as usize, &self.device.costing()?)?;
         Ok(vec![
             (self.prefill.clone(), rows * prompt / *max_length as f64),
             (round, rows * (whole - prompt) / in_flight),

@@ -8,6 +8,8 @@ use dflash_models::{Progress, Source};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::local_rank::first_gpu;
+
 /// The items that a replica may hold: the one it works on, and those that its GPU has yet to finish.
 pub(crate) const HELD_PER_REPLICA: usize = 4;
 
@@ -16,7 +18,12 @@ pub const KERNELS: &str = "kernels";
 
 /// The devices, and with them the tuner registry, that all nodes of a stage share.
 pub fn stage_devices(context: &Context) -> Arc<Devices> {
-    let own = || context.shared(|| Devices::with_options(DeviceOptions::from_env()));
+    let open = || {
+        let mut options = DeviceOptions::from_env();
+        options.first_gpu = first_gpu(context).unwrap_or(0);
+        Devices::with_options(options)
+    };
+    let own = || context.shared(open);
     context.find::<crate::forecast::Forecast>().map_or_else(own, |forecast| forecast.devices.clone())
 }
 
@@ -31,6 +38,9 @@ pub fn device_id(name: DeviceName) -> DeviceId {
 
 /// A device for each of the node's replicas.
 pub fn open_devices(context: &Context) -> NodeResult<Vec<Device>> {
+    if context.devices.iter().any(|name| !matches!(name, DeviceName::Cpu(_))) {
+        first_gpu(context)?;
+    }
     let devices = stage_devices(context);
     let id = |&name| if name == DeviceName::Auto { devices.auto() } else { device_id(name) };
     Ok(context.devices.iter().map(|name| devices.open(id(name))).collect::<Result<_, _>>()?)
@@ -117,19 +127,29 @@ impl DryRun {
         context: &Context,
         dry_run: impl Fn(&Stream) -> dflash_models::Result<usize>,
     ) -> NodeResult<Vec<Self>> {
-        let one = |device: &Device| {
+        Self::each(devices, context, |_, stream| dry_run(stream))
+    }
+
+    /// The same, where each is told its number.
+    pub(crate) fn each(
+        devices: &[Device],
+        context: &Context,
+        dry_run: impl Fn(usize, &Stream) -> dflash_models::Result<usize>,
+    ) -> NodeResult<Vec<Self>> {
+        let one = |(replica, device): (usize, &Device)| {
             let stream = device.dry_run(&format!("{}'s state", context.name))?;
-            let arena_bytes = dry_run(&stream)?;
+            let arena_bytes = dry_run(replica, &stream)?;
             device.reserve(&format!("{}'s activations", context.name), arena_bytes);
             Ok(Self { stream, arena_bytes })
         };
-        devices.iter().map(one).collect()
+        devices.iter().enumerate().map(one).collect()
     }
 
-    /// Refuses a stage that does not fit its devices, then compiles and tunes.
+    /// Refuses a stage that does not fit its devices, then connects them, compiles and tunes.
     pub fn warm_up(&self, context: &Context) -> NodeResult {
         let devices = stage_devices(context);
         devices.check_fit()?;
+        crate::collectives::connect(context)?;
         // A resumed run keeps its kernels, also on a machine whose cache is empty.
         devices
             .tuner()

@@ -1,9 +1,11 @@
 //! What the nodes tell `plan` of the work ahead of them.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use dflash_engine::{Context, Description, NodeResult, Steps};
 use dflash_kernels::{Cost, Device, DeviceOptions, Devices};
+use dflash_models::drafter::DrafterSpec;
 use parking_lot::Mutex;
 
 use crate::items::RowsInfo;
@@ -47,6 +49,45 @@ pub struct Workload {
     pub each: Cost,
 }
 
+/// What holds for all stages of a plan, and for every other layout that is tried for them.
+#[derive(Default)]
+pub struct Assumptions {
+    /// In place of the data: so many rows of so many tokens.
+    pub(crate) rows: Option<(usize, usize)>,
+    /// By loader, the data that it has read.
+    pub(crate) data: Mutex<HashMap<String, Typical>>,
+    /// By node, the drafters that will have been trained.
+    pub(crate) drafters: Mutex<HashMap<String, DrafterSpec>>,
+}
+
+impl Assumptions {
+    /// With `rows`, as (count, tokens in each), no data is read.
+    pub fn new(rows: Option<(usize, usize)>) -> Self {
+        Self { rows, ..Self::default() }
+    }
+}
+
+/// What a stage's nodes have to say of their plans.
+#[derive(Default)]
+pub struct Remarks(Mutex<Vec<String>>);
+
+impl Remarks {
+    /// Notes a node's remark in a plan, and logs it in a run.
+    pub(crate) fn add(context: &Context, remark: String) {
+        let remark = format!("{}: {remark}", context.name);
+        match context.find::<Self>() {
+            Some(remarks) => remarks.0.lock().push(remark),
+            None if context.rank.index == 0 => tracing::info!("{remark}"),
+            None => {}
+        }
+    }
+
+    /// All of them.
+    pub fn take(&self) -> Vec<String> {
+        std::mem::take(&mut self.0.lock())
+    }
+}
+
 /// What a stage's nodes find in their context while the stage is being planned.
 pub struct Forecast {
     /// The stage's devices, with their memory plans.
@@ -82,7 +123,7 @@ impl Forecast {
         let (shared, each) = work(&typical, rows as f64)?;
         let node = context.name.clone();
         let devices = devices.to_vec();
-        forecast.workloads.lock().push(Workload { node, devices, steps: (steps, rows), typical, shared, each });
+        forecast.workloads.lock().insert(0, Workload { node, devices, steps: (steps, rows), typical, shared, each });
         Ok(())
     }
 }

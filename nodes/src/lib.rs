@@ -1,5 +1,6 @@
 //! The built-in kinds of node, the items between them, and the reading of data.
 
+mod collectives;
 mod compat;
 pub mod data;
 mod decoding;
@@ -10,6 +11,7 @@ mod features;
 pub mod forecast;
 pub mod items;
 mod loader;
+mod local_rank;
 mod model_card;
 mod model_on_devices;
 mod pack;

@@ -114,8 +114,8 @@ impl Node for Pack {
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let copier = self.destinations.get(replica).map(|destination| {
-            let copier = DeviceCopier::new(destination, &self.origins);
-            copier.pool().stock(self.buffers(destination), self.most_bytes).map(|()| copier)
+            let mut copier = DeviceCopier::new(destination, &self.origins);
+            copier.stock(self.buffers(destination), self.most_bytes).map(|()| copier)
         });
         Ok(Box::new(Replica { pack: self, copier: copier.transpose()? }))
     }

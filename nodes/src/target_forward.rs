@@ -1,28 +1,32 @@
 //! The `target-forward` node.
 
+use std::sync::Arc;
+
 use dflash_engine::{
     Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Outlet, Outputs, Placement, Port, Work,
     Worker,
 };
 use dflash_kernels::{Arena, Device, Pool, Stream, Transfer};
-use dflash_models::target::{Tapped, Target, TargetModel};
+use dflash_models::target::{Layout, PlacedTarget, Tapped, TargetModel};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::{self, DryRun, Precision};
 use crate::forecast::Forecast;
 use crate::items::{Features, FeaturesInfo, Rows, RowsInfo, need};
-use crate::model_on_devices::{ModelOnDevices, Weights};
+use crate::model_on_devices::{ModelOnDevices, Weights, settle};
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 pub struct Params {
     /// The target: a folder or a Hugging Face id.
     model: String,
-    /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or up to five.
+    /// The layers whose outputs are the features, from 0. By default those of the drafter's init, or up to five or six by the target's family.
     taps: Option<Vec<usize>>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
     #[serde(default)]
     precision: Precision,
+    /// Whether 4-bit weights stay so, and are expanded for each product. By default only where memory needs it.
+    keep_4bit: Option<bool>,
     /// With random, only config.json is needed. For timing.
     #[serde(default)]
     weights: Weights,
@@ -47,6 +51,8 @@ pub struct TargetForward {
     outlets: Vec<Outlet>,
     most_tokens: usize,
     upstream: Description,
+    /// For each thread.
+    layouts: Vec<Arc<Layout>>,
     dry_runs: Vec<DryRun>,
 }
 
@@ -70,6 +76,8 @@ impl Node for TargetForward {
 
     const ADVICE: &'static str =
         "list more devices for it, use fp8 if it runs in bf16, or draw more anchors from each of its passes";
+
+    const SPLITS: bool = true;
 
     fn declare() -> Declaration {
         Declaration {
@@ -96,6 +104,7 @@ impl Node for TargetForward {
             tapped: Tapped::default(),
             most_tokens: 0,
             upstream: Description::default(),
+            layouts: vec![],
             dry_runs: vec![],
         })
     }
@@ -137,32 +146,40 @@ impl Node for TargetForward {
     }
 
     fn plan(&mut self) -> NodeResult {
-        self.dry_runs = DryRun::all(&self.target.devices, &self.context, |stream| {
-            Ok(Target::dry_run(&self.target.model, &self.tapped, self.target.precision(), self.most_tokens, stream)?.0)
-        })?;
-        self.target
+        let Self { params, context, target, tapped, most_tokens, .. } = &*self;
+        target
             .devices
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * self.most_bytes(device)));
-        Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
-            let stream = self.target.devices[0].costing()?;
+        let layouts = target.place(context, |devices| {
+            let layout = Layout::for_features(
+                target.model.clone(),
+                tapped,
+                target.precision(),
+                params.keep_4bit,
+                *most_tokens,
+                devices,
+            );
+            Ok(Arc::new(layout?))
+        })?;
+        let dry_runs = DryRun::each(&target.devices, context, |thread, stream| {
+            Ok(layouts[thread].dry_run(*most_tokens, stream)?.0)
+        })?;
+        settle(&layouts.iter().map(Arc::as_ref).collect::<Vec<_>>(), context);
+        Forecast::enter(context, &target.devices, &self.upstream, |typical, rows| {
             let tokens = rows * typical.mean(|tokens, _| tokens);
-            let batches = (tokens / self.most_tokens as f64).ceil();
-            let precision = self.target.precision();
-            let (_, cost) = Target::dry_run(
-                &self.target.model,
-                &self.tapped,
-                precision,
-                (tokens / batches).ceil() as usize,
-                &stream,
-            )?;
+            let batches = (tokens / *most_tokens as f64).ceil();
+            let (_, cost) = layouts[0].dry_run((tokens / batches).ceil() as usize, &target.devices[0].costing()?)?;
             Ok((vec![(cost, batches)], Default::default()))
-        })
+        })?;
+        self.layouts = layouts;
+        self.dry_runs = dry_runs;
+        Ok(())
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
         let target = self.target.identity(self.target.model.spec.depth(&self.tapped), &self.context)?;
-        crate::identity(&self.params, &["model", "weights"], target)
+        crate::identity(&self.params, &["model", "weights", "keep_4bit"], target)
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {
@@ -173,7 +190,7 @@ impl Node for TargetForward {
         let device = &self.target.devices[replica];
         let stream = device.stream()?;
         let pool = device.pool();
-        let target = Target::load(&self.target.model, &self.tapped, self.target.precision(), &stream)?;
+        let target = PlacedTarget::load(&self.layouts[replica], &stream)?;
         pool.stock(self.buffers(device), self.most_bytes(device))?;
         let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;
         stream.synchronize()?;
@@ -183,7 +200,7 @@ impl Node for TargetForward {
 
 struct Replica {
     stream: Stream,
-    target: Target,
+    target: PlacedTarget,
     arena: Arena,
     pool: Pool,
 }

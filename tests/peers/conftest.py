@@ -21,3 +21,9 @@ def settings(tmp_path_factory):
         "drafter.lr": 1e-3,
         "drafter.sliding_window": 48,
     }
+
+
+@pytest.fixture(scope="session")
+def plain(settings, tmp_path_factory):
+    """The metrics of those settings as they are."""
+    return ours.train(tmp_path_factory.mktemp("plain"), settings)

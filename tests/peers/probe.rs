@@ -4,12 +4,13 @@
 
 use std::error::Error;
 use std::path::Path;
+use std::sync::Arc;
 
 use dflash_flow::kernels::{Arena, DeviceOptions, Devices};
 use dflash_flow::models::drafter::{
     AnchoredRow, Drafter, DrafterSpec, Loss, Objective, Optimizer, Pass, Recipe, Start, Trainer, Weighting,
 };
-use dflash_flow::models::target::{Tapped, Target, TargetModel};
+use dflash_flow::models::target::{Layout, PlacedTarget, Tapped, TargetModel};
 use dflash_flow::models::{Precision, Source};
 use safetensors::tensor::{Dtype, TensorView};
 use serde::Deserialize;
@@ -20,6 +21,7 @@ struct Request {
     device: dflash_flow::engine::DeviceName,
     #[serde(default)]
     fp8: bool,
+    keep_4bit: Option<bool>,
     taps: Vec<usize>,
     rows: Vec<Row>,
     drafter: Option<Training>,
@@ -56,12 +58,16 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let stream = &Devices::with_options(DeviceOptions::from_env())
         .open(dflash_flow::nodes::device_id(request.device))?
         .stream()?;
-    let model = TargetModel::open(Source::new(&request.model)?, None)?;
+    let model = Arc::new(TargetModel::open(Source::new(&request.model)?, None)?);
     let arena = &Arena::new(stream, 4 << 30)?;
     let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
     let precision = if request.fp8 { Precision::Fp8 } else { Precision::Native };
     let final_state = request.drafter.as_ref().is_some_and(|training| training.loss.distils());
-    let target = Target::load(&model, &Tapped { taps: request.taps.clone(), final_state }, precision, stream)?;
+    let tapped = &Tapped { taps: request.taps.clone(), final_state };
+    let devices = std::slice::from_ref(stream.device());
+    let layout =
+        Layout::for_features(model.clone(), tapped, precision, request.keep_4bit, ids.concat().len(), devices)?;
+    let target = PlacedTarget::load(&layout.into(), stream)?;
     let features = &stream.alloc(ids.concat().len(), target.feature_width(), stream.dtype())?;
     target.forward(&ids, features, stream, arena)?;
     let mut results = vec![("features".to_owned(), stream.read(features)?)];
@@ -100,6 +106,7 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
+    tracing_subscriber::fmt().with_max_level(tracing::Level::WARN).with_writer(std::io::stderr).init();
     let arguments: Vec<_> = std::env::args().skip(1).collect();
     match &arguments[..] {
         [mode, request, out] if mode == "numbers" => {

@@ -17,12 +17,15 @@ Stored = tuple[dict[str, torch.Tensor], torch.Tensor]
 GROUP = 32
 
 
-def compressed(compressor: Any, weights: Any, weight: torch.Tensor) -> Stored:
+def scheme_of(weights: Any) -> Any:
     """`weights` is the name of a preset, or the arguments of a scheme."""
     if isinstance(weights, str):
-        scheme = preset_name_to_scheme(weights, ["Linear"])
-    else:
-        scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights))
+        return preset_name_to_scheme(weights, ["Linear"])
+    return QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(**weights))
+
+
+def compressed(compressor: Any, weights: Any, weight: torch.Tensor) -> Stored:
+    scheme = scheme_of(weights)
     args = scheme.weights
     groups = (
         weight.view(1, 1, -1)
@@ -98,11 +101,14 @@ def gptq(module: Any, bits: int, is_reordered: bool, weight: torch.Tensor) -> St
 def by_compressed_tensors(
     form: str, compressor: Any, weights: Any
 ) -> tuple[dict[str, Any], Callable[[torch.Tensor], Stored]]:
-    return {"quant_method": "compressed-tensors", "format": form}, partial(compressed, compressor, weights)
+    group = {"targets": ["Linear"], "weights": scheme_of(weights).weights.model_dump(mode="json")}
+    config = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": group}}
+    return config, partial(compressed, compressor, weights)
 
 
 PACKED = partial(by_compressed_tensors, "pack-quantized", compressors.PackedQuantizationCompressor)
 GROUPED = {"strategy": "group", "group_size": GROUP}
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
 # By name: the `quantization_config`, and the quantiser.
 FORMATS = {
     "modelopt nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4),
@@ -120,8 +126,9 @@ FORMATS = {
         "naive-quantized", compressors.NaiveQuantizationCompressor, GROUPED | {"num_bits": 8, "symmetric": False}
     ),
     "naive fp8": by_compressed_tensors("naive-quantized", compressors.NaiveQuantizationCompressor, "FP8"),
-    "awq": ({"quant_method": "awq", "bits": 4, "version": "GEMM"}, awq),
-    "gptq": ({"quant_method": "gptq", "bits": 4}, partial(gptq, qlinear_torch_zp, 4, False)),
+    "awq": ({"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "GEMM"}, awq),
+    "gptq": (GPTQ, partial(gptq, qlinear_torch_zp, 4, False)),
+    "gptq, reordered": (GPTQ | {"desc_act": True}, partial(gptq, qlinear_torch_zp, 4, True)),
     "gptq, 8 bits, reordered": ({"quant_method": "gptq", "bits": 8}, partial(gptq, qlinear_torch_zp, 8, True)),
-    "gptq_v2": ({"quant_method": "gptq", "checkpoint_format": "gptq_v2"}, partial(gptq, qlinear_torch, 4, False)),
+    "gptq_v2": (GPTQ | {"checkpoint_format": "gptq_v2"}, partial(gptq, qlinear_torch, 4, False)),
 }

@@ -188,7 +188,7 @@ def test_stacked_experts_stored_in_fp8_blocks(tmp_path):
     assert features(fp8).equal(features(plain))
 
 
-def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):
+def test_mxfp4_is_read_as_transformers_reads_it(tmp_path, capfd):
     def stored(saved, as_mxfp4):
         generator = torch.Generator().manual_seed(0)
         for name in [name for name in saved if name.endswith("_proj")]:
@@ -207,6 +207,9 @@ def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):
         lambda saved: stored(saved, True),
     )
     assert features(mxfp4).equal(features(plain)) and worst_distance(plain, TAPS, ROWS) < 1e-4
+    declared = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]}
+    rewrite(mxfp4, lambda config: config | {"quantization_config": declared})
+    assert features(mxfp4, keep_4bit=True).equal(features(plain)) and "WARN" not in capfd.readouterr().err
 
 
 def test_rows_past_glm_5s_index_topk_are_refused_without_its_weights(tmp_path):

@@ -54,15 +54,41 @@ def test_features(name, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "name",
+    ["modelopt nvfp4", "nvfp4", "mxfp4", "int4", "int4, asymmetric", "awq", "gptq", "gptq, reordered", "gptq_v2"],
+)
+def test_features_with_weights_kept_in_4_bits(name, tmp_path, capfd):
+    model = tmp_path / "model"
+    target = in_format(name, model)
+    assert distance(model, target, keep_4bit=True) < 1e-5
+    if torch.cuda.is_available():
+        assert distance(model, target, keep_4bit=True, device="cuda") < 2e-2
+    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
+        kept, expanded = (distance(model, target, keep_4bit=keep, fp8=True, device=device) for keep in [True, False])
+        assert kept == pytest.approx(expanded, rel=0.2)
+    assert "WARN" not in capfd.readouterr().err
+
+
+def test_a_matrix_that_is_not_as_declared_is_expanded(tmp_path, capfd):
+    config, quantiser = FORMATS["int4"]
+    model = tiny.target(tmp_path / "model", "qwen3", **SIZES)
+    target = quantise(model, config, lambda name: "_proj" in name and "k_proj" not in name and quantiser)
+    assert distance(model, target, keep_4bit=True) < 1e-5
+    assert "q_proj.weight is not in the 4-bit format" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("config", "of_attention", "of_others"),
     [
         ({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}, "modelopt fp8", "modelopt nvfp4"),
         ({"quant_method": "compressed-tensors", "format": "mixed-precision"}, "int8", "int4"),
         (FORMATS["awq"][0], "awq", "awq"),
+        ({"quant_algo": "NVFP4", "exclude_modules": ["*self_attn*"]}, "modelopt fp8", "modelopt nvfp4"),
+        (FORMATS["gptq, reordered"][0], "gptq, reordered", "gptq, reordered"),
     ],
 )
 def test_mixed_formats_with_quantised_experts_and_lm_head_answer_as_transformers_does(
-    config, of_attention, of_others, tmp_path
+    config, of_attention, of_others, tmp_path, capfd
 ):
     def quantiser_of(name):
         return ("_proj" in name or "lm_head" in name) and FORMATS[of_attention if "attn" in name else of_others][1]
@@ -79,7 +105,10 @@ def test_mixed_formats_with_quantised_experts_and_lm_head_answer_as_transformers
         "holdout": 1,
         "eval_tokens": 2,
     }
-    ours.train(tmp_path / "run", settings, "dflash.yaml")
+    keeps = "exclude_modules" in config or "desc_act" in config
+    ours.train(tmp_path / "run", settings | {"regenerate.keep_4bit": keeps}, "dflash.yaml")
+    log = capfd.readouterr().err
+    assert ("kept in 4 bits" in log) == keeps and "4-bit format" not in log
     answers = [
         answer["input_ids"] for answer in references.read_lines(tmp_path / "run" / "regenerate" / "answers.jsonl")
     ]

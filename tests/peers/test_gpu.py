@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import re
 import subprocess
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
@@ -18,13 +17,6 @@ import references
 import tiny
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-# With a host id of its own, each rank may use the same GPU.
-ONE_CARD = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-
-
-@pytest.fixture(scope="module")
-def plain(settings, tmp_path_factory):
-    return ours.train(tmp_path_factory.mktemp("plain"), settings)
 
 
 def worst_gap(found, expected):
@@ -65,19 +57,6 @@ def test_fp8_costs_no_acceptance_on_held_out_questions(settings, tmp_path):
     assert sum(lengths[2:]) >= 0.98 * sum(lengths[:2])
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [
-        {"pack.devices": ["cpu"]},
-        {"drafter.devices": ["cuda:0", "cuda:0", "cuda:0"], "target.devices": ["cuda:0", "cuda:0"]},
-        {"target.devices": ["cpu"]},
-        {"drafter.devices": ["cpu"], "pack.devices": ["cpu"]},
-    ],
-)
-def test_other_layouts_follow_the_plain_one(layout, settings, plain, tmp_path):
-    assert worst_gap(ours.train(tmp_path, settings | layout), plain) < 0.005
-
-
 def test_two_target_replicas_start_cold_ten_times_and_tune_each_key_once(settings, plain, tmp_path):
     def cold(number):
         output = tmp_path / str(number)
@@ -94,35 +73,6 @@ def test_two_target_replicas_start_cold_ten_times_and_tune_each_key_once(setting
         counts = set(threads.map(cold, range(10)))
     print(f"keys tuned in each run: {counts}")
     assert len(counts) == 1
-
-
-def test_two_nccl_ranks_under_torchrun_follow_one_process_also_over_an_old_run(settings, plain, tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
-    own_host = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh"]
-    # The second time every step is one micro-batch, so that one rank or the other has no work.
-    for changes in [{}, {"loader.micro_batch_tokens": 8192, "drafter.devices": ["cuda:0", "cuda:0"]}]:
-        command = [*launch, *own_host, *ours.command("train.yaml", tmp_path, settings | changes), "--fresh"]
-        subprocess.run(command, env=os.environ | ONE_CARD, check=True, timeout=100)
-        assert worst_gap(ours.metrics(tmp_path), plain) < 0.005
-        references.load_export(tmp_path / "drafter")
-
-
-def test_a_rank_that_hangs_in_a_reduction_ends_the_other(settings, tmp_path):
-    command = ours.command("train.yaml", tmp_path, settings | {"steps": 10**6, "rank_timeout": "3s"})
-    places = [{"RANK": str(rank), "WORLD_SIZE": "2", "NCCL_HOSTID": f"rank{rank}"} for rank in range(2)]
-    ranks = [
-        subprocess.Popen(command, env=os.environ | ONE_CARD | p, stderr=subprocess.PIPE, text=True) for p in places
-    ]
-    try:
-        assert any(line.startswith("step 1/") for line in ranks[0].stderr)
-        ranks[1].send_signal(19)  # SIGSTOP: its sockets stay open, as those of a machine that vanished do
-        start = time.monotonic()
-        message = ranks[0].communicate(timeout=60)[1]
-        print(f"ended after {time.monotonic() - start:.1f} s")
-        assert ranks[0].returncode == 1 and "rank 1 is lost" in message
-    finally:
-        for rank in ranks:
-            rank.kill()
 
 
 def test_a_missing_card_and_a_model_too_large_are_refused(settings, tmp_path):

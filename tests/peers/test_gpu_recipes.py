@@ -1,9 +1,6 @@
 """The recipes beyond plain DFlash on a GPU. Skipped without one."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +9,8 @@ import ours
 import references
 import tiny
 from test_drafter import supervised
-from test_gpu import ONE_CARD, held_out_length, worst_gap
+from test_gpu import held_out_length, worst_gap
+from test_gpu_layouts import as_ranks, succeeded
 from test_recipes import drafter_with_weights_that_matter, muon_errors, numbers
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -45,10 +43,7 @@ def test_replicas_ranks_and_a_resumed_run_follow_one_process(settings, tmp_path)
     one = ours.train(tmp_path / "one", settings)
     ours.train(tmp_path / "moved", settings | {"steps": 15})
     assert worst_gap(ours.train(tmp_path / "moved", settings | {"drafter.devices": ["cuda:0"] * 3}), one) < 0.005
-    launch = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
-    own_host = ["sh", "-c", 'NCCL_HOSTID=rank$RANK exec "$@"', "sh"]
-    command = [*launch, *own_host, *ours.command("train.yaml", tmp_path / "ranks", settings)]
-    subprocess.run(command, env=os.environ | ONE_CARD, check=True, timeout=100)
+    succeeded(as_ranks(ours.command("train.yaml", tmp_path / "ranks", settings)))
     assert worst_gap(ours.metrics(tmp_path / "ranks"), one) < 0.005
 
 

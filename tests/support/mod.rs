@@ -199,6 +199,22 @@ impl Project {
         command
     }
 
+    /// The same command as so many ranks, whose CPU devices train together as GPUs do. Returns what rank 0 said.
+    pub fn as_ranks(count: usize, command: impl Fn() -> Command + Sync) -> Ran {
+        let rank = |rank: usize| {
+            let place = [("RANK", rank), ("WORLD_SIZE", count), ("DFLASH_FLOW_TEST_COLLECTIVE", 1)];
+            Ran::of(command().envs(place.map(|(name, value)| (name, value.to_string()))))
+        };
+        std::thread::scope(|scope| {
+            let others: Vec<_> = (1..count).map(|number| scope.spawn(move || rank(number))).collect();
+            let first = rank(0);
+            for other in others.into_iter().map(|other| other.join().unwrap()) {
+                assert_eq!(other.status, first.status, "{}\n{}", other.err, first.err);
+            }
+            first
+        })
+    }
+
     pub fn run(&self, output: &str, settings: &[&str]) -> Ran {
         Ran::of(&mut self.command(output, settings))
     }

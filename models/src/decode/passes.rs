@@ -1,12 +1,12 @@
 //! The passes that decoding is made of, each from token ids on the host to token ids on the host.
 
-use dflash_kernels::ops::{NO_ROW, Run, Runs, Sample, Sampling};
+use dflash_kernels::ops::{NO_ROW, Run, Sample, Sampling};
 use dflash_kernels::{Arena, Dtype, Replays, Stream, Tensor};
 
 use super::DecoderConfig;
 use crate::drafter::{Drafter, Drafting};
-use crate::layers::{Batch, CacheSize, DecodeStep, LayerCache, LogitsSpec, Norm, Phase};
-use crate::target::Target;
+use crate::layers::{CacheSize, DecodeStep, LogitsSpec, Norm, Phase};
+use crate::split::{PlacedTarget, Tokens};
 use crate::weights::Matrix;
 use crate::workspace::Workspace;
 use crate::{Error, Precision, Result};
@@ -14,11 +14,9 @@ use crate::{Error, Precision, Result};
 /// What a pass's CUDA graph is known by.
 #[derive(PartialEq, Eq, Hash)]
 enum GraphKey {
-    /// The phase, each row's tokens, and whether the drafter takes the features.
-    Target(Phase, Vec<usize>, bool),
+    /// What follows the target's layers: by each row's tokens, and whether the drafter takes the features.
+    Head(Vec<usize>, bool),
     Drafter(Vec<usize>),
-    /// The rows, and the tokens that were drafted.
-    Commit(usize, usize),
 }
 
 /// The rows of one pass.
@@ -43,11 +41,10 @@ impl HostBatch {
 }
 
 struct Model {
-    target: Target,
+    target: PlacedTarget,
     final_norm: Norm,
     lm_head: Matrix,
     logits: LogitsSpec,
-    kv_cache: Vec<LayerCache>,
     drafting: Option<Drafting>,
     sampling: Sampling,
 }
@@ -67,16 +64,9 @@ fn read_tokens(picked: &Tensor, whose: &str, stream: &Stream) -> Result<Vec<u32>
 }
 
 impl Model {
-    /// The logits after the tokens that `last` picks, or after all.
-    fn logits(&self, batch: &Batch<'_>, step: &DecodeStep, last: Option<&Tensor>, drafts: bool) -> Result<Tensor> {
-        let work = batch.work;
-        let drafting = self.drafting.as_ref().filter(|_| drafts);
-        let features = drafting.map(|_| work.take(step.ids.rows(), self.target.feature_width())).transpose()?;
-        let x = self.target.run(&self.target.embed(&step.ids, batch)?, features.as_ref(), &self.kv_cache, batch)?;
-        if let Some((drafting, features)) = drafting.zip(features) {
-            work.scope(|| drafting.extend_context(&features, step, work))?;
-        }
-        let x = &work.gather(&x, last)?;
+    /// The logits of a residual stream, after the tokens that `last` picks or after all.
+    fn logits(&self, x: &Tensor, last: Option<&Tensor>, work: Workspace<'_>) -> Result<Tensor> {
+        let x = &work.gather(x, last)?;
         let normed = &work.take_like(x)?;
         work.run(self.final_norm.op(x, normed))?;
         self.logits.compute(normed, &self.lm_head, work)
@@ -87,18 +77,17 @@ impl Passes {
     pub(super) fn new(config: &DecoderConfig, arena: Arena, stream: &Stream) -> Result<Self> {
         let DecoderConfig { model, precision, drafter, rows, cache_tokens, sampling, .. } = config;
         stream.expect_decoding();
-        let target = config.load_target(stream)?;
         let drafting = drafter.as_ref().map(|(spec, start)| {
             Drafting::new(Drafter::load(spec, start, model, Precision::Native, stream)?, *cache_tokens, stream)
         });
         let drafted = drafter.as_ref().map_or(0, |(spec, _)| rows * spec.block_size);
         let size = CacheSize { tokens: *cache_tokens, rows: *rows, drafted };
+        let layout = config.layout.clone().unwrap_or_else(|| config.unfitted(stream.device()).into());
         let model = Model {
-            target,
+            target: PlacedTarget::with_cache(&layout, Some(size), stream)?,
             final_norm: model.final_norm(stream)?,
             lm_head: model.lm_head(*precision, false, stream)?,
             logits: model.spec.logits,
-            kv_cache: model.spec.kv_cache(size, stream)?,
             drafting: drafting.transpose()?,
             sampling: *sampling,
         };
@@ -111,18 +100,23 @@ impl Passes {
         let work = Workspace { stream, arena };
         let lengths = rows.lengths();
         work.scope(|| {
-            let step = &DecodeStep::new(phase, &rows.runs, &rows.ids, work)?;
             let [seeds, out] = &rows.upload_seeds(work)?;
-            let batch = model.target.batch(&lengths, Some(step), work)?;
+            let drafting = model.drafting.as_ref().filter(|_| drafts);
+            let step = drafting.map(|_| DecodeStep::new(phase, &rows.runs, &rows.ids, work)).transpose()?;
+            let features = drafting.map(|_| work.take(rows.ids.len(), model.target.feature_width())).transpose()?;
+            let tokens = Tokens { ids: &rows.ids, lengths: &lengths, step: Some((phase, &rows.runs)) };
+            let x = &model.target.run(tokens, features.as_ref(), work)?;
             let pick = |last| {
-                let logits = &model.logits(&batch, step, last, drafts)?;
-                work.run(Sample { logits, sampling: model.sampling, seeds, out })
+                if let (Some(drafting), Some(step), Some(features)) = (drafting, &step, &features) {
+                    work.scope(|| drafting.extend_context(features, step, work))?;
+                }
+                work.run(Sample { logits: &model.logits(x, last, work)?, sampling: model.sampling, seeds, out })
             };
             if phase == Phase::Prefill {
                 let last: Vec<_> = rows.runs.iter().map(|run| (run.first + run.count - 1) as u32).collect();
                 pick(Some(&work.column(&last)?))?;
             } else {
-                graphs.run(GraphKey::Target(phase, lengths.clone(), drafts), stream, || pick(None))?;
+                graphs.run(GraphKey::Head(lengths.clone(), drafts), stream, || pick(None))?;
             }
             read_tokens(out, "target", stream)
         })
@@ -132,12 +126,13 @@ impl Passes {
     pub(super) fn logits_after(&self, ids: &[u32], stream: &Stream) -> Result<Vec<f32>> {
         let work = Workspace { stream, arena: &self.arena };
         let run = Run { first: 0, count: ids.len(), position: 0, base: 0, slot: 0 };
-        let lengths = [ids.len()];
         work.scope(|| {
-            let step = &DecodeStep::new(Phase::Prefill, &[run], ids, work)?;
-            let last = work.column(&[ids.len() as u32 - 1])?;
-            let batch = self.model.target.batch(&lengths, Some(step), work)?;
-            Ok(stream.read(&self.model.logits(&batch, step, Some(&last), false)?)?)
+            let x = self.model.target.run(
+                Tokens { ids, lengths: &[ids.len()], step: Some((Phase::Prefill, &[run])) },
+                None,
+                work,
+            )?;
+            Ok(stream.read(&self.model.logits(&x, Some(&work.column(&[ids.len() as u32 - 1])?), work)?)?)
         })
     }
 
@@ -158,14 +153,6 @@ impl Passes {
 
     /// Moves the recurrent states over the tokens that are `accepted` of those just `drafted`.
     pub(super) fn commit(&mut self, accepted: &[Run], drafted: usize, stream: &Stream) -> Result<()> {
-        let Self { model, arena, graphs } = self;
-        if model.kv_cache.iter().all(|cache| matches!(cache, LayerCache::Kv(_))) {
-            return Ok(());
-        }
-        arena.scope(|| {
-            let runs = &Runs::new(stream, arena, accepted)?;
-            let key = GraphKey::Commit(accepted.len(), drafted);
-            graphs.run(key, stream, || model.target.commit(runs, drafted, &model.kv_cache, stream))
-        })
+        self.model.target.commit(accepted, drafted, Workspace { stream, arena: &self.arena })
     }
 }

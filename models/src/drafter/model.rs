@@ -8,7 +8,8 @@ use super::heads::HeadInput;
 use super::losses::{Scoring, Teacher};
 use super::parameters::{Gradients, Weights};
 use super::spec::Structure;
-use super::{DrafterSpec, Objective, Pass, Start};
+use super::trainer::TOTALS_ROOM;
+use super::{DrafterSpec, Objective, Pass, Start, StateLayout};
 use crate::layers::LogitsSpec;
 use crate::layers::{Frequencies, RopeSpec};
 use crate::model::TargetModel;
@@ -20,13 +21,15 @@ use crate::{Precision, Result};
 pub struct Drafter {
     pub(super) spec: DrafterSpec,
     pub(super) structure: Structure,
-    /// All weights in f32, as one row.
+    /// All weights in f32, as one row. Where the trainer has the master weights, they only pass through it.
     pub(super) master: Tensor,
+    /// Set in that case, with a row that has room for the trainer's totals and then `master`.
+    pub(super) apart: Option<(StateLayout, Tensor)>,
     /// The same in bf16, where the products take that.
     pub(super) bf16: Option<Tensor>,
     pub(super) weights: Weights,
-    /// Each FP8 matrix, with the part of `master` that it is quantised from.
-    fp8: Vec<(Matrix, Tensor)>,
+    /// Each weight that has memory of its own, with the part of `master` that it is made from.
+    pub(super) copies: Vec<(Matrix, Tensor)>,
     pub(super) embedding: Tensor,
     pub(super) lm_head: Matrix,
     /// The target's, for the teacher logits.
@@ -61,30 +64,48 @@ impl Drafter {
         precision: Precision,
         stream: &Stream,
     ) -> Result<Self> {
+        Self::load_to_train(spec, start, target, precision, StateLayout::WHOLE, stream)
+    }
+
+    /// The same for a [`Trainer`](super::Trainer) whose master weights and moments lie as `layout` says.
+    pub fn load_to_train(
+        spec: &DrafterSpec,
+        start: &Start,
+        target: &TargetModel,
+        precision: Precision,
+        layout: StateLayout,
+        stream: &Stream,
+    ) -> Result<Self> {
         let lm_head = target.lm_head(precision, true, stream)?;
         let embedding = target.embedding(&target.weights.loader(Precision::Native, stream))?;
         let structure = spec.structure();
-        let master = stream.alloc(1, structure.table.length(), Dtype::F32)?;
+        let table = &structure.table;
+        let is_apart = layout != StateLayout::WHOLE;
+        let row = stream.alloc(1, TOTALS_ROOM + table.length(), Dtype::F32)?;
+        let master = row.slice_cols(TOTALS_ROOM..row.cols());
         start.fill(spec, target, &master, stream)?;
-        let takes_bf16 = stream.dtype() == Dtype::Bf16 && precision == Precision::Native;
+        let takes_bf16 = stream.dtype() == Dtype::Bf16 && precision == Precision::Native && !is_apart;
         let bf16 = takes_bf16.then(|| stream.alloc(1, master.cols(), Dtype::Bf16)).transpose()?;
 
-        let mut fp8 = Vec::new();
-        let weights = structure.table.weights(&master, bf16.as_ref().unwrap_or(&master), |weight| {
-            if precision == Precision::Native {
-                return Ok(Matrix::Native(weight, 1.0));
-            }
-            let matrix = Matrix::fp8_like(&weight, stream)?;
-            fp8.push((matrix.clone(), weight));
-            Ok(matrix)
+        let plain = if is_apart { table.views(&master).with_own_plain(stream)? } else { table.views(&master) };
+        let weights = table.views(bf16.as_ref().unwrap_or(&master)).into_weights(plain, |weight| match precision {
+            Precision::Fp8 => Matrix::fp8_like(&weight, stream),
+            Precision::Native if is_apart => Ok(Matrix::Native(
+                stream.alloc(1, weight.count(), stream.dtype())?.reshape(weight.rows(), weight.cols()),
+                1.0,
+            )),
+            Precision::Native => Ok(Matrix::Native(weight, 1.0)),
         })?;
+        let mut copies: Vec<_> = weights.all_as_matrices().zip(table.views(&master).all().cloned()).collect();
+        copies.retain(|(copy, _)| is_apart || copy.precision() == Precision::Fp8);
         let drafter = Self {
             spec: spec.clone(),
             structure,
             master,
+            apart: is_apart.then_some((layout, row)),
             bf16,
             weights,
-            fp8,
+            copies,
             embedding,
             lm_head,
             target_logits: target.spec.logits,
@@ -93,15 +114,15 @@ impl Drafter {
         drafter.refresh_copies(stream).map(|()| drafter)
     }
 
-    /// Brings the bf16 and FP8 copies up to date with the master weights.
+    /// Brings all copies up to date with the master weights.
     pub(super) fn refresh_copies(&self, stream: &Stream) -> Result<()> {
         self.bf16.iter().try_for_each(|out| stream.run(Convert { x: &self.master, out }))?;
-        self.refresh_fp8(stream)
+        self.refresh_separate_copies(stream)
     }
 
-    /// The same for the FP8 copies alone.
-    pub(super) fn refresh_fp8(&self, stream: &Stream) -> Result<()> {
-        self.fp8.iter().try_for_each(|(matrix, source)| matrix.refresh(source, stream))
+    /// The same for all but the bf16 row.
+    pub(super) fn refresh_separate_copies(&self, stream: &Stream) -> Result<()> {
+        self.copies.iter().try_for_each(|(matrix, source)| matrix.refresh(source, stream))
     }
 
     /// The logits of a pass's counted slots, row after row. `features` are those of its whole micro-batch.

@@ -4,7 +4,7 @@
 
 use std::ops::{Index, Range};
 
-use dflash_kernels::Tensor;
+use dflash_kernels::{Stream, Tensor};
 
 use crate::Result;
 use crate::weights::Matrix;
@@ -47,6 +47,11 @@ impl Parameter {
     pub(crate) fn view(&self, flat: &Tensor) -> Tensor {
         self.place.view(flat)
     }
+
+    /// The same in a row that holds only the columns `span` of a flat one, if it lies there.
+    pub(crate) fn view_in(&self, row: &Tensor, span: &Range<usize>) -> Option<Tensor> {
+        span.contains(&self.place.start).then(|| Place { start: self.place.start - span.start, ..self.place }.view(row))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -59,6 +64,11 @@ struct Place {
 impl Place {
     fn end(self) -> usize {
         self.start + self.rows * self.cols
+    }
+
+    /// With its padding.
+    fn span(self) -> Range<usize> {
+        self.start..self.end().next_multiple_of(ALIGNMENT)
     }
 
     fn view(self, flat: &Tensor) -> Tensor {
@@ -131,7 +141,12 @@ impl ParameterTable {
 
     /// The parts of the flat row that hold no matrix, with their padding.
     pub(crate) fn plain_parts(&self) -> impl Iterator<Item = Range<usize>> {
-        self.plain.iter().map(|place| place.start..place.end().next_multiple_of(ALIGNMENT))
+        self.plain.iter().map(|place| place.span())
+    }
+
+    /// The parts of the flat row, one for each tensor of [`Views::all`], with their padding.
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        self.matrices.iter().chain(&self.plain).map(|place| place.span())
     }
 
     /// Views of one flat row, such as that of the gradients.
@@ -139,16 +154,23 @@ impl ParameterTable {
         let all = |places: &[Place]| places.iter().map(|place| place.view(flat)).collect();
         Views { matrices: all(&self.matrices), plain: all(&self.plain) }
     }
+}
 
-    /// Views of the f32 `master` row, but for the matrices, which `make` makes from their parts of `matrices`.
-    pub(crate) fn weights(
-        &self,
-        master: &Tensor,
-        matrices: &Tensor,
-        make: impl FnMut(Tensor) -> Result<Matrix>,
-    ) -> Result<Weights> {
-        let matrices = self.views(matrices).matrices.into_iter().map(make).collect::<Result<_>>()?;
-        Ok(Views { matrices, plain: self.views(master).plain })
+impl Views {
+    /// The matrices, and then the rest.
+    pub(crate) fn all(&self) -> impl Iterator<Item = &Tensor> {
+        self.matrices.iter().chain(&self.plain)
+    }
+
+    /// Weights with these matrices as `make` turns them, and the other tensors of `plain`.
+    pub(crate) fn into_weights(self, plain: Self, make: impl FnMut(Tensor) -> Result<Matrix>) -> Result<Weights> {
+        Ok(Views { matrices: self.matrices.into_iter().map(make).collect::<Result<_>>()?, plain: plain.plain })
+    }
+
+    /// The same with new memory for each tensor that is no matrix.
+    pub(crate) fn with_own_plain(self, stream: &Stream) -> Result<Self> {
+        let plain = self.plain.iter().map(|like| stream.alloc(like.rows(), like.cols(), like.dtype()));
+        Ok(Self { plain: plain.collect::<Result<_, _>>()?, ..self })
     }
 }
 
@@ -163,6 +185,11 @@ pub(crate) type Weights = Views<Matrix>;
 pub(crate) type Gradients = Views;
 
 impl Weights {
+    /// In the order of [`Views::all`].
+    pub(crate) fn all_as_matrices(&self) -> impl Iterator<Item = Matrix> {
+        self.matrices.iter().cloned().chain(self.plain.iter().map(|plain| Matrix::Native(plain.clone(), 1.0)))
+    }
+
     /// A matrix beside its gradient.
     pub(crate) fn with_gradient<'a>(&'a self, id: MatrixId, gradients: &'a Gradients) -> (&'a Matrix, &'a Tensor) {
         (&self[id], &gradients[id])

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
+use dflash_kernels::ops::Fill;
 use dflash_kernels::{Stream, Tensor};
 
 use super::parameters::Parameter;
+use super::trainer::State;
 use super::{DrafterSpec, Named, Trainer};
 use crate::weights::{View, write_tensors};
 use crate::{Checkpoint, Error, Result};
@@ -15,19 +17,28 @@ const FILES: [&str; 3] = ["weights.safetensors", "mean.safetensors", "square.saf
 /// A trainer's weights and moments, still on its device. Any thread may read them until its next update.
 pub struct Snapshot {
     spec: DrafterSpec,
-    rows: [Tensor; 3],
+    /// Absent where the trainer has them in shards.
+    rows: Option<[Tensor; 3]>,
 }
 
 /// A [`Snapshot`] in host memory.
 pub struct HostState([Vec<Named>; 3]);
 
+fn read_flat(spec: &DrafterSpec, flat: &Tensor, stream: &Stream) -> Result<Vec<Named>> {
+    let read = |parameter: &Parameter| {
+        let values = stream.read(&parameter.view(flat))?;
+        Ok(Named { name: parameter.name.clone(), shape: parameter.shape.clone(), values })
+    };
+    spec.structure().table.iter().map(read).collect()
+}
+
 impl Snapshot {
     fn read_row(&self, row: usize, stream: &Stream) -> Result<Vec<Named>> {
-        let read = |parameter: &Parameter| {
-            let values = stream.read(&parameter.view(&self.rows[row]))?;
-            Ok(Named { name: parameter.name.clone(), shape: parameter.shape.clone(), values })
-        };
-        self.spec.structure().table.iter().map(read).collect()
+        let rows = self
+            .rows
+            .as_ref()
+            .ok_or_else(|| Error::Settings("a sharded or offloaded state must be gathered".into()))?;
+        read_flat(&self.spec, &rows[row], stream)
     }
 
     /// The weights alone.
@@ -55,22 +66,60 @@ impl HostState {
 }
 
 impl Trainer {
+    /// Whether its master weights and moments are all on its device, so that a [`Snapshot`] can read them.
+    pub fn has_whole_state(&self) -> bool {
+        matches!(self.state, State::Whole(_))
+    }
+
     /// The state after the last update.
     pub fn snapshot(&self) -> Snapshot {
-        let [mean, square] = self.moments.clone();
-        Snapshot { spec: self.drafter.spec.clone(), rows: [self.drafter.master.clone(), mean, square] }
+        let rows = match &self.state {
+            State::Whole([mean, square]) => Some([&self.drafter.master, mean, square].map(Tensor::clone)),
+            State::Apart(_) => None,
+        };
+        Snapshot { spec: self.drafter.spec.clone(), rows }
+    }
+
+    fn gather_row(&mut self, row: usize, receives: bool, stream: &Stream) -> Result<Vec<Named>> {
+        let State::Apart(shards) = &self.state else {
+            return if receives { self.snapshot().read_row(row, stream) } else { Ok(Vec::new()) };
+        };
+        let flat = &self.drafter.master;
+        shards.gather(flat, row, self.member.as_mut(), stream)?;
+        let named = if receives { read_flat(&self.drafter.spec, flat, stream)? } else { Vec::new() };
+        stream.run(Fill::constant(flat, 0.0))?;
+        self.member.iter().try_for_each(|member| member.confirm())?;
+        Ok(named)
+    }
+
+    /// The master weights, for a member that `receives` them. All members must call it, between two steps.
+    pub fn gather_weights(&mut self, receives: bool, stream: &Stream) -> Result<Vec<Named>> {
+        self.gather_row(0, receives, stream)
+    }
+
+    /// The same for all that resuming needs.
+    pub fn gather_state(&mut self, receives: bool, stream: &Stream) -> Result<HostState> {
+        let mut row = |row| self.gather_row(row, receives, stream);
+        Ok(HostState([row(0)?, row(1)?, row(2)?]))
     }
 
     /// Goes back to what [`HostState::write`] left in `folder` after that many updates.
     pub fn restore(&mut self, folder: &Path, updates: u64, stream: &Stream) -> Result<()> {
-        for (file, row) in FILES.iter().zip(&self.snapshot().rows) {
+        let whole = self.snapshot().rows;
+        for (row, file) in FILES.iter().enumerate() {
+            let flat = whole.as_ref().map_or(&self.drafter.master, |rows| &rows[row]);
             let stored = Checkpoint::of_file(&folder.join(file))?;
             for parameter in self.drafter.structure.table.iter() {
-                stored.copy(&parameter.name, &parameter.shape, &parameter.view(row), stream)?;
+                stored.copy(&parameter.name, &parameter.shape, &parameter.view(flat), stream)?;
+            }
+            if row == 0 {
+                self.drafter.refresh_copies(stream)?;
+            }
+            if let State::Apart(shards) = &self.state {
+                shards.take_from(flat, row, stream)?;
             }
         }
         self.updates = updates;
-        self.drafter.refresh_copies(stream)?;
         Ok(stream.synchronize()?)
     }
 }

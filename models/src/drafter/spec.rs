@@ -198,7 +198,7 @@ impl DrafterSpec {
     }
 
     /// The number of its weights.
-    pub(crate) fn parameter_count(&self) -> usize {
+    pub fn parameter_count(&self) -> usize {
         self.tensors().iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
     }
 

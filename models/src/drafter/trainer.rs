@@ -4,15 +4,16 @@ use dflash_kernels::ops::{Clipping, Fill, SumSquares, Totals};
 use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
 
 use super::model::Sinks;
-use super::optimizers::Update;
+use super::optimizers::{Step, Update};
 use super::parameters::{Gradients, Parameter};
+use super::shards::Shards;
 use super::spec::Structure;
 use super::{Drafter, Objective, Optimizer, Pass};
 use crate::Result;
 use crate::workspace::Workspace;
 
 /// The totals stand before the gradients in one row, so that one all-reduce sums both. They keep its alignment.
-const TOTALS_ROOM: usize = 128;
+pub(super) const TOTALS_ROOM: usize = 128;
 
 /// The settings that stay the same over a run.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +47,14 @@ pub struct StepMetrics {
     pub tokens: u64,
 }
 
+/// What the optimizer keeps between steps.
+pub(super) enum State {
+    /// The moments, as flat rows beside the drafter's master weights.
+    Whole([Tensor; 2]),
+    /// The drafter's flat row then holds the gradients.
+    Apart(Shards),
+}
+
 /// A drafter with its gradients and its optimizer's state.
 pub struct Trainer {
     pub(super) drafter: Drafter,
@@ -53,12 +62,12 @@ pub struct Trainer {
     /// The totals, then the gradients.
     sums: Tensor,
     gradients: Gradients,
-    pub(super) moments: [Tensor; 2],
+    pub(super) state: State,
     partials: Tensor,
     pub(super) updates: u64,
     /// Where each layer's gradients start in `sums`.
     layer_starts: Vec<usize>,
-    member: Option<Member>,
+    pub(super) member: Option<Member>,
     /// The part of `sums` before this has not been given to the all-reduce yet.
     unsent: usize,
 }
@@ -69,11 +78,14 @@ impl Trainer {
         let Structure { table, backbone, .. } = &drafter.structure;
         let length = table.length();
         let row = |length| stream.alloc(1, length, Dtype::F32);
-        let sums = row(TOTALS_ROOM + length)?;
+        let (sums, state) = match &drafter.apart {
+            Some((layout, sums)) => (sums.clone(), State::Apart(Shards::new(&drafter, *layout, stream)?)),
+            None => (row(TOTALS_ROOM + length)?, State::Whole([row(length)?, row(length)?])),
+        };
         let flat = sums.slice_cols(TOTALS_ROOM..sums.cols());
         Ok(Self {
             gradients: table.views(&flat),
-            moments: [row(length)?, row(length)?],
+            state,
             partials: row(SumSquares::PARTIALS)?,
             updates: 0,
             layer_starts: backbone.layer_starts().map(|start| TOTALS_ROOM + start).collect(),
@@ -98,6 +110,16 @@ impl Trainer {
     pub fn dry_run_update(&mut self, stream: &Stream) -> Result<usize> {
         let arena = Arena::measuring(stream);
         self.optimise(0.0, stream, &arena).map(|()| arena.peak())
+    }
+
+    /// The bytes of host memory that its state takes.
+    pub fn offloaded_bytes(&self) -> usize {
+        if let State::Apart(shards) = &self.state { shards.offloaded_bytes() } else { 0 }
+    }
+
+    /// Passes the turn at the collectives to the next trainer that shares its launcher.
+    pub fn end_round(&self) {
+        self.member.iter().for_each(Member::end_round);
     }
 
     /// The drafter as trained so far.
@@ -207,20 +229,25 @@ impl Trainer {
     fn optimise(&mut self, lr: f32, stream: &Stream, arena: &Arena) -> Result<()> {
         let gradients = &self.flat_gradients();
         let divisor = &Totals::weight_in(&self.totals());
-        let Self { drafter, partials, moments, member, recipe, .. } = self;
+        let Self { drafter, partials, state, member, recipe, .. } = self;
         stream.run(SumSquares { x: gradients, minus: None, partials })?;
-        let update = Update {
+        let step = Step {
             table: &drafter.structure.table,
-            master: &drafter.master,
-            bf16: drafter.bf16.as_ref(),
-            gradients,
-            moments,
+            optimizer: recipe.optimizer,
             clipping: Clipping { partials, divisor, clip: recipe.clip },
             lr,
             weight_decay: recipe.weight_decay,
             number: self.updates + 1,
         };
-        update.run(recipe.optimizer, member.as_mut(), Workspace { stream, arena })?;
-        drafter.refresh_fp8(stream)
+        let work = Workspace { stream, arena };
+        match state {
+            State::Apart(shards) => shards.update(step, gradients, member.as_mut(), work),
+            State::Whole(moments) => {
+                let Drafter { master, bf16, .. } = &*drafter;
+                Update { step, span: 0..master.cols(), master, bf16: bf16.as_ref(), gradients, moments }
+                    .run(member.as_mut(), work)?;
+                drafter.refresh_separate_copies(stream)
+            }
+        }
     }
 }

@@ -193,7 +193,7 @@ impl Decoder {
                 lm_head: vec!["lm_head.weight".into(), "language_model.lm_head.weight".into()],
                 is_unused: |name| name.starts_with("mtp.") || OTHER_PARTS.iter().any(|part| name.contains(part)),
             },
-            quantisation: self.quantisation,
+            quantisation: self.quantisation.clone(),
             tokens: self.tokens.clone(),
             drafter: DrafterDefaults {
                 shape: *shape,

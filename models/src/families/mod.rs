@@ -77,7 +77,15 @@ impl ModelSpec {
             check_adapter(&read_json(&path)?).map_err(Error::in_file(path))?;
         }
         let path = source.require("config.json")?;
-        Self::from_json(&read_json(&path)?).map_err(Error::in_file(path))
+        let mut top: Value = read_json(&path)?;
+        // modelopt may declare its formats only in a file of its own.
+        if top.is_object() && [&top, &top["text_config"]].iter().all(|keys| keys["quantization_config"].is_null()) {
+            let own = source.json::<Value>("hf_quant_config.json")?.unwrap_or_default();
+            if own["quantization"]["quant_algo"].is_string() {
+                top["quantization_config"] = own["quantization"].clone();
+            }
+        }
+        Self::from_json(&top).map_err(Error::in_file(path))
     }
 
     /// Like [`ModelSpec::load`], for a config in memory.

@@ -1,11 +1,13 @@
 //! Where a model's files come from: a folder, or the Hugging Face Hub by way of its usual cache.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClientSync, HFError};
+use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
@@ -15,6 +17,9 @@ use crate::{Error, Result};
 pub type Progress = Arc<dyn Fn(&str, u64, u64) -> bool + Send + Sync>;
 
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+/// What the Hub has answered, by model and file. A process asks once, however many nodes and plans read the file.
+static ANSWERS: Mutex<BTreeMap<[String; 2], Option<PathBuf>>> = Mutex::new(BTreeMap::new());
 
 /// A model by the name that the user gave.
 #[derive(Clone)]
@@ -135,6 +140,16 @@ impl Source {
         let Some(hub) = &self.hub else {
             return Ok(Some(Path::new(&self.name).join(file)).filter(|path| path.is_file()));
         };
+        let key = [self.name.clone(), file.into()];
+        if let Some(known) = ANSWERS.lock().get(&key).filter(|known| known.as_ref().is_none_or(|path| path.is_file())) {
+            return Ok(known.clone());
+        }
+        let found = self.fetch(hub, file)?;
+        ANSWERS.lock().insert(key, found.clone());
+        Ok(found)
+    }
+
+    fn fetch(&self, hub: &HFClientSync, file: &str) -> Result<Option<PathBuf>> {
         let (id, revision) = self.id_and_revision();
         let (owner, name) = hf_hub::split_id(id);
         let download = hub.model(owner, name);

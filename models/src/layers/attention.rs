@@ -108,7 +108,7 @@ impl Attention {
             work.run(Scatter { x: kv, indices: &step.cache_rows, table })?;
         }
         match self.spec.kv_source {
-            KvSource::Lent(layer) if batch.has_whole_rows() => work.run(Convert { x: kv, out: batch.lent_by(layer)? }),
+            KvSource::Lent(layer) if batch.has_whole_rows() => work.run(Convert { x: kv, out: batch.lent_by(layer) }),
             _ => Ok(()),
         }
     }
@@ -136,7 +136,7 @@ impl Attention {
             let attention = DecodeAttention::new([q, k, v], head_dim, &step.runs, partials, &out);
             return work.run(attention.scaled(scale).masked(window, true).gated(gate).with_sinks(sinks)).map(|()| out);
         }
-        let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer)? } else { kv });
+        let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer) } else { kv });
         let attention = FlashAttention::new([q, k, v], head_dim, batch.visibility(window), &out);
         work.run(attention.scaled(scale).gated(gate).with_sinks(sinks)).map(|()| out)
     }

@@ -7,14 +7,10 @@ use dflash_kernels::ops::{Segments, Span, Visibility};
 
 use super::rope::Frequencies;
 use super::{DecodeStep, Phase, RopeSpec};
+use crate::Result;
 use crate::workspace::Workspace;
-use crate::{Error, Result};
 
 const PREPARED: &str = "a layer adds what it needs before it runs";
-
-fn apart(what: &str) -> Error {
-    Error::Settings(format!("a layer reads {what}, which an earlier range of layers holds"))
-}
 
 pub(crate) struct Batch<'a> {
     pub(crate) work: Workspace<'a>,
@@ -63,12 +59,12 @@ impl<'a> Batch<'a> {
         self.lengths.iter().copied().max().unwrap_or(0)
     }
 
-    pub(super) fn lent_by(&self, layer: usize) -> Result<&Tensor> {
-        self.lent.get(&layer).ok_or_else(|| apart(&format!("the keys and values of layer {layer}")))
+    pub(super) fn lent_by(&self, layer: usize) -> &Tensor {
+        self.lent.get(&layer).expect(PREPARED)
     }
 
-    pub(super) fn per_layer(&self) -> Result<&Tensor> {
-        self.per_layer.as_ref().ok_or_else(|| apart("the per-layer embeddings"))
+    pub(super) fn per_layer(&self) -> &Tensor {
+        self.per_layer.as_ref().expect(PREPARED)
     }
 
     pub(super) fn add_tokens_of_heads(&mut self, heads: usize) -> Result<()> {

@@ -5,7 +5,7 @@ use dflash_kernels::{Dtype, Tensor};
 
 use super::{Batch, LayerCache, MlpSpec, Norm, NormSpec, Sublayer};
 use crate::Result;
-use crate::weights::{Loader, Matrix, Part};
+use crate::weights::{Frozen, Loader, Part};
 use crate::workspace::{Input, Workspace};
 
 /// A router's rule and the names of its tensors. It is never quantised.
@@ -55,8 +55,8 @@ struct Experts {
     choice_bias: Option<Tensor>,
     expert_scales: Option<Tensor>,
     /// All experts' weights, and their biases.
-    gate_up: (Matrix, Option<Tensor>),
-    down: (Matrix, Option<Tensor>),
+    gate_up: (Frozen, Option<Tensor>),
+    down: (Frozen, Option<Tensor>),
     shared: Option<Box<dyn Sublayer>>,
 }
 
@@ -80,12 +80,12 @@ impl ExpertsSpec {
         }))
     }
 
-    fn load_stack(&self, is_gate_up: bool, loader: &Loader<'_>) -> Result<(Matrix, Option<Tensor>)> {
+    fn load_stack(&self, is_gate_up: bool, loader: &Loader<'_>) -> Result<(Frozen, Option<Tensor>)> {
         let Self { prefix, layout, hidden, width, .. } = self;
         let count = self.router.rule.experts;
         let name = format!("{prefix}{}_proj", if is_gate_up { "gate_up" } else { "down" });
         let (height, cols) = if is_gate_up { (2 * width, *hidden) } else { (*hidden, *width) };
-        let weights = loader.stack(&name, count, (height, cols), |expert, has| {
+        let weights = loader.stack(&name, count, (height, cols), &|expert, has| {
             let stacked = Part::whole(&name, height).stacked(expert, count);
             let own = |module: &str, height| Part::whole(format!("{prefix}{expert}.{module}.weight"), height);
             match layout {
@@ -102,7 +102,7 @@ impl ExpertsSpec {
                 values.copy_from_slice(&halves);
             }
         };
-        let bias = || loader.floats(&[(format!("{name}_bias"), vec![count, height])], 1, deinterleave);
+        let bias = || loader.biases(&[(format!("{name}_bias"), vec![count, height])], deinterleave);
         Ok((weights, matches!(layout, ExpertLayout::Interleaved).then(bias).transpose()?))
     }
 }
@@ -142,7 +142,7 @@ impl Sublayer for Experts {
         let Self { spec, gate_up: (gate_up, first_bias), down: (down, second_bias), .. } = self;
         let work = batch.work;
         let x = input.tensor();
-        let quantised = work.compute_for(input, gate_up)?;
+        let quantised = work.compute_for(input, gate_up.precision())?;
         let (routing, gate) = &self.route(input, work)?;
         let shared = self.shared.as_ref().map(|mlp| {
             let result = work.take_like(x)?;
@@ -152,13 +152,17 @@ impl Sublayer for Experts {
         let shared = shared.transpose()?;
 
         let inner = &work.take(routing.slot_count(), spec.width)?;
-        let first =
-            ExpertMatmul::gate_up(factor(x, quantised.as_ref()), gate_up.factor(), spec.activation, routing, inner);
-        work.run(first.biased(first_bias.as_ref()))?;
-        let quantised = work.compute_for(Input::Ready(inner), down)?;
+        gate_up.with_matrix(Some(routing), work, |weights| {
+            let product =
+                ExpertMatmul::gate_up(factor(x, quantised.as_ref()), weights.factor(), spec.activation, routing, inner);
+            work.run(product.biased(first_bias.as_ref()))
+        })?;
+        let quantised = work.compute_for(Input::Ready(inner), down.precision())?;
         let each = &work.take(routing.slot_count(), spec.hidden)?;
-        let second = ExpertMatmul::down(factor(inner, quantised.as_ref()), down.factor(), routing, each);
-        work.run(second.biased(second_bias.as_ref()))?;
+        down.with_matrix(Some(routing), work, |weights| {
+            let product = ExpertMatmul::down(factor(inner, quantised.as_ref()), weights.factor(), routing, each);
+            work.run(product.biased(second_bias.as_ref()))
+        })?;
         work.run(Combine::new(each, routing, residual, out).sharing(shared.as_ref(), gate.as_ref()))
     }
 }

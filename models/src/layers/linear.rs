@@ -4,7 +4,7 @@ use dflash_kernels::Tensor;
 use dflash_kernels::ops::Add;
 
 use crate::Result;
-use crate::weights::{Loader, Matrix, Part};
+use crate::weights::{Frozen, Loader, Part};
 use crate::workspace::{Input, Workspace};
 
 #[derive(Clone, Debug)]
@@ -19,7 +19,7 @@ pub(crate) struct LinearSpec {
 }
 
 pub(super) struct Linear {
-    weight: Matrix,
+    weight: Frozen,
     bias: Option<Tensor>,
 }
 
@@ -32,9 +32,9 @@ impl LinearSpec {
     }
 
     pub(super) fn load(&self, loader: &Loader<'_>) -> Result<Linear> {
-        let weight = loader.matrix(&self.parts, self.inputs, self.scale, false)?;
+        let weight = loader.linear(&self.parts, self.inputs, self.scale)?;
         let scaled = |values: &mut [f32]| values.iter_mut().for_each(|value| *value *= self.scale);
-        let bias = (!self.biases.is_empty()).then(|| loader.floats(&self.biases, 1, scaled));
+        let bias = (!self.biases.is_empty()).then(|| loader.biases(&self.biases, scaled));
         Ok(Linear { weight, bias: bias.transpose()? })
     }
 }
@@ -59,7 +59,7 @@ impl Linear {
         out: &Tensor,
         work: Workspace<'_>,
     ) -> Result<()> {
-        work.fused_linear(x, false, &self.weight, residual, out)?;
+        self.weight.with_matrix(None, work, |weight| work.fused_linear(x, false, weight, residual, out))?;
         self.bias.iter().try_for_each(|bias| work.run(Add { x: bias, out: &out.slice_cols(0..bias.cols()) }))
     }
 }

@@ -45,7 +45,7 @@ impl PerLayerEmbedding {
     /// Writes the batch's vectors, given its ids and their scaled embedding.
     pub(crate) fn forward(&self, ids: &Tensor, embedded: &Tensor, batch: &Batch<'_>) -> Result<()> {
         let work = batch.work;
-        let out = batch.per_layer()?;
+        let out = batch.per_layer();
         let width = self.norm.weight.cols();
         work.run(Gather { table: &self.table, indices: ids, out })?;
         work.scale(out, (width as f32).sqrt())?;
@@ -92,7 +92,7 @@ impl Sublayer for PerLayerGate {
         batch.work.run(Glu::new(
             Activation::GeGlu,
             gate,
-            &batch.per_layer()?.slice_cols(self.columns.clone()),
+            &batch.per_layer().slice_cols(self.columns.clone()),
             gated,
         ))?;
         self.output.forward(Input::Ready(gated), residual, out, batch.work)

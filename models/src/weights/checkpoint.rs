@@ -10,6 +10,7 @@ use safetensors::tensor::Dtype as Stored;
 use serde::Deserialize;
 
 use super::adapter::Adapter;
+use super::declared::Declared;
 use super::shard::{Shard, StoredTensor};
 use crate::{Error, Result, Source};
 
@@ -19,12 +20,14 @@ const INDEX: &str = "model.safetensors.index.json";
 const SAMPLES: (usize, usize) = (4, 64 << 10);
 
 /// What a config says of its checkpoint's formats, beyond what the tensors show.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Quantisation {
     /// The rows and columns that share a scale.
     pub(crate) block: Option<[usize; 2]>,
     /// Set for GPTQ, to what its stored zero points are too low by.
     pub(crate) gptq_zero_offset: Option<u8>,
+    /// Set if some matrices are in 4 bits.
+    pub(crate) four_bit: Option<Arc<Declared>>,
 }
 
 /// A model's weight files. A shard is fetched and mapped when a tensor of it is first read, so those that hold only

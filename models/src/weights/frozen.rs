@@ -1,14 +1,16 @@
 //! Where a target's frozen weights come from, and the names under which its files hold them.
 
 use std::cell::Cell;
-use std::collections::HashSet;
-use std::sync::{Arc, OnceLock};
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::sync::Arc;
 
 use dflash_kernels::Stream;
+use dflash_kernels::ops::FourBit;
 use parking_lot::Mutex;
 
 use super::adapter::Adapter;
-use super::{Checkpoint, Loader, Precision, Quantisation};
+use super::{Checkpoint, Form, Loader, Precision, Quantisation};
 use crate::{Result, Source};
 
 /// Where a checkpoint keeps the tensors that no layer owns.
@@ -32,8 +34,8 @@ pub(crate) struct FrozenWeights {
     is_tied: bool,
     quantisation: Quantisation,
     checkpoint: Mutex<Option<Arc<Checkpoint>>>,
-    /// The size in bf16 of the layers that are run, which a dry run finds and progress is shown against.
-    pub(super) planned_bytes: OnceLock<u64>,
+    /// The size in bf16 of each range of layers, which a dry run finds and progress is shown against.
+    planned_bytes: Mutex<HashMap<Range<usize>, u64>>,
 }
 
 impl FrozenWeights {
@@ -51,7 +53,7 @@ impl FrozenWeights {
             is_tied,
             quantisation,
             checkpoint: Mutex::default(),
-            planned_bytes: OnceLock::new(),
+            planned_bytes: Mutex::default(),
         }
     }
 
@@ -62,26 +64,33 @@ impl FrozenWeights {
             return Ok(checkpoint.clone());
         }
         let mut checkpoint = Checkpoint::open(&self.source)?;
-        checkpoint.quantisation = self.quantisation;
+        checkpoint.quantisation = self.quantisation.clone();
         let modules: HashSet<_> = checkpoint.names().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
         checkpoint.adapter = Adapter::open(&self.source, |name| self.adapted_name(&checkpoint, &modules, name))?;
         Ok(slot.insert(Arc::new(checkpoint)).clone())
     }
 
     pub(crate) fn loader<'a>(&'a self, precision: Precision, stream: &'a Stream) -> Loader<'a> {
-        Loader { weights: self, precision, stream, bytes: None }
+        Loader { weights: self, precision, keeps_4bit: false, stream, bytes: None }
     }
 
-    /// Calls `load` with a loader that reports its progress.
+    /// The 4-bit format that the config gives a layer's tensor.
+    pub(super) fn declared_format(&self, name: &str) -> Option<FourBit> {
+        self.quantisation.four_bit.as_ref()?.format_of(name, self.names.prefixes)
+    }
+
+    /// Calls `load` with a loader for these layers, which reports its progress.
     pub(crate) fn with_progress<T>(
         &self,
-        precision: Precision,
+        layers: Range<usize>,
+        Form { precision, keeps_4bit }: Form,
         stream: &Stream,
         load: impl FnOnce(&Loader<'_>) -> Result<T>,
     ) -> Result<T> {
         let bytes = Cell::new(0);
-        let loaded = load(&Loader { bytes: Some(&bytes), ..self.loader(precision, stream) })?;
-        self.planned_bytes.get_or_init(|| bytes.get());
+        let total = self.planned_bytes.lock().get(&layers).copied();
+        let loaded = load(&Loader { bytes: Some((&bytes, total)), keeps_4bit, ..self.loader(precision, stream) })?;
+        self.planned_bytes.lock().insert(layers, bytes.get());
         Ok(loaded)
     }
 

@@ -3,19 +3,41 @@
 use std::cell::Cell;
 
 use dflash_kernels::ops::{Fill, Fp8, Quantise, Quantised, Scale};
-use dflash_kernels::{Arena, Dtype, Stream, Tensor};
+use dflash_kernels::{Dtype, Stream, Tensor};
 
-use super::{Checkpoint, FrozenWeights, Matrix, Part, Precision, seed_for};
+use super::packed::Stack;
+use super::{Checkpoint, Frozen, FrozenWeights, Matrix, Part, Precision, seed_for};
 use crate::{Error, Result};
+
+/// That of random weights.
+pub(super) const DEVIATION: f32 = 0.02;
+
+/// How a target's matrices are held and multiplied.
+#[derive(Clone, Copy)]
+pub(crate) struct Form {
+    pub(crate) precision: Precision,
+    /// Whether those that are stored in 4 bits stay so.
+    pub(crate) keeps_4bit: bool,
+}
+
+impl From<Precision> for Form {
+    fn from(precision: Precision) -> Self {
+        Self { precision, keeps_4bit: false }
+    }
+}
 
 /// Borrows tensors from the device's store, and fills those that no other node has.
 pub(crate) struct Loader<'a> {
     pub(super) weights: &'a FrozenWeights,
     pub(super) precision: Precision,
+    pub(super) keeps_4bit: bool,
     pub(crate) stream: &'a Stream,
-    /// The bytes so far, where progress is reported.
-    pub(super) bytes: Option<&'a Cell<u64>>,
+    /// Where progress is reported: the bytes so far, and all that there will be.
+    pub(super) bytes: Option<(&'a Cell<u64>, Option<u64>)>,
 }
+
+/// Gives the parts of the matrix of this number, and may ask which tensors the checkpoint has.
+pub(super) type PartsOf<'a> = &'a dyn Fn(usize, &dyn Fn(&str) -> bool) -> Vec<Part>;
 
 /// Fills a part of a matrix, given its number.
 type Filler<'a> = &'a dyn Fn(usize, &Tensor) -> Result<()>;
@@ -42,7 +64,7 @@ impl Loader<'_> {
 
     /// The same from several parts, which zeros follow.
     pub(crate) fn unquantised(&self, parts: &[Part], shape: (usize, usize)) -> Result<Tensor> {
-        self.native(&label_of(parts), 1, shape, &|_, to| self.fill_matrix(&parts[0].name, 0, |_| parts.into(), to))
+        self.native(&label_of(parts), 1, shape, &|_, to| self.fill_matrix(&parts[0].name, 0, &|_, _| parts.into(), to))
     }
 
     /// The parts one below the other and times `scale`, so that one product serves them all. `backward` says that
@@ -52,32 +74,55 @@ impl Loader<'_> {
         if self.precision == Precision::Native {
             return Ok(Matrix::Native(self.unquantised(parts, shape)?, scale));
         }
-        let fill: Filler<'_> = &|_, to| self.fill_matrix(&parts[0].name, 0, |_| parts.into(), to);
+        let fill: Filler<'_> = &|_, to| self.fill_matrix(&parts[0].name, 0, &|_, _| parts.into(), to);
         let quantised = |transpose| self.quantised(&label_of(parts), 1, shape, scale, transpose, fill);
         let matrix = Matrix::Fp8 { rows: quantised(false)?, columns: backward.then(|| quantised(true)).transpose()? };
         self.advance(shape.0 * cols).map(|()| matrix)
     }
 
-    /// `count` matrices of one shape, one below the other. `parts_of` gives those of each, and may ask which tensors
-    /// the checkpoint has.
+    /// The same for a layer's product, which may stay in 4 bits.
+    pub(crate) fn linear(&self, parts: &[Part], cols: usize, scale: f32) -> Result<Frozen> {
+        let stack = Stack {
+            label: &label_of(parts),
+            count: 1,
+            shape: (height_of(parts), cols),
+            scale,
+            parts_of: &|_, _| parts.into(),
+        };
+        self.packed(&stack)?.map_or_else(|| self.matrix(parts, cols, scale, false).map(Frozen::Ready), Ok)
+    }
+
+    /// `count` such matrices of one shape, one below the other.
     pub(crate) fn stack(
         &self,
         label: &str,
         count: usize,
         shape: (usize, usize),
-        parts_of: impl Fn(usize, &dyn Fn(&str) -> bool) -> Vec<Part>,
-    ) -> Result<Matrix> {
-        let fill: Filler<'_> = &|index, to| self.fill_matrix(label, index, |has| parts_of(index, has), to);
+        parts_of: PartsOf<'_>,
+    ) -> Result<Frozen> {
+        if let Some(packed) = self.packed(&Stack { label, count, shape, scale: 1.0, parts_of })? {
+            return Ok(packed);
+        }
+        let fill: Filler<'_> = &|index, to| self.fill_matrix(label, index, parts_of, to);
         if self.precision == Precision::Native {
-            return Ok(Matrix::Native(self.native(label, count, shape, fill)?, 1.0));
+            return Ok(Frozen::Ready(Matrix::Native(self.native(label, count, shape, fill)?, 1.0)));
         }
         let rows = self.quantised(label, count, shape, 1.0, false, fill)?;
-        self.advance(rows.values.count()).map(|()| Matrix::Fp8 { rows, columns: None })
+        self.advance(rows.values.count()).map(|()| Frozen::Ready(Matrix::Fp8 { rows, columns: None }))
     }
 
     /// Those of `count` matrices that are filled. A dry run learns all from the first.
-    fn filled(&self, count: usize) -> std::ops::Range<usize> {
+    pub(super) fn filled(&self, count: usize) -> std::ops::Range<usize> {
         0..if self.stream.is_dry_run() { 1 } else { count }
+    }
+
+    /// Working memory that is gone before any node takes its arena, and so is not planned.
+    pub(super) fn temporary(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+        Ok(if self.stream.is_dry_run() {
+            Tensor::phantom(rows, cols, dtype)
+        } else {
+            self.stream.alloc(rows, cols, dtype)?
+        })
     }
 
     /// Matrices in FP8. They pass through working memory in the device's own type, one at a time.
@@ -101,9 +146,7 @@ impl Loader<'_> {
         // The scales are filled together with the values.
         let scales = frozen("scales", &like.scales, &|_| Ok(()))?;
         let values = frozen("values", &like.values, &|values| {
-            let bytes = stream.dtype().bytes(rows, cols);
-            let working = if stream.is_dry_run() { Arena::measuring(stream) } else { Arena::new(stream, bytes)? };
-            let x = &working.take(rows, cols)?;
+            let x = &self.temporary(rows, cols, stream.dtype())?;
             let all = Quantised { values: values.clone(), scales: scales.clone(), format: like.format };
             let each = values.rows() / count;
             for index in self.filled(count) {
@@ -126,25 +169,22 @@ impl Loader<'_> {
     }
 
     /// Random weights take their seed from `name` and `index`.
-    fn fill_matrix(
-        &self,
-        name: &str,
-        index: usize,
-        parts: impl FnOnce(&dyn Fn(&str) -> bool) -> Vec<Part>,
-        tensor: &Tensor,
-    ) -> Result<()> {
+    fn fill_matrix(&self, name: &str, index: usize, parts_of: PartsOf<'_>, tensor: &Tensor) -> Result<()> {
         self.fill(
-            |seed| Fill::normal(tensor, seed_for(name, seed ^ ((index as u64) << 32)), 0.02),
+            |seed| Fill::normal(tensor, seed_for(name, seed ^ ((index as u64) << 32)), DEVIATION),
             |checkpoint| {
-                let stored_name = |name: &str| self.weights.stored_name(checkpoint, name);
                 let mut end = 0;
-                parts(&|name| stored_name(name).is_ok_and(|name| checkpoint.has(&name))).iter().try_for_each(|part| {
+                self.stored_parts(checkpoint, parts_of, index).iter().try_for_each(|part| {
                     end += part.len();
                     let to = tensor.slice_rows(end - part.len()..end);
-                    checkpoint.copy_part(&stored_name(&part.name)?, part, &to, self.stream)
+                    checkpoint.copy_part(&self.weights.stored_name(checkpoint, &part.name)?, part, &to, self.stream)
                 })
             },
         )
+    }
+
+    pub(super) fn stored_parts(&self, checkpoint: &Checkpoint, parts_of: PartsOf<'_>, index: usize) -> Vec<Part> {
+        parts_of(index, &|name| self.weights.stored_name(checkpoint, name).is_ok_and(|name| checkpoint.has(&name)))
     }
 
     /// Small f32 tensors of the given stored shapes, joined as `rows` rows after `adjust` has changed each.
@@ -155,6 +195,12 @@ impl Loader<'_> {
         adjust: impl Fn(&mut [f32]),
     ) -> Result<Tensor> {
         self.small(parts, rows, adjust, |tensor, seed| Fill::normal(tensor, seed_for(&parts[0].0, seed), 0.5))
+    }
+
+    /// The same for one row of biases. Random ones are small, or they would drown the tokens, which would then all
+    /// choose the same experts.
+    pub(crate) fn biases(&self, parts: &[(String, Vec<usize>)], adjust: impl Fn(&mut [f32])) -> Result<Tensor> {
+        self.small(parts, 1, adjust, |tensor, seed| Fill::normal(tensor, seed_for(&parts[0].0, seed), DEVIATION))
     }
 
     /// One f32 row that is stored less `offset`, such as a norm's weight. Among random weights it is all ones.
@@ -194,7 +240,7 @@ impl Loader<'_> {
     }
 
     /// A tensor's name in the device's store.
-    fn key(&self, name: &str) -> String {
+    pub(super) fn key(&self, name: &str) -> String {
         format!("{} {:?} {name}", self.weights.source.name(), self.weights.random)
     }
 
@@ -210,12 +256,12 @@ impl Loader<'_> {
         }
     }
 
-    fn advance(&self, values: usize) -> Result<()> {
-        let Some(bytes) = self.bytes else { return Ok(()) };
+    pub(super) fn advance(&self, values: usize) -> Result<()> {
+        let Some((bytes, total)) = self.bytes else { return Ok(()) };
         bytes.set(bytes.get() + 2 * values as u64);
         let label = || format!("loading weights to {}", self.stream.device().id());
-        match self.weights.planned_bytes.get().filter(|_| !self.stream.is_dry_run()) {
-            Some(&total) if !(self.weights.source.progress)(&label(), bytes.get(), total) => Err(Error::Cancelled),
+        match total.filter(|_| !self.stream.is_dry_run()) {
+            Some(total) if !(self.weights.source.progress)(&label(), bytes.get(), total) => Err(Error::Cancelled),
             _ => Ok(()),
         }
     }

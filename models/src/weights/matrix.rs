@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::{Factor, Fp8, Quantise, Quantised};
+use dflash_kernels::ops::{Convert, Factor, Fp8, Quantise, Quantised};
 use dflash_kernels::{Stream, Tensor};
 
 use crate::Result;
@@ -38,9 +38,12 @@ impl Matrix {
         Ok(Self::Fp8 { rows: room(false)?, columns: Some(room(true)?) })
     }
 
-    /// Quantises an FP8 matrix anew from `x`.
+    /// Gives it the values of `x`, rounded to its own type.
     pub(crate) fn refresh(&self, x: &Tensor, stream: &Stream) -> Result<()> {
-        let Self::Fp8 { rows, columns } = self else { return Ok(()) };
+        let (rows, columns) = match self {
+            Self::Native(out, _) => return Ok(stream.run(Convert { x, out })?),
+            Self::Fp8 { rows, columns } => (rows, columns),
+        };
         stream.run(Quantise { x, transpose: false, out: rows })?;
         Ok(columns.iter().try_for_each(|out| stream.run(Quantise { x, transpose: true, out }))?)
     }
@@ -50,6 +53,20 @@ impl Matrix {
         match self {
             Self::Native(weight, _) => weight.into(),
             Self::Fp8 { rows, .. } => rows.into(),
+        }
+    }
+
+    pub(crate) fn precision(&self) -> Precision {
+        if matches!(self, Self::Native(..)) { Precision::Native } else { Precision::Fp8 }
+    }
+
+    /// All that it is made of.
+    pub(crate) fn tensors(&self) -> Vec<Tensor> {
+        match self {
+            Self::Native(weight, _) => vec![weight.clone()],
+            Self::Fp8 { rows, columns } => {
+                [rows].into_iter().chain(columns).flat_map(|side| [side.values.clone(), side.scales.clone()]).collect()
+            }
         }
     }
 

@@ -2,10 +2,12 @@
 
 mod adapter;
 mod checkpoint;
+mod declared;
 mod formats;
 mod frozen;
 mod loader;
 mod matrix;
+mod packed;
 mod part;
 mod shard;
 
@@ -14,9 +16,10 @@ pub use checkpoint::Checkpoint;
 pub(crate) use checkpoint::Quantisation;
 pub(crate) use formats::read_quantisation;
 pub(crate) use frozen::{FrozenWeights, TensorNames};
-pub(crate) use loader::Loader;
+pub(crate) use loader::{Form, Loader};
 pub(crate) use matrix::Matrix;
 pub use matrix::Precision;
+pub(crate) use packed::Frozen;
 pub(crate) use part::Part;
 pub use shard::{View, write_tensors};
 

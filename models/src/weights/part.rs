@@ -51,6 +51,17 @@ impl Part {
     pub(super) fn len(&self) -> usize {
         self.rows.len().div_ceil(self.step)
     }
+
+    /// The shape of its tensor, if it is `cols` wide.
+    pub(super) fn stored_shape(&self, cols: usize) -> Vec<usize> {
+        let each = if self.is_transposed { [cols, self.height] } else { [self.height, cols] };
+        self.stacked.map(|(_, count)| count).into_iter().chain(each).collect()
+    }
+
+    /// The number of one of its rows among all of a tensor that is not transposed.
+    pub(super) fn stored_row(&self, at: usize) -> usize {
+        self.stacked.map_or(0, |(index, _)| index * self.height) + self.rows.start + at * self.step
+    }
 }
 
 impl Checkpoint {
@@ -62,10 +73,9 @@ impl Checkpoint {
     /// Streams a part of the tensor whose whole name is `name` into `to`.
     pub(super) fn copy_part(&self, name: &str, part: &Part, to: &Tensor, stream: &Stream) -> Result<()> {
         let Part { height, step, stacked, is_transposed, .. } = *part;
-        let (index, count) = stacked.unzip();
-        let each = if is_transposed { [to.cols(), height] } else { [height, to.cols()] };
-        let matrix = self.matrix(name, &[count.as_slice(), &each].concat())?;
-        let base = index.unwrap_or(0) * each[0];
+        let stored_rows = if is_transposed { to.cols() } else { height };
+        let matrix = self.matrix(name, &part.stored_shape(to.cols()))?;
+        let base = stacked.map_or(0, |(index, _)| index * stored_rows);
         if let Some((dtype, tensor)) = &matrix.verbatim
             && *dtype == to.dtype()
             && step == 1
@@ -74,7 +84,7 @@ impl Checkpoint {
             stream.write_bytes(to, tensor.row_bytes(base + part.rows.start..base + part.rows.end))?;
             return Ok(stream.pace()?);
         }
-        let columns = is_transposed.then(|| (matrix.dequantise)(base..base + each[0]));
+        let columns = is_transposed.then(|| (matrix.dequantise)(base..base + stored_rows));
         let fill = |values: &mut [f32], row: usize| match &columns {
             Some(columns) => values.iter_mut().zip(columns.chunks(height)).for_each(|(to, column)| *to = column[row]),
             None => values.copy_from_slice(&(matrix.dequantise)(base + row..base + row + 1)),

@@ -99,6 +99,11 @@ impl Files {
         self.entries.len()
     }
 
+    /// The size of a row's text.
+    pub(crate) fn bytes(&self, index: usize) -> usize {
+        self.entries[index].length as usize
+    }
+
     /// What tells these rows from others, wherever their files lie.
     pub(crate) fn identity(&self) -> String {
         let mut hash = crc32fast::Hasher::new();

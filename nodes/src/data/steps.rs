@@ -1,7 +1,9 @@
-//! Which rows each step has, and how a step is cut into micro-batches. Neither depends on devices or timing.
+//! Which rows each step has, and how a step is cut into micro-batches. Neither depends on a process's devices or on timing.
 
+use std::collections::HashSet;
 use std::ops::Range;
 
+use dflash_engine::Rank;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
@@ -72,6 +74,21 @@ pub(crate) fn balance<T>(mut rows: Vec<T>, tokens: impl Fn(&T) -> usize, budget:
     batches.into_iter().map(|(_, batch)| batch).collect()
 }
 
+/// The rows of a step that fall to one rank, so that all have about the same size. Ties go round with the step.
+pub(crate) fn share_of(rows: &[usize], size: impl Fn(usize) -> usize, rank: Rank, step: u64) -> Vec<usize> {
+    let mut by_size = rows.to_vec();
+    by_size.sort_by_key(|&row| std::cmp::Reverse(size(row)));
+    let mut loads = vec![0; rank.count];
+    let mut own = HashSet::new();
+    for row in by_size {
+        let ranks = (0..rank.count).map(|offset| (step as usize + offset) % rank.count);
+        let idlest = ranks.min_by_key(|&other| loads[other]).unwrap_or(0);
+        loads[idlest] += size(row).max(1);
+        own.extend((idlest == rank.index).then_some(row));
+    }
+    rows.iter().copied().filter(|row| own.contains(row)).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -88,6 +105,14 @@ mod tests {
         second.sort();
         assert_eq!((first, second), ((0..10).collect(), (0..10).collect()));
         assert_eq!(Dealer::new(0..10, 4, Some(7)).deal(4), (1, &steps[4][..]));
+    }
+
+    #[test]
+    fn ranks_share_a_step_by_size_and_take_turns_at_a_single_row() {
+        let shares =
+            |rows: &[usize], step| [0, 1].map(|index| share_of(rows, |row| row, Rank { index, count: 2 }, step));
+        assert_eq!(shares(&[2, 9, 3, 4], 0), [vec![9], vec![2, 3, 4]]);
+        assert_eq!(shares(&[5], 1), [vec![], vec![5]]);
     }
 
     #[test]

@@ -5,21 +5,21 @@ mod params;
 mod replica;
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use dflash_engine::{
     Artifact, Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Steps, Worker,
 };
 
-use dflash_kernels::{Arena, Device, DeviceCopier, Group, Member, Ranks, Stream};
-use dflash_models::drafter::{Drafter, DrafterSpec, Objective, Recipe, Start, Trainer, default_gamma};
+use dflash_kernels::{Arena, Device, DeviceCopier, Group, Interconnect, Member, Stream};
+use dflash_models::drafter::{Drafter, DrafterSpec, Objective, Recipe, Start, StateLayout, Trainer, default_gamma};
 use exporter::{BEST, Exporter};
 use params::{Fresh, Params};
 use replica::{Keeper, Replica};
 use serde_json::{Value, json};
 
 use crate::devices::{self, DryRun, HELD_PER_REPLICA};
-use crate::forecast::Forecast;
+use crate::forecast::{Assumptions, Forecast};
 use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, content, need};
 use crate::model_card::ModelCard;
 
@@ -41,7 +41,6 @@ pub struct DrafterStep {
     context: Context,
     devices: Vec<Device>,
     group: Arc<Group>,
-    bootstrap_id: OnceLock<Result<Vec<u8>, String>>,
     start: Start,
     /// The config of `init`.
     given: Option<DrafterSpec>,
@@ -54,26 +53,20 @@ impl DrafterStep {
         self.setup.as_ref().expect("the engine describes a node before it plans or loads it")
     }
 
-    fn trainer(&self, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
+    fn trainer(&self, replica: usize, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
         let Setup { config, recipe, features, .. } = self.setup();
-        Trainer::new(
-            Drafter::load(config, &self.start, &features.model, self.params.precision.of_products(), stream)?,
-            *recipe,
-            member,
-            stream,
-        )
+        let Params { precision, shard, offload, .. } = self.params;
+        let layout =
+            StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
+        let drafter =
+            Drafter::load_to_train(config, &self.start, &features.model, precision.of_products(), layout, stream)?;
+        Trainer::new(drafter, *recipe, member, stream)
     }
 
     /// The buffers for features that arrive from another memory.
     fn buffers(&self, device: &Device) -> usize {
         let copies = self.setup().features.devices.iter().any(|origin| !origin.shares_memory_with(device));
         if copies { HELD_PER_REPLICA } else { 0 }
-    }
-
-    fn join(&self, replica: usize) -> NodeResult<Member> {
-        let broadcast = || self.context.broadcast(|| Ok(Group::bootstrap_id()?)).map_err(|error| error.to_string());
-        let id = if self.group.uses_nccl() { self.bootstrap_id.get_or_init(broadcast).clone()? } else { Vec::new() };
-        Ok(self.group.join(replica, &id)?)
     }
 
     /// The config of `init`, unless a parameter contradicts it.
@@ -125,9 +118,7 @@ impl Node for DrafterStep {
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
         let devices = devices::open_devices(&context)?;
         params.precision = params.precision.on(&devices)?;
-        let group = Group::new(&devices, Ranks { rank: context.rank.index, count: context.rank.count })?;
-        let to_abort = group.clone();
-        context.on_stop(move || to_abort.abort());
+        let group = crate::collectives::group(&devices, &context)?;
         let init = params.init.as_ref().map(|name| devices::source(name, &context)).transpose()?;
         let given = init.as_ref().map(|source| DrafterSpec::load(source, None)).transpose()?;
         let start = match (init, params.start) {
@@ -135,17 +126,7 @@ impl Node for DrafterStep {
             (None, Fresh::Random) => Start::Random(context.seed),
             (None, Fresh::Echo) => Start::Echo(context.seed),
         };
-        Ok(Self {
-            params,
-            context,
-            devices,
-            group,
-            bootstrap_id: OnceLock::new(),
-            start,
-            given,
-            setup: None,
-            dry_runs: vec![],
-        })
+        Ok(Self { params, context, devices, group, start, given, setup: None, dry_runs: vec![] })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
@@ -188,8 +169,10 @@ impl Node for DrafterStep {
         let Params { loss, weighting, optimizer, weight_decay, .. } = self.params;
         let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip, weight_decay };
         let run = json!({"taps": config.taps, "anchors": anchors, "batch_size": rows.most_rows, "steps": steps, "seed": self.context.seed});
-        let mut facts =
-            crate::identity(&self.params, &["max_skipped"], [run])?.as_object().cloned().unwrap_or_default();
+        let mut facts = crate::identity(&self.params, &["max_skipped", "shard", "offload"], [run])?
+            .as_object()
+            .cloned()
+            .unwrap_or_default();
         facts.retain(|_, value| !value.is_null());
         let card = ModelCard::new(&features.model, &config, facts);
         self.setup = Some(Setup {
@@ -218,19 +201,26 @@ impl Node for DrafterStep {
         self.devices
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
-        self.dry_runs = DryRun::all(&self.devices, &self.context, |stream| {
+        let host = self.params.offload.then(|| devices::host(&self.context)).transpose()?;
+        self.dry_runs = DryRun::each(&self.devices, &self.context, |replica, stream| {
             Member::dry_run(stream)?;
-            let mut trainer = self.trainer(None, stream)?;
+            let mut trainer = self.trainer(replica, None, stream)?;
+            host.iter().for_each(|host| {
+                host.reserve(&format!("{}'s optimizer", self.context.name), trainer.offloaded_bytes())
+            });
             Ok(trainer.dry_run_update(stream)?.max(trainer.dry_run_pass(most_tokens, most_blocks, stream)?))
         })?;
-        let upstream = &self.setup().upstream;
+        let Setup { upstream, config, .. } = self.setup();
+        if let Some(assumed) = self.context.find::<Assumptions>() {
+            assumed.drafters.lock().insert(self.context.name.clone(), config.clone());
+        }
         Forecast::enter(&self.context, &self.devices, upstream, |typical, rows| {
             let stream = self.devices[0].costing()?;
             let anchors = upstream.get::<BlocksInfo>()?.anchors;
             let tokens = rows * typical.mean(|tokens, _| tokens);
             let blocks = rows * typical.mean(|_, supervised| supervised.min(anchors));
             let passes = (tokens / most_tokens as f64).max(blocks / most_blocks as f64).ceil();
-            let mut trainer = self.trainer(None, &stream)?;
+            let mut trainer = self.trainer(0, None, &stream)?;
             stream.take_cost();
             trainer.dry_run_pass(
                 (tokens / passes).ceil() as usize,
@@ -238,6 +228,12 @@ impl Node for DrafterStep {
                 &stream,
             )?;
             let pass = stream.take_cost();
+            // A ring sends all but one part of the f32 gradients, twice.
+            let span = self.group.span();
+            stream.charge_crossing(
+                2 * size_of::<f32>() * config.parameter_count() / span * (span - 1),
+                Interconnect::Peer,
+            );
             trainer.dry_run_update(&stream)?;
             Ok((vec![(pass, passes)], stream.take_cost()))
         })
@@ -260,9 +256,9 @@ impl Node for DrafterStep {
         let device = &self.devices[replica];
         let setup = self.setup();
         let stream = device.stream()?;
-        let copier = DeviceCopier::new(device, &setup.features.devices);
-        let trainer = self.trainer(Some(self.join(replica)?), &stream)?;
-        copier.pool().stock(self.buffers(device), setup.features.most_bytes)?;
+        let mut copier = DeviceCopier::new(device, &setup.features.devices);
+        let trainer = self.trainer(replica, Some(self.group.join(replica, &[])?), &stream)?;
+        copier.stock(self.buffers(device), setup.features.most_bytes)?;
         let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;
         stream.synchronize()?;
         let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), setup.card.clone()));

@@ -49,6 +49,10 @@ pub struct Params {
     pub(super) gamma: Option<f64>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products. Master weights are always f32.
     pub(super) precision: Precision,
+    /// Replicas share out the master weights and the optimizer's state. Without that, steps are a little faster.
+    pub(super) shard: bool,
+    /// Keeps the master weights and the optimizer's state in host memory.
+    pub(super) offload: bool,
     /// A step whose loss or gradient is not finite is skipped. This many in a row stop the run.
     #[schemars(range(min = 1))]
     pub(super) max_skipped: u64,
@@ -92,6 +96,8 @@ impl Default for Params {
             weight_decay: 0.0,
             gamma: None,
             precision: Precision::Auto,
+            shard: true,
+            offload: false,
             max_skipped: 5,
             init: None,
             start: Fresh::Random,
@@ -128,6 +134,8 @@ impl Params {
     pub(super) fn free(&self) -> Vec<&'static str> {
         let keys = [
             ("max_skipped", true),
+            ("shard", true),
+            ("offload", true),
             ("architecture", self.architecture == Some(ArchitectureKind::PLAIN)),
             ("start", self.start == Fresh::Random || self.init.is_some()),
             ("loss", self.loss == Loss::Ce),

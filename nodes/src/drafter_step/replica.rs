@@ -115,9 +115,7 @@ impl Replica<'_> {
         history.last = Some((mark.step, acceptance));
         if history.best.is_none_or(|(_, best)| acceptance > best) {
             history.best = history.last;
-            if let Some(Keeper { exporter, .. }) = &self.keeper {
-                exporter.write(&self.trainer.snapshot().read_weights(&self.stream)?, self.standing(), true)?;
-            }
+            self.export(true)?;
         }
         self.note(json!({
             "eval_loss": loss, "eval_accuracy": accuracy, "eval_acceptance": acceptance, "eval_slot_accuracy": slot_accuracy,
@@ -125,16 +123,26 @@ impl Replica<'_> {
         Ok(())
     }
 
+    /// Every replica takes part, since each may hold some of the weights.
+    fn export(&mut self, is_best: bool) -> NodeResult {
+        let weights = self.trainer.gather_weights(self.keeper.is_some(), &self.stream)?;
+        self.keeper.iter().try_for_each(|keeper| keeper.exporter.write(&weights, self.standing(), is_best))
+    }
+
     fn standing(&self) -> Standing {
         Standing { step: self.progress.step, held_out: self.progress.history.last }
     }
 
-    /// The copy to the host overlaps the next step, whose update waits for it.
+    /// A whole state's copy to the host overlaps the next step, whose update waits for it. Shards are gathered now.
     fn save(&mut self, save: &Save) -> NodeResult {
         if self.progress.skipped_in_a_row > 0 {
             save.decline();
             return Ok(());
         }
+        self.progress.exported = Some(self.progress.step);
+        let gathered = (!self.trainer.has_whole_state())
+            .then(|| self.trainer.gather_state(self.keeper.is_some(), &self.stream))
+            .transpose()?;
         let Some(Keeper { exporter, stream }) = &self.keeper else { return Ok(()) };
         let exporter = exporter.clone();
         let stream = stream.clone();
@@ -142,9 +150,10 @@ impl Replica<'_> {
         let snapshot = self.trainer.snapshot();
         let standing = self.standing();
         let has_learned = self.trainer.updates() > 0;
-        (self.progress.copying, self.progress.exported) = (Some(copying), Some(standing.step));
+        self.progress.copying = Some(copying);
         save.write(&self.node.context, move |folder| {
-            let state = tracing::debug_span!("copy", to = "the checkpoint").in_scope(|| snapshot.read(&stream))?;
+            let read = || tracing::debug_span!("copy", to = "the checkpoint").in_scope(|| snapshot.read(&stream));
+            let state = gathered.map_or_else(read, Ok)?;
             drop((copied, snapshot));
             let weights = state.write(folder)?;
             if has_learned { exporter.write(&weights, standing, false) } else { Ok(()) }
@@ -212,6 +221,7 @@ impl Worker for Replica<'_> {
         self.progress.step = step;
         if mark.kind == MarkKind::Train { self.update(step) } else { self.score(mark) }?;
         if !mark.ends_step {
+            self.trainer.end_round();
             return Ok(());
         }
         let line = std::mem::take(&mut self.progress.line);
@@ -228,7 +238,7 @@ impl Worker for Replica<'_> {
             .into());
         }
         mark.state.insert(context.name.clone(), serde_json::to_value(&self.progress.history)?);
-        mark.save.as_deref().map_or(Ok(()), |save| self.save(save))
+        mark.save.as_deref().map_or(Ok(()), |save| self.save(save)).map(|()| self.trainer.end_round())
     }
 
     fn finish(&mut self) -> NodeResult {
@@ -240,10 +250,11 @@ impl Worker for Replica<'_> {
         if self.progress.skipped_in_a_row > 1 {
             return Err("its last steps were not finite, so its weights are not exported; lower lr".into());
         }
-        let Some(Keeper { exporter, .. }) = &self.keeper else { return Ok(()) };
         if self.progress.exported != Some(self.progress.step) {
-            exporter.write(&self.trainer.snapshot().read_weights(&self.stream)?, self.standing(), false)?;
+            self.export(false)?;
         }
+        self.trainer.end_round();
+        let Some(Keeper { exporter, .. }) = &self.keeper else { return Ok(()) };
         self.node.context.notify(Event::Result(&(self.verdict() + &exporter.instructions())));
         Ok(())
     }

@@ -21,7 +21,7 @@ pub use trial::{Examiner, Trial, Trials};
 
 use crate::decoding::{self, Planned, SamplingParams};
 use crate::devices::{self, Precision};
-use crate::forecast::Forecast;
+use crate::forecast::{Assumptions, Forecast};
 use crate::items::{Rows, RowsInfo, content};
 use crate::model_card::{ModelCard, check_drafter};
 use crate::model_on_devices::{ModelOnDevices, Weights};
@@ -47,6 +47,8 @@ pub struct Params {
     /// The target's. auto is f32 on a CPU and bf16 on a GPU.
     #[serde(default)]
     precision: Precision,
+    /// Whether 4-bit weights stay so, and are expanded for each product. By default only where memory needs it.
+    keep_4bit: Option<bool>,
     /// With random, only the target's config.json is needed. For timing.
     #[serde(default)]
     weights: Weights,
@@ -82,6 +84,8 @@ impl Node for Evaluate {
     const READS: &'static [(&'static str, &'static str)] =
         &[("drafter", content::DRAFTER), ("baseline", content::DRAFTER)];
 
+    const SPLITS: bool = true;
+
     fn declare() -> Declaration {
         Declaration {
             kind: "evaluate",
@@ -115,22 +119,29 @@ impl Node for Evaluate {
     }
 
     fn plan(&mut self) -> NodeResult {
-        let Params { max_new_tokens, sampling, rows, .. } = self.params;
+        let Params { max_new_tokens, sampling, rows, keep_4bit, .. } = self.params;
         let target = &self.target.model.spec;
         for name in [&self.params.drafter].into_iter().chain(&self.params.baseline) {
             let (config, source) = if self.context.is_to_come(name.as_ref()) {
-                // What an earlier stage has yet to train is planned as the default drafter. A plan reads no weights.
-                let config = DrafterSpec::for_target(target, &target.default_taps(), 16, 0, &Default::default())?;
+                // An earlier stage has yet to train it. If that has not said what, it is planned as the default drafter.
+                let node = Path::new(name)
+                    .strip_prefix(self.context.output())
+                    .ok()
+                    .and_then(|inside| inside.iter().next()?.to_str());
+                let known =
+                    self.context.find::<Assumptions>().and_then(|assumed| assumed.drafters.lock().get(node?).cloned());
+                let usual = || DrafterSpec::for_target(target, &target.default_taps(), 16, 0, &Default::default());
+                let config = known.map_or_else(usual, Ok)?;
                 (config, devices::source(&self.params.model, &self.context)?)
             } else {
                 let source = devices::source(name, &self.context)?;
                 (DrafterSpec::load(&source, Some(target))?, source)
             };
-            let mut setup = decoding::config(&self.target, rows.unwrap_or(1), sampling, &self.upstream)?;
+            let mut setup = decoding::config(&self.target, rows.unwrap_or(1), sampling, keep_4bit, &self.upstream)?;
             setup.drafter = Some((config, Start::From(source.clone())));
             self.entrants.push(Entrant {
                 source,
-                planned: Planned::new(setup, &self.target.devices, &self.context)?,
+                planned: Planned::new(setup, &self.target, &self.context)?,
                 trials: Mutex::default(),
             });
         }
@@ -147,7 +158,7 @@ impl Node for Evaluate {
         let drafters = json!({"drafters": self.entrants.iter().map(checksum).collect::<Result<Vec<_>, _>>()?});
         crate::identity(
             &self.params,
-            &["model", "drafter", "baseline", "weights"],
+            &["model", "drafter", "baseline", "weights", "keep_4bit"],
             target.into_iter().chain([drafters]),
         )
     }
@@ -166,9 +177,15 @@ impl Node for Evaluate {
                 return Err(format!("{} would not be served correctly: {}", drafter.name(), faults.join("; ")).into());
             }
         }
-        let examiner = |Entrant { planned: Planned { setup, dry_runs, .. }, .. }: &Entrant| {
+        let examiner = |Entrant { planned: Planned { setups, dry_runs, .. }, .. }: &Entrant| {
             let stream = self.target.devices[replica].stream()?;
-            Examiner::load(setup, dry_runs[replica].arena_bytes, stream, self.params.max_new_tokens, self.context.seed)
+            Examiner::load(
+                &setups[replica],
+                dry_runs[replica].arena_bytes,
+                stream,
+                self.params.max_new_tokens,
+                self.context.seed,
+            )
         };
         Ok(Box::new(Replica {
             node: self,
@@ -220,7 +237,8 @@ impl Worker for Replica<'_> {
         if !self.leads || context.rank.index > 0 {
             return Ok(());
         }
-        let score = |entrant: &Entrant| Score::of(entrant.trials.lock().clone(), entrant.planned.setup.block_size());
+        let score =
+            |entrant: &Entrant| Score::of(entrant.trials.lock().clone(), entrant.planned.setups[0].block_size());
         let scores = entrants.iter().map(score).collect::<Result<Vec<_>, _>>()?;
         let folder = context.output().join(&context.name);
         std::fs::create_dir_all(&folder)?;

@@ -14,8 +14,8 @@ use rand::RngExt;
 use serde_json::{Value, json};
 
 use crate::data::steps::{Dealer, Purpose, generator};
-use crate::data::{Corpus, Files, Verdict};
-use crate::forecast::{Forecast, Typical};
+use crate::data::{Corpus, DataError, Files, Verdict};
+use crate::forecast::{Assumptions, Forecast, Remarks, Typical};
 use crate::items::{Row, Rows, RowsInfo, content, need};
 use crate::{devices, identity};
 
@@ -28,6 +28,8 @@ const EVALUATIONS: u64 = 10;
 
 /// A plan reads this many rows.
 const SAMPLED: usize = 256;
+/// What a row that has not been tokenised is taken to have.
+const BYTES_PER_TOKEN: usize = 4;
 
 enum Data {
     Files(Corpus),
@@ -35,6 +37,8 @@ enum Data {
     Synthetic(usize, usize),
     /// In a plan, what an earlier stage has yet to write.
     ToCome(Typical),
+    /// In a plan, data that was read before or that the user has described. No supervised tokens means all.
+    Assumed(Typical),
 }
 
 /// The `loader` node.
@@ -74,12 +78,18 @@ impl Node for Loader {
     fn new(mut params: Params, context: Context) -> NodeResult<Self> {
         let max_length = *params.max_length.get_or_insert(params.synthetic.unwrap_or(4096));
         let rows = SYNTHETIC_STEPS * params.batch_size;
+        let assumed = context.find::<Assumptions>();
+        let stated = assumed.as_ref().and_then(|assumed| assumed.rows);
+        let known = assumed.and_then(|assumed| assumed.data.lock().get(&context.name).cloned());
+        let stand_in =
+            known.or(stated.map(|(rows, length)| Typical { rows, sample: vec![(length.min(max_length), 0)] }));
         let data = match params.synthetic {
             Some(length) => Data::Synthetic(length.min(max_length), rows),
             None if params.paths().iter().any(|name| context.is_to_come(name.as_ref())) => {
                 let written = context.find::<Forecast>().and_then(|forecast| forecast.written.lock().clone());
                 Data::ToCome(written.unwrap_or(Typical { rows, sample: vec![(max_length, max_length)] }))
             }
+            None if let Some(typical) = stand_in => Data::Assumed(typical),
             None => {
                 let forms = params.forms();
                 let source = devices::source(&params.model, &context)?;
@@ -109,7 +119,12 @@ impl Node for Loader {
         }
         let mut description = Description::default();
         if self.context.find::<Forecast>().is_some() {
-            description = description.with(self.typical()?);
+            let typical = self.typical()?;
+            if let (Some(assumed), Data::Files(corpus)) = (self.context.find::<Assumptions>(), &self.data) {
+                let all = Typical { rows: corpus.files.count(), ..typical.clone() };
+                assumed.data.lock().insert(self.context.name.clone(), all);
+            }
+            description = description.with(typical);
         }
         let per_epoch = self.dealer().steps_per_epoch();
         let scores = !self.scored().is_empty();
@@ -152,7 +167,9 @@ impl Loader {
     fn held_out(&self) -> Range<usize> {
         let rows = match &self.data {
             Data::Files(corpus) => corpus.files.count(),
-            Data::Synthetic(_, rows) | Data::ToCome(Typical { rows, .. }) => *rows,
+            Data::Synthetic(_, rows) | Data::ToCome(Typical { rows, .. }) | Data::Assumed(Typical { rows, .. }) => {
+                *rows
+            }
         };
         rows - self.params.holdout.unwrap_or_default().min(rows / HELD_OUT_ONE_IN)..rows
     }
@@ -176,8 +193,24 @@ impl Loader {
                 |&(tokens, reply): &(usize, usize)| if self.as_prompts { (tokens - reply, 0) } else { (tokens, reply) };
             return Ok(Typical { rows, sample: written.sample.iter().map(seen).collect() });
         }
-        for index in self.dealt().step_by(rows.div_ceil(SAMPLED)) {
-            let tokens = self.row(index, 0)?.map(|row| row.tokens);
+        if let Data::Assumed(data) = &self.data {
+            return Ok(Typical { rows, sample: data.sample.iter().map(|&row| self.assumed(row)).collect() });
+        }
+        let sampled = self.dealt().step_by(rows.div_ceil(SAMPLED));
+        for index in sampled.clone() {
+            let tokens = match (self.row(index, 0), &self.data) {
+                (Err(DataError::Model(_)), Data::Files(Corpus { chat: None, .. })) => {
+                    Remarks::add(
+                        &self.context,
+                        format!("the model has no tokenizer, so {BYTES_PER_TOKEN} bytes of a row count as a token"),
+                    );
+                    return Ok(Typical {
+                        rows,
+                        sample: sampled.map(|index| self.assumed((self.estimated_tokens(index), 0))).collect(),
+                    });
+                }
+                (row, _) => row?.map(|row| row.tokens),
+            };
             sample.extend(tokens.map(|Tokens { ids, mask }| (ids.len(), mask.iter().filter(|&&is| is).count())));
         }
         if sample.is_empty() {
@@ -187,6 +220,21 @@ impl Loader {
         }
     }
 
+    /// A row of so many tokens as it would be dealt. A prompt that would leave no room is taken to fill half.
+    fn assumed(&self, (tokens, supervised): (usize, usize)) -> (usize, usize) {
+        let max_length = self.params.max_length.unwrap_or_default();
+        match (self.as_prompts, supervised) {
+            (true, _) => (if tokens < max_length { tokens } else { max_length / 2 }, 0),
+            (false, 0) => (tokens, tokens),
+            (false, _) => (tokens, supervised),
+        }
+    }
+
+    fn estimated_tokens(&self, index: usize) -> usize {
+        let Data::Files(corpus) = &self.data else { return 1 };
+        corpus.files.bytes(index).div_ceil(BYTES_PER_TOKEN).min(corpus.max_length)
+    }
+
     fn dealer(&self) -> Dealer {
         Dealer::new(self.dealt(), self.params.batch_size, self.params.shuffle.then_some(self.context.seed))
     }
@@ -194,7 +242,7 @@ impl Loader {
     fn row(&self, index: usize, epoch: u64) -> Verdict<Row> {
         let row = |tokens, prompt| Row { epoch, number: index as u64 + 1, tokens, prompt };
         Ok(match &self.data {
-            Data::ToCome(_) => Err("it has yet to be written".into()),
+            Data::ToCome(_) | Data::Assumed(_) => Err("a plan has only its length".into()),
             Data::Synthetic(length, _) => {
                 let mut random = generator(self.context.seed, index as u64, Purpose::Synthetic);
                 let ids = (0..*length).map(|_| random.random_range(0..self.vocabulary.unwrap_or(256))).collect();

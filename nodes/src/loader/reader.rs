@@ -1,23 +1,34 @@
 //! The running loader: its place in the data, and the rows that it rejects.
 
+use std::collections::VecDeque;
+
 use dflash_engine::{Counts, Mark, MarkKind, NodeResult, Outputs, Resume, Step, Worker};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::{Data, Loader};
-use crate::data::steps::{Dealer, balance};
+use crate::data::steps::{Dealer, balance, share_of};
 use crate::items::{Row, Rows};
 
 /// This many rejected rows never stop a run, whatever their share.
 const TOLERATED: u64 = 10;
+/// Each of several ranks reads its rows this many steps early, so that its tally has reached the others in time.
+const LOOKAHEAD: u64 = 32;
+
+/// What a rank has found in its share of some rows.
+#[derive(Default, Serialize, Deserialize)]
+struct Tally {
+    rows: u64,
+    tokens: u64,
+    /// Each row's index and cause, if it was read for the first time.
+    rejected: Vec<(usize, String)>,
+}
 
 /// All that the steps to come depend on. It travels on every mark.
 #[derive(Default, Serialize, Deserialize)]
 struct Cursor {
     /// Steps sent.
     steps: u64,
-    /// Micro-batches cut, over all ranks.
-    batches: usize,
     counts: Counts,
     /// Whether the held-out rows have been read before.
     has_scored: bool,
@@ -27,6 +38,8 @@ pub(super) struct Reader<'a> {
     loader: &'a Loader,
     dealer: Dealer,
     cursor: Cursor,
+    /// This rank's share of the steps after the cursor.
+    ahead: VecDeque<(Vec<Row>, Tally)>,
     /// Whether the last step sent still lacks its held-out rows.
     owes_scores: bool,
     last_reject: String,
@@ -38,31 +51,68 @@ impl<'a> Reader<'a> {
             loader,
             dealer: loader.dealer(),
             cursor: Cursor::default(),
+            ahead: VecDeque::new(),
             owes_scores: false,
             last_reject: String::new(),
         }
     }
 
-    /// The usable ones of these rows. The others are rejected if they are read `for_first_time`.
-    fn read(&mut self, indices: Vec<usize>, epoch: u64, step: u64, for_first_time: bool) -> NodeResult<Vec<Row>> {
+    /// The usable ones of this rank's share of these rows. The others are rejected if they are read `for_first_time`.
+    fn read(&self, indices: &[usize], epoch: u64, step: u64, for_first_time: bool) -> NodeResult<(Vec<Row>, Tally)> {
         let loader = self.loader;
-        let read = indices.into_par_iter().map(|index| Ok((index, loader.row(index, epoch)?)));
+        let own = share_of(indices, |index| loader.estimated_tokens(index), loader.context.rank, step);
+        let read = own.into_par_iter().map(|index| Ok((index, loader.row(index, epoch)?)));
         let mut rows = Vec::new();
+        let mut tally = Tally::default();
         for (index, verdict) in read.collect::<NodeResult<Vec<_>>>()? {
-            match (verdict, &loader.data) {
-                (Ok(row), _) => rows.push(row),
-                (Err(cause), Data::Files(corpus)) if for_first_time => {
-                    let origin = corpus.files.origin(index);
-                    self.cursor.counts.rejected += 1;
-                    self.last_reject = format!("{origin}: {cause}");
-                    if self.cursor.counts.rejected <= TOLERATED {
-                        tracing::warn!("rejected {}", self.last_reject);
-                    }
-                    loader.context.record_rejected(step, origin.file, origin.row, &cause)?;
-                }
-                (Err(_), _) => {}
+            match verdict {
+                Ok(row) => rows.push(row),
+                Err(cause) => tally.rejected.extend(for_first_time.then_some((index, cause))),
             }
         }
+        tally.rows = rows.len() as u64;
+        tally.tokens = rows.iter().map(|row| row.tokens.ids.len() as u64).sum();
+        Ok((rows, tally))
+    }
+
+    /// Records the rows that any rank has rejected for a step.
+    fn reject(&mut self, tallies: &[Tally], step: u64) -> NodeResult {
+        let Loader { data: Data::Files(corpus), context, .. } = self.loader else { return Ok(()) };
+        for (index, cause) in
+            tallies.iter().flat_map(|tally| &tally.rejected).filter(|(index, _)| *index < corpus.files.count())
+        {
+            let origin = corpus.files.origin(*index);
+            self.cursor.counts.rejected += 1;
+            self.last_reject = format!("{origin}: {cause}");
+            if self.cursor.counts.rejected <= TOLERATED && context.rank.index == 0 {
+                tracing::warn!("rejected {}", self.last_reject);
+            }
+            context.record_rejected(step, origin.file, origin.row, cause)?;
+        }
+        Ok(())
+    }
+
+    /// This rank's rows of the step after the cursor, which then counts those of all ranks.
+    fn advance(&mut self, steps: u64) -> NodeResult<Vec<Row>> {
+        let context = &self.loader.context;
+        let topic = |step: u64| format!("step {step}");
+        let step = self.cursor.steps + 1;
+        let last = steps.min(step + if context.rank.count > 1 { LOOKAHEAD } else { 0 });
+        for coming in step + self.ahead.len() as u64..=last {
+            let (epoch, indices) = self.dealer.deal(coming - 1);
+            let indices = indices.to_vec();
+            let share = self.read(&indices, epoch, coming, epoch == 0)?;
+            context.offer(&topic(coming), &share.1);
+            self.ahead.push_back(share);
+        }
+        let (rows, tally) = self.ahead.pop_front().unwrap_or_default();
+        let tallies = context.all_gather(&topic(step), tally)?;
+        // A rank that has offered this step has gathered that one.
+        context.withdraw(&topic(step.saturating_sub(LOOKAHEAD + 1)));
+        self.reject(&tallies, step)?;
+        self.cursor.steps = step;
+        self.cursor.counts.rows += tallies.iter().map(|tally| tally.rows).sum::<u64>();
+        self.cursor.counts.tokens += tallies.iter().map(|tally| tally.tokens).sum::<u64>();
         Ok(rows)
     }
 
@@ -82,27 +132,25 @@ impl<'a> Reader<'a> {
         if all_read && rows == 0 { Err(format!("no row is usable; the last was {last}").into()) } else { Ok(()) }
     }
 
-    /// Every rank cuts the whole step alike and keeps its turn of it, so the cut does not depend on the ranks.
-    fn send(&mut self, rows: Vec<Row>, kind: MarkKind, ends_step: bool) -> Step {
+    fn send(&self, rows: Vec<Row>, kind: MarkKind, ends_step: bool) -> Step {
         let params = &self.loader.params;
-        let rank = self.loader.context.rank;
         let mut batches = Vec::new();
         let mut rows = rows.into_iter().peekable();
         while rows.peek().is_some() {
             let batch = rows.by_ref().take(params.batch_size).collect();
             batches.extend(balance(batch, |row| row.tokens.ids.len(), params.micro_batch_tokens));
         }
-        let turns = self.cursor.batches..;
-        self.cursor.batches += batches.len();
-        let own = turns.zip(batches).filter(|(turn, _)| turn % rank.count == rank.index);
-        let envelopes = own.map(|(_, rows)| Outputs::of(Rows(rows.into()))).collect();
+        let envelopes = batches.into_iter().map(|rows| Outputs::of(Rows(rows.into()))).collect();
         Step { envelopes, kind, counts: self.cursor.counts, ends_step }
     }
 
     fn scores(&mut self, step: u64, ends_step: bool) -> NodeResult<Step> {
         let is_first = !std::mem::replace(&mut self.cursor.has_scored, true);
         // Always as in the first epoch, so that every score is over the same anchors.
-        let rows = self.read(self.loader.scored().collect(), 0, step, is_first)?;
+        let (rows, tally) = self.read(&self.loader.scored().collect::<Vec<_>>(), 0, step, is_first)?;
+        if is_first {
+            self.reject(&self.loader.context.all_gather("the held-out rows", tally)?, step)?;
+        }
         Ok(self.send(rows, MarkKind::Eval, ends_step))
     }
 }
@@ -125,13 +173,8 @@ impl Worker for Reader<'_> {
         } else if scores && loader.scores_start && !self.cursor.has_scored {
             return self.scores(done + 1, false).map(Some);
         }
-        let (epoch, indices) = self.dealer.deal(done);
         let step = done + 1;
-        let indices = indices.to_vec();
-        let rows = self.read(indices, epoch, step, epoch == 0)?;
-        self.cursor.steps = step;
-        self.cursor.counts.rows += rows.len() as u64;
-        self.cursor.counts.tokens += rows.iter().map(|row| row.tokens.ids.len() as u64).sum::<u64>();
+        let rows = self.advance(steps)?;
         self.judge(step == steps || step == self.dealer.steps_per_epoch())?;
         let is_due = step == steps || loader.params.eval_every.is_some_and(|every| step.is_multiple_of(every));
         self.owes_scores = scores && is_due;

@@ -32,14 +32,16 @@ pub struct Params {
     max_new_tokens: usize,
     #[serde(flatten)]
     sampling: SamplingParams,
-    /// The most rows that a replica has in flight. By default 256 on a GPU and 64 on a CPU; fewer if they do not fit.
+    /// The most rows in flight for each device. By default 256 on a GPU and 64 on a CPU; fewer if they do not fit.
     #[schemars(range(min = 1, max = 1024))]
     rows: Option<usize>,
-    /// The most tokens in a replica's KV cache. By default as many as its rows can need and its memory holds.
+    /// The most tokens in the KV cache of those rows. By default as many as its rows can need and its memory holds.
     cache_tokens: Option<usize>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
     #[serde(default)]
     precision: Precision,
+    /// Whether 4-bit weights stay so, and are expanded for each product. By default only where memory needs it.
+    keep_4bit: Option<bool>,
     /// With random, only config.json is needed. For timing.
     #[serde(default)]
     weights: Weights,
@@ -76,6 +78,8 @@ impl Node for Regenerate {
 
     const WRITES: &'static [Artifact] = &[Artifact::new("answers", content::DATA, ANSWERS)];
 
+    const SPLITS: bool = true;
+
     fn declare() -> Declaration {
         Declaration {
             kind: "regenerate",
@@ -111,14 +115,15 @@ impl Node for Regenerate {
     }
 
     fn plan(&mut self) -> NodeResult {
-        let Params { max_new_tokens, sampling, rows, cache_tokens, .. } = self.params;
+        let Params { max_new_tokens, sampling, rows, cache_tokens, keep_4bit, .. } = self.params;
         let rows = rows.unwrap_or(if self.target.devices[0].is_gpu() { 256 } else { 64 });
-        let mut setup = decoding::config(&self.target, rows, sampling, &self.upstream)?;
+        let mut setup = decoding::config(&self.target, rows, sampling, keep_4bit, &self.upstream)?;
         setup.cache_tokens = cache_tokens.unwrap_or(usize::MAX);
-        let planned = self.planned.insert(Planned::new(setup, &self.target.devices, &self.context)?);
-        (self.params.rows, self.params.cache_tokens) = (Some(planned.setup.rows), Some(planned.setup.cache_tokens));
+        let planned = self.planned.insert(Planned::new(setup, &self.target, &self.context)?);
+        (self.params.rows, self.params.cache_tokens) =
+            (Some(planned.setups[0].rows), Some(planned.setups[0].cache_tokens));
         Forecast::enter(&self.context, &self.target.devices, &self.upstream, |typical, rows| {
-            let reply = |prompt: usize| max_new_tokens.min(planned.setup.max_length.saturating_sub(prompt));
+            let reply = |prompt: usize| max_new_tokens.min(planned.setups[0].max_length.saturating_sub(prompt));
             let sample = typical.sample.iter().map(|&(prompt, _)| (prompt + reply(prompt), reply(prompt))).collect();
             let written = Typical { rows: typical.rows, sample };
             self.context
@@ -131,7 +136,7 @@ impl Node for Regenerate {
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
         let target = self.target.identity(usize::MAX, &self.context)?;
-        crate::identity(&self.params, &["model", "weights", "rows", "cache_tokens"], target)
+        crate::identity(&self.params, &["model", "weights", "rows", "cache_tokens", "keep_4bit"], target)
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {
@@ -141,9 +146,9 @@ impl Node for Regenerate {
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let finished = self.finished.get_or_init(|| Finished::scan(&self.folder)).as_ref();
         let finished = finished.map_err(|error| format!("cannot read {}: {error}", self.folder.display()))?;
-        let Planned { setup, dry_runs, .. } = self.planned();
+        let Planned { setups, dry_runs, .. } = self.planned();
         let stream = self.target.devices[replica].stream()?;
-        let decoder = Decoder::load(setup, dry_runs[replica].arena_bytes, &stream)?;
+        let decoder = Decoder::load(&setups[replica], dry_runs[replica].arena_bytes, &stream)?;
         let journal = Journal::create(&self.folder)?;
         let started = std::time::Instant::now();
         Ok(Box::new(replica::Replica { node: self, finished, stream, decoder, journal, leads: replica == 0, started }))

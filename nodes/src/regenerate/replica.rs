@@ -44,7 +44,7 @@ impl Replica<'_> {
     /// Starts a turn. A conversation that has no room for it ends with those before.
     fn ask(&mut self, conversation: Conversation) -> NodeResult {
         let Regenerate { params, context, .. } = self.node;
-        if conversation.prompt.ids.len() >= self.node.planned().setup.max_length {
+        if conversation.prompt.ids.len() >= self.node.planned().setups[0].max_length {
             return self.write(conversation);
         }
         let prompt = conversation.prompt.ids.clone();

@@ -26,16 +26,11 @@ pub enum Optimizer {
     Muon,
 }
 
-/// All that an update works on. The tensors are flat rows in the order of the table.
-pub(super) struct Update<'a> {
+/// What is the same for all parts of one update.
+#[derive(Clone, Copy)]
+pub(super) struct Step<'a> {
     pub(super) table: &'a ParameterTable,
-    pub(super) master: &'a Tensor,
-    /// Receives the new weights, where the products take bf16.
-    pub(super) bf16: Option<&'a Tensor>,
-    /// Cleared by the update.
-    pub(super) gradients: &'a Tensor,
-    /// The running means of the gradients and of their squares.
-    pub(super) moments: &'a [Tensor; 2],
+    pub(super) optimizer: Optimizer,
     pub(super) clipping: Clipping<'a>,
     pub(super) lr: f32,
     pub(super) weight_decay: f32,
@@ -43,20 +38,38 @@ pub(super) struct Update<'a> {
     pub(super) number: u64,
 }
 
+/// An update of the columns `span` of the flat rows. The tensors have just those.
+pub(super) struct Update<'a> {
+    pub(super) step: Step<'a>,
+    pub(super) span: Range<usize>,
+    pub(super) master: &'a Tensor,
+    /// Receives the new weights, where the products take bf16.
+    pub(super) bf16: Option<&'a Tensor>,
+    /// Cleared by the update.
+    pub(super) gradients: &'a Tensor,
+    /// The running means of the gradients and of their squares.
+    pub(super) moments: &'a [Tensor; 2],
+}
+
 impl Update<'_> {
     /// With a `member`, work that all would repeat is shared out over its group.
-    pub(super) fn run(&self, optimizer: Optimizer, member: Option<&mut Member>, work: Workspace<'_>) -> Result<()> {
-        match optimizer {
-            Optimizer::Adamw => self.adamw(0..self.table.length(), work),
+    pub(super) fn run(&self, member: Option<&mut Member>, work: Workspace<'_>) -> Result<()> {
+        match self.step.optimizer {
+            Optimizer::Adamw => self.adamw(self.span.clone(), work),
             Optimizer::Muon => {
-                self.table.plain_parts().try_for_each(|part| self.adamw(part, work))?;
+                self.step
+                    .table
+                    .plain_parts()
+                    .filter(|part| self.span.contains(&part.start))
+                    .try_for_each(|part| self.adamw(part, work))?;
                 self.muon(member, work)
             }
         }
     }
 
     fn adamw(&self, part: Range<usize>, work: Workspace<'_>) -> Result<()> {
-        let Self { clipping, lr, weight_decay, number: update, moments: [mean, square], .. } = *self;
+        let part = part.start - self.span.start..part.end - self.span.start;
+        let Self { step: Step { clipping, lr, weight_decay, number: update, .. }, moments: [mean, square], .. } = *self;
         let [weights, gradients, mean, square] =
             &[self.master, self.gradients, mean, square].map(|flat| flat.slice_cols(part.clone()));
         let bf16 = self.bf16.map(|flat| flat.slice_cols(part));

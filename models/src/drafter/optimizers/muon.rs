@@ -3,7 +3,7 @@
 use dflash_kernels::ops::{Convert, Descend, Fill, Matmul, Momentum, Normalise, SumSquares};
 use dflash_kernels::{Dtype, Member, Tensor};
 
-use super::Update;
+use super::{Step, Update};
 use crate::Result;
 use crate::drafter::parameters::Role;
 use crate::workspace::Workspace;
@@ -57,11 +57,11 @@ impl Update<'_> {
     /// The gradients of all else must have been cleared. Each matrix is orthogonalised by one member of the group and
     /// summed with the others' zeros, which shares out the work and gives all the same bits.
     pub(super) fn muon(&self, member: Option<&mut Member>, work: Workspace<'_>) -> Result<()> {
-        let Self { clipping, lr, .. } = *self;
+        let Step { table, clipping, lr, weight_decay, .. } = self.step;
         let Workspace { stream, arena } = work;
         let matrices = |flat: &Tensor| {
-            let all = self.table.iter().filter(|parameter| parameter.role == Role::Matrix);
-            all.map(|parameter| parameter.view(flat)).collect::<Vec<_>>()
+            let all = table.iter().filter(|parameter| parameter.role == Role::Matrix);
+            all.filter_map(|parameter| parameter.view_in(flat, &self.span)).collect::<Vec<_>>()
         };
         let directions = matrices(self.gradients);
         let (own, members) = member.as_deref().map_or((0, 1), Member::place);
@@ -79,7 +79,7 @@ impl Update<'_> {
             member.all_reduce(stream, self.gradients)?;
         }
         let rounded = self.bf16.map(matrices).unwrap_or_default();
-        let keep = 1.0 - lr * self.weight_decay;
+        let keep = 1.0 - lr * weight_decay;
         for (index, (weights, directions)) in matrices(self.master).iter().zip(&directions).enumerate() {
             let rate = lr * ADAMW_STEP * (weights.rows().max(weights.cols()) as f32).sqrt();
             stream.run(Descend { weights, directions, rounded: rounded.get(index), keep, rate, clipping })?;

@@ -3,7 +3,7 @@
 use safetensors::Dtype as Stored;
 use serde_json::{Value, json};
 
-use super::grid::field;
+use super::grid::{field, groups_of_columns};
 use super::{Format, StoredMatrix, beside};
 use crate::keys::only;
 use crate::{Checkpoint, Result};
@@ -29,15 +29,10 @@ fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<S
     let groups = scales.shape().first().copied().filter(|&groups| width.is_multiple_of(groups)).unwrap_or(1);
     let scales = scales.shaped(&[&[groups, height]])?.floats()?;
     let zeros = checkpoint.tensor(&beside(name, "qzeros"))?.typed(Stored::I32)?.shaped(&[&[groups, words]])?;
-    Ok(Some(StoredMatrix::by_rows(move |row| {
-        let at = |bytes, line: usize| f32::from(field(bytes, 4, (line * words + row / 8) * 8 + NIBBLES[row % 8]));
+    Ok(Some(StoredMatrix::of_integers(4, (groups_of_columns(None, width, groups)?, groups), move |row| {
+        let at = |bytes, line: usize| field(bytes, 4, (line * words + row / 8) * 8 + NIBBLES[row % 8]);
         let codes = codes.bytes();
-        let size = width / groups;
-        let group = |group: usize| {
-            let zero = at(zeros.bytes(), group);
-            let scale = scales[group * height + row];
-            (group * size..(group + 1) * size).map(move |col| (at(codes, col) - zero) * scale)
-        };
-        (0..groups).flat_map(group).collect()
+        let of_group = |group: usize| (at(zeros.bytes(), group).into(), scales[group * height + row]);
+        ((0..width).map(|col| at(codes, col)).collect(), (0..groups).map(of_group).collect())
     })))
 }

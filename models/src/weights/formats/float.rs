@@ -17,5 +17,9 @@ fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<S
         Stored::F32 => Some((Dtype::F32, tensor.clone())),
         _ => None,
     };
-    Ok(Some(StoredMatrix { dequantise: Box::new(move |rows| convert(tensor.row_bytes(rows))), verbatim }))
+    Ok(Some(StoredMatrix {
+        dequantise: Box::new(move |rows| convert(tensor.row_bytes(rows))),
+        verbatim,
+        four_bit: None,
+    }))
 }

@@ -1,10 +1,11 @@
 //! E2M1 matrices, two codes in a byte. NVFP4 has an E4M3 scale for each 16 values of a row, and one more for the whole;
 //! MXFP4 has a power of two for each 32.
 
+use dflash_kernels::ops::{E2M1, FourBit};
 use safetensors::Dtype as Stored;
 
 use super::grid::field;
-use super::{Format, StoredMatrix, fp8};
+use super::{Format, FourBitRows, StoredMatrix, fp8};
 use crate::{Checkpoint, Result};
 
 pub(super) const FORMAT: Format = Format {
@@ -21,9 +22,6 @@ pub(super) const FORMAT: Format = Format {
     open,
 };
 
-/// By a code's low three bits. The fourth is the sign.
-const MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
-
 fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<StoredMatrix>> {
     let tensor = |suffix: &str| checkpoint.tensor(&format!("{name}{suffix}"));
     let whole = |suffix: &str| Ok::<_, crate::Error>(tensor(suffix)?.shaped(&[&[], &[1]])?.floats()?[0]);
@@ -37,26 +35,41 @@ fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<S
         return Ok(None);
     }
     let scales = tensor(if suffix == "_blocks" { "_scales" } else { "_scale" })?;
-    let (scales, block, scale_of): (_, _, [f32; 256]) = match scales.dtype() {
-        Stored::U8 => (scales, 32, std::array::from_fn(|exponent| 2f32.powi(exponent as i32 - 127))),
-        _ => {
-            let (factor, divisor) =
-                if suffix.is_empty() { (whole("_scale_2")?, 1.0) } else { (1.0, whole("_global_scale")?) };
-            (scales.typed(Stored::F8_E4M3)?, 16, fp8::e4m3().map(|scale| scale * factor / divisor))
-        }
+    let (scales, format, factor) = match scales.dtype() {
+        Stored::U8 => (scales, FourBit::Mxfp4, 1.0),
+        _ if suffix.is_empty() => (scales.typed(Stored::F8_E4M3)?, FourBit::Nvfp4, whole("_scale_2")?),
+        _ => (scales.typed(Stored::F8_E4M3)?, FourBit::Nvfp4, whole("_global_scale")?.recip()),
+    };
+    let scale_of: [f32; 256] = match format {
+        FourBit::Nvfp4 => fp8::e4m3().map(|scale| scale * factor),
+        _ => std::array::from_fn(|exponent| 2f32.powi(exponent as i32 - 127)),
     };
     let (&width, rows) = shape.split_last().expect("a matrix has two dimensions");
+    let block = format.group(width);
     if !width.is_multiple_of(block) {
         return Err(codes.fault(format!("has blocks of {block}, but config.json implies {width} columns")));
     }
     let codes = codes.shaped(&[&[rows, &[width / 2]].concat(), &[rows, &[width / block, block / 2]].concat()])?;
     let scales = scales.shaped(&[&[rows, &[width / block]].concat()])?;
-    let table: [f32; 16] = std::array::from_fn(|code| if code < 8 { MAGNITUDES[code] } else { -MAGNITUDES[code - 8] });
-    Ok(Some(StoredMatrix::by_rows(move |row| {
+    let stored = [codes.clone(), scales.clone()];
+    let pack = move |row: usize, by: f32, _, words: &mut [u32]| {
+        let [codes, scales] = &stored;
+        FourBit::pack_floats(
+            words,
+            &codes.bytes()[row * width / 2..][..width / 2],
+            scales.row_bytes(row..row + 1),
+            factor * by,
+        );
+    };
+    let plain = StoredMatrix::by_rows(move |row| {
         let mut values = Vec::with_capacity(width);
         for (codes, &scale) in codes.bytes()[row * width / 2..].chunks(block / 2).zip(scales.row_bytes(row..row + 1)) {
-            values.extend((0..block).map(|at| table[usize::from(field(codes, 4, at))] * scale_of[usize::from(scale)]));
+            values.extend((0..block).map(|at| E2M1[usize::from(field(codes, 4, at))] * scale_of[usize::from(scale)]));
         }
         values
-    })))
+    });
+    Ok(Some(StoredMatrix {
+        four_bit: Some(FourBitRows { format, group_of: Vec::new(), pack: Box::new(pack) }),
+        ..plain
+    }))
 }

@@ -36,16 +36,11 @@ fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<S
     let group_of = groups_of_columns(stated, width, groups)?;
     let scales = scales.shaped(&[&[groups, height]])?.floats()?;
     let zeros = checkpoint.tensor(&beside(name, "qzeros"))?.typed(Stored::I32)?.shaped(&[&[groups, words]])?;
-    Ok(Some(StoredMatrix::by_rows(move |row| {
-        let zero =
-            |group| f32::from(field(zeros.bytes(), 32 / per_word, group * words * per_word + row)) + f32::from(offset);
-        let of_groups: Vec<_> = (0..groups).map(|group| (zero(group), scales[group * height + row])).collect();
+    let bits = 32 / per_word;
+    Ok(Some(StoredMatrix::of_integers(bits, (group_of, groups), move |row| {
+        let zero = |group| u16::from(field(zeros.bytes(), bits, group * words * per_word + row)) + u16::from(offset);
         let codes = codes.bytes();
-        let value = |(col, &group): (usize, &usize)| {
-            let (zero, scale) = of_groups[group];
-            (f32::from(field(codes, 32 / per_word, (col / per_word * height + row) * per_word + col % per_word)) - zero)
-                * scale
-        };
-        group_of.iter().enumerate().map(value).collect()
+        let code = |col: usize| field(codes, bits, (col / per_word * height + row) * per_word + col % per_word);
+        ((0..width).map(code).collect(), (0..groups).map(|group| (zero(group), scales[group * height + row])).collect())
     })))
 }

@@ -37,27 +37,20 @@ fn open(checkpoint: &Checkpoint, name: &str, shape: &[usize]) -> Result<Option<S
     });
     let zeros = zeros.transpose()?;
     let scales = scales.floats()?;
-    let signed = move |bytes: &[u8], dtype: Stored, index: usize| match dtype {
-        Stored::I32 => i32::from(field(bytes, bits, index)) - (1 << (bits - 1)),
-        _ => bytes[index].cast_signed().into(),
+    let middle = 1u8 << (bits - 1);
+    let unsigned = move |bytes: &[u8], dtype: Stored, index: usize| match dtype {
+        Stored::I32 => field(bytes, bits, index),
+        _ => bytes[index].wrapping_add(middle),
     };
-    Ok(Some(StoredMatrix::by_rows(move |row| {
+    Ok(Some(StoredMatrix::of_integers(bits, (group_of, groups), move |row| {
         let first = grid.start(row);
-        let zero_of = |group: usize| {
-            zeros.as_ref().map_or(0, |zeros| {
-                let packed_at = (row / per_word * groups + group) * per_word + row % per_word;
-                signed(
-                    zeros.bytes(),
-                    zeros.dtype(),
-                    if zeros.dtype() == Stored::I32 { packed_at } else { first + group },
-                )
-            })
+        let zero_of = |group: usize| match &zeros {
+            None => middle,
+            Some(zeros) if zeros.dtype() == Stored::I8 => unsigned(zeros.bytes(), Stored::I8, first + group),
+            Some(zeros) => field(zeros.bytes(), bits, (row / per_word * groups + group) * per_word + row % per_word),
         };
-        let zeros: Vec<_> = (0..groups).map(zero_of).collect();
         let bytes = codes.row_bytes(row..row + 1);
-        let value = |(col, &group): (usize, &usize)| {
-            (signed(bytes, codes.dtype(), col) - zeros[group]) as f32 * scales[first + group]
-        };
-        group_of.iter().enumerate().map(value).collect()
+        let of_groups = (0..groups).map(|group| (zero_of(group).into(), scales[first + group]));
+        ((0..width).map(|col| unsigned(bytes, codes.dtype(), col)).collect(), of_groups.collect())
     })))
 }

@@ -4,14 +4,17 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use dflash_kernels::Dtype;
+use dflash_kernels::ops::FourBit;
 use serde_json::{Value, json};
 
+use super::declared::Declared;
 use super::shard::StoredTensor;
 use super::{Checkpoint, Quantisation};
 use crate::Result;
 use crate::keys::{only, optional};
 
 mod grid;
+mod integers;
 
 register!(FORMATS: Format = FORMAT in [
     awq,
@@ -41,13 +44,26 @@ pub(super) struct StoredMatrix {
     pub(super) dequantise: Box<dyn Fn(Range<usize>) -> Vec<f32> + Sync>,
     /// Set where its bytes can go as they are into a tensor of this type.
     pub(super) verbatim: Option<(Dtype, StoredTensor)>,
+    /// Set where it can be kept in 4 bits.
+    pub(super) four_bit: Option<FourBitRows>,
+}
+
+/// Packs the row of this number times a factor, given its row in a table of groups.
+type Packer = Box<dyn Fn(usize, f32, usize, &mut [u32]) + Sync>;
+
+/// A stored matrix as rows of 4 bits.
+pub(super) struct FourBitRows {
+    pub(super) format: FourBit,
+    /// Each column's group, in a matrix of integers.
+    pub(super) group_of: Vec<u32>,
+    pub(super) pack: Packer,
 }
 
 impl StoredMatrix {
     /// The matrix whose rows `row` gives one by one.
     fn by_rows(row: impl Fn(usize) -> Vec<f32> + Sync + 'static) -> Self {
         let dequantise = move |rows: Range<usize>| rows.map(&row).collect::<Vec<_>>().concat();
-        Self { dequantise: Box::new(dequantise), verbatim: None }
+        Self { dequantise: Box::new(dequantise), verbatim: None, four_bit: None }
     }
 
     /// The same with each row changed by `change`, which is given its number.
@@ -97,7 +113,11 @@ pub(crate) fn read_quantisation(keys: &Value) -> Result<Quantisation, String> {
         awq::check(keys)?;
     }
     let gptq_zero_offset = (maker == Some("gptq")).then(|| gptq::zero_offset(keys)).transpose()?;
-    Ok(Quantisation { block: block.map(|block| block.map(usize::from)), gptq_zero_offset })
+    Ok(Quantisation {
+        block: block.map(|block| block.map(usize::from)),
+        gptq_zero_offset,
+        four_bit: Declared::read(keys).map(Into::into),
+    })
 }
 
 impl Checkpoint {
