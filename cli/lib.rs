@@ -48,17 +48,8 @@ enum Command {
     },
     /// Report every fault in a pipeline file; needs no GPU, weights, data or network
     Validate(PipelineFile),
-    /// Work out a pipeline's memory, its limiting stage and its time; reads configs, not weights
-    Plan {
-        #[command(flatten)]
-        file: PipelineFile,
-        /// Plan for these GPUs, as in 4xH100, and not for this machine's
-        #[arg(long, value_name = "NxMODEL", value_parser = plan::parse_gpus)]
-        gpus: Option<(usize, kernels::GpuModel)>,
-        /// Print a JSON list of the stages
-        #[arg(long)]
-        json: bool,
-    },
+    /// Work out a pipeline's memory, its time and its fastest layout; reads configs, not weights
+    Plan(plan::PlanCommand),
     /// Write DIR/dflash.yaml to suit a model and this machine
     Init(init::InitCommand),
     /// Measure a drafter by real speculative decoding
@@ -192,19 +183,14 @@ fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result
         Command::Init(command) => return command.execute(registry, terminal),
         Command::Eval(command) => return command.execute(terminal),
         Command::Check { dir, model } => return eval::check(&dir, &model, terminal),
-        Command::Plan { file, gpus, json } => {
-            let stages = plan::stages(&file.load(registry)?, gpus)?;
-            terminal.result(&if json { format!("{:#}", serde_json::json!(stages)) } else { plan::describe(&stages) });
-            let fits = stages.iter().all(plan::Stage::fits);
-            return if fits { Ok(()) } else { Err(Failure::Other("the pipeline does not fit its devices".into())) };
-        }
+        Command::Plan(command) => return command.execute(registry, terminal),
         Command::Validate(file) => {
             let Outline { nodes, edges } = file.load(registry)?.outline();
             format!("{} is valid: {} nodes, {} edges", file.pipeline.display(), nodes.len(), edges.len())
         }
         Command::Graph { file, format, run, output } => {
             let format = format.or_else(|| Format::of_file(output.as_deref()?)).unwrap_or(Format::Dot);
-            let picture = graph(&file.load(registry)?.outline(), run.as_deref(), format)?;
+            let picture = graph(&file.load(registry)?, run.as_deref(), format)?;
             match output {
                 Some(path) => return std::fs::write(&path, picture + "\n").map_err(Failure::writing(&path)),
                 None => picture,
@@ -227,7 +213,8 @@ fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result
     Ok(())
 }
 
-fn graph(outline: &Outline, run: Option<&Path>, format: Format) -> Result<String, Failure> {
+fn graph(pipeline: &Pipeline, run: Option<&Path>, format: Format) -> Result<String, Failure> {
+    let outline = &pipeline.outline();
     let measured = run.map(Summary::read).transpose()?.map(|summary| summary.measurements);
     if let Some((run, measured)) = run.zip(measured.as_ref())
         && !outline.nodes.iter().any(|node| measured.nodes.contains_key(&node.name))
@@ -235,5 +222,5 @@ fn graph(outline: &Outline, run: Option<&Path>, format: Format) -> Result<String
         let reason = "has no measurements of this pipeline's nodes; a run writes them when a stage ends or is stopped";
         return Err(Failure::Other(format!("{} {reason}", run.display()).into()));
     }
-    Ok(Picture::new(outline, measured.as_ref()).draw(format))
+    Ok(Picture::new(outline, &pipeline.settings(), measured.as_ref()).draw(format))
 }

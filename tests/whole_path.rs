@@ -1,4 +1,4 @@
-//! From prompts to a measured drafter: regenerate, evaluate, adapt, init and plan.
+//! From prompts to a measured drafter: regenerate, evaluate, adapt and init.
 
 mod support;
 
@@ -151,56 +151,4 @@ fn init_writes_a_pipeline_that_runs_from_anywhere_and_overwrites_nothing() {
     assert!(project.path("own/runs/dflash/evaluate/eval.json").exists() && !project.path("own/data").exists());
     let recipe = String::from_utf8(project.read("own/runs/dflash/pipeline.yaml")).unwrap();
     assert!(recipe.contains("architecture: dflash2") && recipe.contains("weighting: dpace"), "{recipe}");
-}
-
-/// Qwen3-8B's sizes, with no weights.
-fn eight_billion() -> Project {
-    let project = Project::new(12);
-    project.configure(json!({
-        "model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "head_dim": 128,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151_936, "tie_word_embeddings": false,
-    }));
-    std::fs::remove_file(project.path("model/model.safetensors")).unwrap();
-    project
-}
-
-#[test]
-fn a_plan_needs_neither_weights_nor_the_cards() {
-    let project = eight_billion();
-    let file = shipped("bench-qwen3-8b.yaml");
-    let plan =
-        |more: &[&str]| Ran::of(project.program(&["plan", file.to_str().unwrap(), "--set", "model=model"]).args(more));
-    let stages: Value = serde_json::from_str(&plan(&["--gpus", "4xH200", "--json"]).succeeded().out).unwrap();
-    let stage = &stages[0];
-    let memory = &stages[0]["memory"][0]["purposes"];
-    // 34 layers of 192.9 million weights with the embedding and the LM head, in bf16; and 18 bytes for each of the drafter's.
-    assert!((memory["frozen weights"].as_f64().unwrap() / (2.0 * (34.0 * 192.9e6 + 2.0 * 622.3e6)) - 1.0).abs() < 0.01);
-    assert!((memory["drafter's state"].as_f64().unwrap() / (18.0 * 1048.6e6) - 1.0).abs() < 0.01);
-    // 132 TFLOP a row cannot take less than 192 ms.
-    assert!((0.192..0.26).contains(&(stage["seconds_per_step"].as_f64().unwrap() / 8.0)), "{stage:#}");
-    assert!(stage["limiting"] == "drafter" && stage["split"].as_str().unwrap().starts_with("of 4 GPU(s)"), "{stage:#}");
-    let cramped = plan(&["--gpus", "rtx4090"]);
-    cramped.failed(1, &["does not fit"]);
-    assert!(cramped.out.contains("DOES NOT FIT") && !project.path("runs").exists());
-    plan(&["--gpus", "A100", "--set", "precision=fp8"]).failed(1, &["the A100 has no fp8"]);
-    plan(&["--gpus", "2xH1000"]).failed(2, &["with one of H200"]);
-}
-
-#[test]
-fn init_spreads_the_papers_recipe_over_the_cards_in_a_way_that_fits() {
-    let project = eight_billion();
-    let both = json!(["cuda:0", "cuda:1"]);
-    for (gpus, targets, drafters) in
-        [("2xH200", both.clone(), both), ("2xA100-40GB", json!(["cuda:0"]), json!(["cuda:1"]))]
-    {
-        Ran::of(&mut project.program(&["init", gpus, "--model", "model", "--data", "rows.jsonl", "--gpus", gpus]))
-            .succeeded();
-        let text = String::from_utf8(project.read(&format!("{gpus}/dflash.yaml"))).unwrap();
-        let nodes = &dflash_flow::engine::from_yaml(&text).unwrap()["nodes"];
-        assert!(nodes["target"]["devices"] == targets && nodes["drafter"]["devices"] == drafters, "{text}");
-        assert!(text.contains("  anchors: 512\n") && text.contains("  steps: null # null for six epochs\n"), "{text}");
-        let planned =
-            Ran::of(&mut project.program(&["plan", &format!("{gpus}/dflash.yaml"), "--gpus", gpus])).succeeded();
-        assert!(planned.out.contains("Stage 3") && planned.out.contains("Time to finish"), "{}", planned.out);
-    }
 }

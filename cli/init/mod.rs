@@ -1,29 +1,33 @@
 //! `init`: a first pipeline file that suits a model and this machine.
 
+mod layout;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use bytesize::ByteSize;
 use clap::Args;
-use dflash_engine::{Pipeline, Registry, from_yaml, to_yaml};
+use dflash_engine::{Registry, from_yaml, to_yaml};
 use dflash_kernels::GpuModel;
 use dflash_models::Source;
 use dflash_models::target::ModelSpec;
 use serde_json::{Value, json};
 
 use crate::Failure;
-use crate::plan::{Stage, stages};
+use crate::plan::{PipelineText, Planner};
 use crate::terminal::Terminal;
 
-const FIRST_RUN: &str = include_str!("../pipelines/dflash.yaml");
-const SAMPLE: &str = include_str!("../pipelines/data/sample.jsonl");
+const FIRST_RUN: &str = include_str!("../../pipelines/dflash.yaml");
+const SAMPLE: &str = include_str!("../../pipelines/data/sample.jsonl");
 const HEADER: &str = "\
 # From a model and prompts to a proven drafter: the target answers the prompts, a drafter learns from those answers,
 # and its export is measured by real speculative decoding of rows that it never saw.
 ";
 const ABOUT_SAMPLE: &str =
     "# The sample prompts are model-written and few, so their drafter shows that everything works and no more.\n";
+/// What is planned for, as (prompts, tokens in each): with the samples, and where the data cannot be read.
+const SAMPLE_ROWS: (usize, usize) = (40, 48);
+const USUAL_ROWS: (usize, usize) = (10_000, 256);
 /// The comments beside variables.
 const HINTS: [(&str, &str); 6] = [
     ("precision", "auto or fp8"),
@@ -118,7 +122,9 @@ impl InitCommand {
                 set_variables(&mut pipeline, paper_sizes());
             }
         }
-        let pipeline = self.place(pipeline, gpus, registry)?;
+        if self.model.is_some() {
+            self.suit(&mut pipeline, registry, terminal)?;
+        }
         let text = [HEADER, if self.data.is_none() { ABOUT_SAMPLE } else { "" }, &with_hints(&pipeline)].concat();
         if writes_sample {
             create(&sample, SAMPLE)?;
@@ -130,60 +136,21 @@ impl InitCommand {
         Ok(())
     }
 
-    /// Places the pipeline on the GPUs, or says on which it would fit.
-    fn place(&self, pipeline: Value, gpus: usize, registry: &Registry) -> Result<Value, Failure> {
-        if gpus == 0 || self.model.is_none() {
-            return Ok(pipeline);
+    /// Suits the pipeline to the devices. Data that cannot be read yet does not stop that.
+    fn suit(&self, pipeline: &mut Value, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
+        let text = &to_yaml(pipeline);
+        let file = PipelineText { text, path: Path::new(""), settings: &[], registry };
+        let mut planner = Planner::new(file, self.gpus, self.data.is_none().then_some(SAMPLE_ROWS));
+        let stages = planner.stages().or_else(|fault| {
+            planner = Planner::new(file, self.gpus, Some(USUAL_ROWS));
+            let (rows, tokens) = USUAL_ROWS;
+            planner.stages().inspect(|_| {
+                terminal.note(&format!("{fault}\nPlanning for {rows} prompts of {tokens} tokens instead."))
+            })
+        })?;
+        for words in layout::suit(pipeline, &planner, stages)? {
+            terminal.note(&words);
         }
-        let fault = match layout(&pipeline, gpus, self.gpus.map(|(_, model)| model), registry)? {
-            Ok(placed) => return Ok(placed),
-            Err(fault) => fault,
-        };
-        // A target is never split, so more than two GPUs hold nothing that two do not.
-        let mut models = GpuModel::ALL;
-        models.sort_by(|a, b| a.memory.total_cmp(&b.memory));
-        let mut larger = [1, 2].into_iter().flat_map(|count| models.map(|model| (count, model)));
-        let fitting =
-            larger.find(|&(count, model)| matches!(layout(&pipeline, count, Some(model), registry), Ok(Ok(_))));
-        let advice = match fitting {
-            Some((count, model)) => format!("It would fit --gpus {count}x{}", model.name),
-            None => "It fits no known GPU either, since a target must fit one whole".into(),
-        };
-        Err(Failure::Other(format!("no layout fits these GPUs: {fault}. {advice}").into()))
+        Ok(())
     }
-}
-
-/// Spreads the nodes over the GPUs: sharing each if they fit, else apart, and in FP8 only if they must be. Without a
-/// `model` they are this machine's. If nothing fits, the inner error says what the closest layout lacks.
-fn layout(
-    pipeline: &Value,
-    gpus: usize,
-    model: Option<GpuModel>,
-    registry: &Registry,
-) -> Result<Result<Value, String>, Failure> {
-    let splits = [Some((0..gpus, 0..gpus)), (gpus > 1).then_some((0..gpus / 2, gpus / 2..gpus))];
-    let mut shortfalls = Vec::new();
-    let mut refusal = None;
-    for precision in ["auto", "fp8"] {
-        for (targets, drafters) in splits.clone().into_iter().flatten() {
-            let mut placed = pipeline.clone();
-            placed["vars"]["precision"] = precision.into();
-            // The evaluation stays on one GPU.
-            let spread = [("regenerate", 0..gpus), ("target", targets), ("drafter", drafters)];
-            for (node, ordinals) in spread.into_iter().filter(|_| gpus > 1) {
-                placed["nodes"][node]["devices"] = ordinals.map(|ordinal| format!("cuda:{ordinal}")).collect();
-            }
-            // Memory is planned for the longest rows, so the data need not be read.
-            let mut planned = placed.clone();
-            planned["nodes"]["prompts"]["params"]["synthetic"] = 2.into();
-            let planned = Pipeline::parse(&to_yaml(&planned), Path::new(""), &[], registry)?;
-            match stages(&planned, model.map(|model| (gpus, model))) {
-                Ok(stages) if stages.iter().all(Stage::fits) => return Ok(Ok(placed)),
-                Ok(stages) => shortfalls.extend(stages.iter().map(Stage::shortfall).max()),
-                Err(error) => refusal = refusal.or(Some(error.to_string())),
-            }
-        }
-    }
-    let closest = shortfalls.into_iter().min().map(|bytes| format!("the closest lacks {} on a GPU", ByteSize(bytes)));
-    Ok(Err(closest.or(refusal).unwrap_or_default()))
 }
