@@ -89,6 +89,13 @@ template <int ROWS, int COLS> struct Tile {
 struct alignas(128) Map { u64 opaque[16]; };
 #define MAP const __grid_constant__ Map
 
+#if WGMMA
+INLINE void await_barrier(u32 barrier, u32 lap) {
+    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+                 ::"r"(barrier), "r"(lap) : "memory");
+}
+#endif
+
 // Tiles on their way by the bulk copy engine if TMA is 1, one group at a time. The block's first thread asks for them.
 // Each `commit` has its `await`, and a barrier of the whole block comes between that and the next group.
 struct Bulk {
@@ -117,8 +124,7 @@ struct Bulk {
     }
 
     INLINE void await() {
-        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-                     ::"r"(barrier), "r"(phase) : "memory");
+        await_barrier(barrier, phase);
         phase ^= 1;
     }
 #else

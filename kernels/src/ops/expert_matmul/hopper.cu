@@ -11,11 +11,6 @@ struct Ring {
     INLINE void advance() { if (++stage == STAGES) stage = 0, lap ^= 1; }
 };
 
-INLINE void await_barrier(u32 barrier, u32 lap) {
-    asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
-                 ::"r"(barrier), "r"(lap) : "memory");
-}
-
 INLINE void release(int stage) {
     if (lane_id() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Ring::free(stage)) : "memory");
 }

@@ -1,7 +1,4 @@
 // A block computes a row of WIDTH values in registers, by a norm if NORM and else by SwiGLU, and rounds it from there.
-constexpr int PER_THREAD = (WIDTH + THREADS * 8 - 1) / (THREADS * 8);
-#define EACH_PIECE(p, col) \
-    UNROLL for (int p = 0; p < PER_THREAD; p++) if (const int col = (p * THREADS + threadIdx.x) * 8; col < WIDTH)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 fused_quantise(Rows<const bf16> x, Rows<const float> weight, float eps, Rows<bf16> saved, float least,

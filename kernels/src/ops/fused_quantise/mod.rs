@@ -61,7 +61,11 @@ fn threads(width: usize) -> usize {
 fn module(is_norm: bool, width: usize) -> Module {
     let module = Module::new(
         "fused_quantise",
-        concat!(include_str!("../quantise/round.cuh"), include_str!("fused_quantise.cu")),
+        concat!(
+            include_str!("../quantise/round.cuh"),
+            include_str!("../pieces.cuh"),
+            include_str!("fused_quantise.cu")
+        ),
     );
     module.define("E5M2", 0).define("NORM", is_norm.into()).define("WIDTH", width).define("THREADS", threads(width))
 }

@@ -25,7 +25,9 @@ fn threads(width: usize) -> usize {
 }
 
 fn module(width: usize) -> Module {
-    Module::new("post_norm", include_str!("post_norm.cu")).define("WIDTH", width).define("THREADS", threads(width))
+    Module::new("post_norm", concat!(include_str!("../pieces.cuh"), include_str!("post_norm.cu")))
+        .define("WIDTH", width)
+        .define("THREADS", threads(width))
 }
 
 impl Op for PostNorm<'_> {

@@ -1,7 +1,4 @@
 // A block per row, which it keeps in registers.
-constexpr int PER_THREAD = (WIDTH + THREADS * 8 - 1) / (THREADS * 8);
-#define EACH_PIECE(p, col) \
-    UNROLL for (int p = 0; p < PER_THREAD; p++) if (const int col = (p * THREADS + threadIdx.x) * 8; col < WIDTH)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 post_norm(Rows<const bf16> x, Rows<const float> weight, float eps, Rows<const bf16> residual, Rows<const float> factor,

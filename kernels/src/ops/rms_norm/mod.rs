@@ -39,7 +39,9 @@ pub struct RmsNormBackward<'a> {
 }
 
 fn module(width: usize) -> Module {
-    Module::new("rms_norm", include_str!("rms_norm.cu")).define("WIDTH", width).define("THREADS", THREADS)
+    Module::new("rms_norm", concat!(include_str!("../pieces.cuh"), include_str!("rms_norm.cu")))
+        .define("WIDTH", width)
+        .define("THREADS", THREADS)
 }
 
 /// Writes the norm of `x`, times `weight`, to `out`.

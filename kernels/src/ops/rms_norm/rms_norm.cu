@@ -1,7 +1,4 @@
 // A block keeps a whole row of WIDTH values in registers, so each is read once.
-constexpr int PER_THREAD = (WIDTH + THREADS * 8 - 1) / (THREADS * 8);
-#define EACH_PIECE(p, col) \
-    UNROLL for (int p = 0; p < PER_THREAD; p++) if (const int col = (p * THREADS + threadIdx.x) * 8; col < WIDTH)
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 forward(Rows<const bf16> x, Rows<const float> weight, Rows<bf16> out, float eps) {
