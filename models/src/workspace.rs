@@ -1,7 +1,8 @@
 //! A stream with its working memory, and the three products of a linear layer in either precision.
 
 use dflash_kernels::ops::{
-    Fp8, Gather, Matmul, Quantise, Quantised, RmsNorm, RmsNormQuantise, Scale, ScaledMatmul, SwiGlu, SwiGluQuantise,
+    Fp8, Gather, Matmul, Quantise, QuantiseBoth, Quantised, RmsNorm, RmsNormQuantise, Scale, ScaledMatmul, SwiGlu,
+    SwiGluQuantise,
 };
 use dflash_kernels::{Arena, Dtype, Element, Op, Stream, Tensor};
 
@@ -146,12 +147,24 @@ impl Workspace<'_> {
             Matrix::Native(weight, scale) => {
                 self.native(Matmul::input_gradient(d_out, weight, d_x).scaled(*scale), add)
             }
-            Matrix::Fp8 { columns, .. } => {
-                let columns =
-                    columns.as_ref().expect("a matrix that gradients pass through is loaded with its transpose");
-                self.fp8(&self.quantise(d_out, false, format)?, columns, false, add, d_x)
+            Matrix::Fp8 { .. } => {
+                self.quantised_input_gradient(&self.quantise(d_out, false, format)?, weight, add, d_x)
             }
         })
+    }
+
+    /// The same for a `d_out` and a weight that are both in FP8 already.
+    pub(crate) fn quantised_input_gradient(
+        self,
+        d_out: &Quantised,
+        weight: &Matrix,
+        add: Option<&Tensor>,
+        d_x: &Tensor,
+    ) -> Result<()> {
+        let Matrix::Fp8 { columns: Some(columns), .. } = weight else {
+            unreachable!("a matrix that gradients pass through is loaded with its transpose")
+        };
+        self.fp8(d_out, columns, false, add, d_x)
     }
 
     /// `d_weight += d_outᵀ x`, in the precision of `weight`. The sum runs over tokens, so both scales are per channel.
@@ -175,15 +188,26 @@ impl Workspace<'_> {
         add: Option<&Tensor>,
         d_x: &Tensor,
     ) -> Result<()> {
-        self.weight_gradient(d_out, x, weight, d_weight)?;
-        self.input_gradient(d_out, Fp8::E4m3, weight, add, d_x)
+        if weight.precision() == Precision::Native {
+            self.weight_gradient(d_out, x, weight, d_weight)?;
+            return self.input_gradient(d_out, Fp8::E4m3, weight, add, d_x);
+        }
+        self.scope(|| {
+            let rows = &self.fp8_room(d_out, false, Fp8::E4m3)?;
+            self.scope(|| {
+                let columns = &self.fp8_room(d_out, true, Fp8::E4m3)?;
+                self.run(QuantiseBoth::new(d_out, rows, columns))?;
+                self.fp8(columns, &self.quantise(x, true, Fp8::E4m3)?, false, Some(d_weight), d_weight)
+            })?;
+            self.quantised_input_gradient(rows, weight, add, d_x)
+        })
     }
 
     fn native<'t>(self, product: Matmul<'t>, add: Option<&'t Tensor>) -> Result<()> {
         self.run(add.map_or(product, |term| product.plus(term)))
     }
 
-    fn fp8_room(self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
+    pub(crate) fn fp8_room(self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
         Quantised::room(x, transpose, format, self.stream, |rows, cols, dtype| self.take_as(rows, cols, dtype))
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::{Convert, Factor, Fp8, Quantise, Quantised};
+use dflash_kernels::ops::{Convert, Factor, Fp8, Quantise, QuantiseBoth, Quantised};
 use dflash_kernels::{Stream, Tensor};
 
 use crate::Result;
@@ -44,8 +44,10 @@ impl Matrix {
             Self::Native(out, _) => return Ok(stream.run(Convert { x, out })?),
             Self::Fp8 { rows, columns } => (rows, columns),
         };
-        stream.run(Quantise { x, transpose: false, out: rows })?;
-        Ok(columns.iter().try_for_each(|out| stream.run(Quantise { x, transpose: true, out }))?)
+        Ok(match columns {
+            Some(columns) => stream.run(QuantiseBoth::new(x, rows, columns)),
+            None => stream.run(Quantise { x, transpose: false, out: rows }),
+        }?)
     }
 
     /// It as the weights of a grouped product, which has no scale of its own.

@@ -1,8 +1,8 @@
 //! Rounding to FP8, with a scale for each row. The CPU imitates it: the same rounded values, kept in f32.
 
-use super::{Fill, Fp8};
+use super::{Fill, Fp8, ScaledMatmul};
 use crate::cuda::{Grid, Module};
-use crate::harness::{Case, Harness, Suite};
+use crate::harness::{Case, Harness, ROUNDED, Suite};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
 /// The scale of a row of zeros.
@@ -61,6 +61,17 @@ pub struct Quantise<'a> {
     pub out: &'a Quantised,
 }
 
+/// [`Quantise`] to E4M3 by rows and by columns, as a backward pass needs, with one read of `x` fewer.
+#[derive(Clone, Copy)]
+pub struct QuantiseBoth<'a>([Quantise<'a>; 2]);
+
+impl<'a> QuantiseBoth<'a> {
+    /// `columns` receives the transpose.
+    pub fn new(x: &'a Tensor, rows: &'a Quantised, columns: &'a Quantised) -> Self {
+        Self([Quantise { x, transpose: false, out: rows }, Quantise { x, transpose: true, out: columns }])
+    }
+}
+
 pub(super) fn require_fp8_width(width: usize) -> Result<()> {
     if width.is_multiple_of(ALIGNMENT) {
         return Ok(());
@@ -69,9 +80,12 @@ pub(super) fn require_fp8_width(width: usize) -> Result<()> {
     Err(Error::Unsupported(format!("{rule}; set precision to auto")))
 }
 
-fn module(source: Dtype, format: Fp8) -> Module {
+fn module(source: Dtype, format: Fp8, is_both: bool) -> Module {
     let module = Module::new("quantise", concat!(include_str!("round.cuh"), include_str!("quantise.cu")));
-    module.define("SOURCE_F32", (source == Dtype::F32).into()).define("E5M2", (format == Fp8::E5m2).into())
+    module
+        .define("SOURCE_F32", (source == Dtype::F32).into())
+        .define("E5M2", (format == Fp8::E5m2).into())
+        .define("BOTH", is_both.into())
 }
 
 impl Op for Quantise<'_> {
@@ -115,9 +129,42 @@ impl Op for Quantise<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.launch(None, stream)
+    }
+}
+
+impl Op for QuantiseBoth<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        if self.0.iter().any(|side| side.out.format != Fp8::E4m3) {
+            return Err(Error::Unsupported("rows and columns are quantised together to E4M3 alone".into()));
+        }
+        self.0.iter().try_for_each(|side| side.validate(dtype))
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        let rows = self.0[0].out;
+        self.0[1].operands().write("rows", &rows.values).write("rows.scales", &rows.scales)
+    }
+
+    fn cost(&self) -> OpCost {
+        OpCost::moving(self.operands().bytes() + self.0[0].x.bytes())
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        self.0.iter().try_for_each(|side| side.cpu(stream))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.0[1].launch(Some(self.0[0].out), stream)
+    }
+}
+
+impl Quantise<'_> {
+    /// A transposing one may round `by_rows` too.
+    fn launch(&self, by_rows: Option<&Quantised>, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
         stream.device().require_fp8()?;
-        let module = module(x.dtype(), *format);
+        let module = module(x.dtype(), *format, by_rows.is_some());
         let rows = x.rows();
         let cols = x.cols();
         if !transpose {
@@ -126,11 +173,20 @@ impl Op for Quantise<'_> {
             return unsafe { stream.launch(&module, "by_rows", grid, &[x, &cols, &LEAST_SCALE, values, scales]) };
         }
         let tiles = |high, wide| Grid { blocks: [cols.div_ceil(wide), rows.div_ceil(high)], threads: 256, shared: 0 };
-        stream.run(Fill::constant(scales, LEAST_SCALE))?;
+        let (row_values, row_scales) = by_rows.map(|out| (&out.values, &out.scales)).unzip();
+        [scales]
+            .into_iter()
+            .chain(row_scales)
+            .try_for_each(|scales| stream.run(Fill::constant(scales, LEAST_SCALE)))?;
         // SAFETY: the shapes were validated, with the padding that the last store reaches into.
         unsafe {
-            stream.launch(&module, "column_scales", tiles(256, 256), &[x, &rows, &cols, scales])?;
-            stream.launch(&module, "by_columns", tiles(128, 64), &[x, &rows, &cols, scales, values])
+            stream.launch(&module, "column_scales", tiles(256, 256), &[x, &rows, &cols, scales, &row_scales])?;
+            stream.launch(
+                &module,
+                "by_columns",
+                tiles(128, 64),
+                &[x, &rows, &cols, scales, values, &row_scales, &row_values],
+            )
         }
     }
 }
@@ -155,10 +211,44 @@ fn case(rows: usize, cols: usize, transpose: bool) -> Case {
     )
 }
 
+fn both_case(rows: usize, cols: usize, dtype: Dtype) -> Case {
+    Case::new(format!("fp8 quantise {rows} x {cols} {dtype:?}, both ways"), ROUNDED, move |harness| {
+        let stream = &harness.stream;
+        let x =
+            &if dtype == Dtype::F32 { harness.random_as(rows, cols, dtype, 1.0) } else { harness.random(rows, cols) }?;
+        let room = |transpose| {
+            Quantised::room(x, transpose, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))
+        };
+        let sides = [room(false)?, room(true)?];
+        harness.measure(QuantiseBoth::new(x, &sides[0], &sides[1]))?;
+        let product = |a: &Quantised| {
+            let b = &harness.quantised(&harness.random(32, a.values.cols())?, false, Fp8::E4m3, false)?;
+            let out = harness.output(a.values.rows(), 32)?;
+            stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &out }).map(|()| out)
+        };
+        Ok(vec![product(&sides[0])?, product(&sides[1])?, sides[0].scales.clone()])
+    })
+}
+
 pub(super) fn suite() -> Suite {
     Suite {
-        checks: vec![case(3, 40_000, false), case(601, 272, true)],
-        benches: vec![case(8192, 4096, false), case(8192, 24576, false), case(8192, 24576, true)],
-        modules: vec![module(Dtype::Bf16, Fp8::E4m3), module(Dtype::Bf16, Fp8::E5m2), module(Dtype::F32, Fp8::E4m3)],
+        checks: vec![
+            case(3, 40_000, false),
+            case(601, 272, true),
+            both_case(601, 272, Dtype::Bf16),
+            both_case(3, 16, Dtype::F32),
+        ],
+        benches: vec![
+            case(8192, 4096, false),
+            case(8192, 24576, false),
+            case(8192, 24576, true),
+            both_case(8192, 24576, Dtype::Bf16),
+        ],
+        modules: vec![
+            module(Dtype::Bf16, Fp8::E4m3, false),
+            module(Dtype::Bf16, Fp8::E4m3, true),
+            module(Dtype::Bf16, Fp8::E5m2, false),
+            module(Dtype::F32, Fp8::E4m3, true),
+        ],
     }
 }

@@ -19,18 +19,30 @@ extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, 
         store_rounded(out[blockIdx.x] + col, load(row + col), inverse);
 }
 
-// Raises each column's scale to what 256 rows need. Floats above zero are ordered as their bits are.
-extern "C" __global__ void __launch_bounds__(256) column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<int> scales) {
+// Raises each column's scale to what 256 rows need, and with BOTH each row's to what 256 columns do. Floats above zero
+// are ordered as their bits are.
+extern "C" __global__ void __launch_bounds__(256)
+column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<int> scales, Rows<int> row_scales) {
     __shared__ float peaks[8][256];
     const int warp = threadIdx.x / 32, at = threadIdx.x % 32 * 8, first_col = blockIdx.x * 256;
     const i64 first_row = (i64)blockIdx.y * 256;
     Eight peak = {};
-    if (first_col + at < cols) {
-        _Pragma("unroll 8") for (int row = warp; row < 256; row += 8) {
-            const Eight v = load(x[min(first_row + row, rows - 1)] + first_col + at);
-            EACH(i) peak[i] = fmaxf(peak[i], fabsf(v[i]));
+    // Lane `n` keeps the peak of the warp's n-th row. Lanes past the last column read that again.
+    u32 of_row = 0;
+    const int col = min(first_col + at, (int)cols - 8);
+    for (int first = 0; first < 32; first += 8) {
+        Eight v[8];
+        EACH(n) v[n] = load(x[min(first_row + warp + 8 * (first + n), rows - 1)] + col);
+        EACH(n) {
+            float own = 0.f;
+            EACH(i) peak[i] = fmaxf(peak[i], fabsf(v[n][i])), own = fmaxf(own, fabsf(v[n][i]));
+            if (!BOTH) continue;
+            const u32 all = __reduce_max_sync(ALL_LANES, __float_as_uint(own));
+            if (threadIdx.x % 32 == first + n) of_row = all;
         }
     }
+    const i64 row = first_row + warp + threadIdx.x % 32 * 8;
+    if (BOTH && row < rows) atomicMax(row_scales.first + row, __float_as_int(__uint_as_float(of_row) / LARGEST));
     EACH(i) peaks[warp][at + i] = peak[i];
     __syncthreads();
     float highest = 0.f;
@@ -38,9 +50,11 @@ extern "C" __global__ void __launch_bounds__(256) column_scales(Rows<const Sourc
     if (first_col + threadIdx.x < cols) atomicMax(scales.first + first_col + threadIdx.x, __float_as_int(highest / LARGEST));
 }
 
-// A block transposes 128 rows of 64 columns into 64 rows of 128 bytes. Past the last row it writes zeros.
+// A block transposes 128 rows of 64 columns into 64 rows of 128 bytes. Past the last row it writes zeros. With BOTH it
+// rounds them by rows too.
 extern "C" __global__ void __launch_bounds__(256)
-by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, Rows<unsigned char> out) {
+by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, Rows<unsigned char> out,
+           Rows<const float> row_scales, Rows<unsigned char> rounded_rows) {
     __shared__ u32 transposed[64][33];
     const int first_col = blockIdx.x * 64, at = threadIdx.x % 8 * 8, quad = threadIdx.x / 8;
     // From the last rows, which the pass for the scales has left in the cache.
@@ -50,6 +64,10 @@ by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, R
         UNROLL for (int r = 0; r < 4; r++) {
             const i64 row = first_row + 4 * quad + r;
             v[r] = row < rows ? load(x[row] + first_col + at) : Eight{};
+        }
+        UNROLL for (int r = 0; r < 4; r++) {
+            const i64 row = first_row + 4 * quad + r;
+            if (BOTH && row < rows) store_rounded(rounded_rows[row] + first_col + at, v[r], __frcp_rn(__ldg(row_scales.first + row)));
         }
         const Eight scale = load(scales.first + first_col + at);
         EACH(i) {

@@ -40,4 +40,8 @@ impl DraftHead for Dflash {
     }
 }
 
-impl HeadLoss for Dflash {}
+impl HeadLoss for Dflash {
+    fn adds_to_gradient(&self) -> bool {
+        false
+    }
+}

@@ -108,6 +108,11 @@ pub(crate) trait HeadLoss {
         token_loss()
     }
 
+    /// Whether [`HeadLoss::score`] adds to the gradient of the logits, which otherwise need never be stored unrounded.
+    fn adds_to_gradient(&self) -> bool {
+        true
+    }
+
     /// Adds to its own gradients and to `d_normed`, once every chunk is scored and the slots' weights are final.
     fn backward(&self, _slot_weights: &Tensor, _d_normed: &Tensor, _gradients: &Gradients) -> Result<()> {
         Ok(())

@@ -3,7 +3,9 @@
 mod distillation;
 mod objective;
 
-use dflash_kernels::ops::{CrossEntropy, DpaceWeights, Fp8, Outcome, ScoredSlots, TallyMetrics};
+use dflash_kernels::ops::{
+    CrossEntropy, CrossEntropyQuantise, DpaceWeights, Fp8, Outcome, Quantised, ScoredSlots, TallyMetrics,
+};
 use dflash_kernels::{Dtype, Tensor};
 pub(super) use distillation::Teacher;
 pub use objective::{Loss, Objective, Weighting, default_gamma};
@@ -11,8 +13,8 @@ pub use objective::{Loss, Objective, Weighting, default_gamma};
 use super::blocks::Pass;
 use super::heads::{Chunk, DraftHead, HeadInput};
 use super::parameters::Gradients;
-use crate::Result;
 use crate::weights::Matrix;
+use crate::{Precision, Result};
 
 /// The most bytes of logits that exist at once: on a GPU enough rows to fill it, on a CPU fewer. In distillation the
 /// teacher's may take as much again.
@@ -44,6 +46,10 @@ impl Scoring<'_> {
         let outcomes = &work.take_as(normed.rows(), Outcome::WIDTH, Dtype::F32)?;
         let head = self.head.loss(self.input, pass)?;
         let d_normed = learns.map(|(d_normed, _)| d_normed);
+        let rounds_at_once = d_normed.is_some()
+            && lm_head.precision() == Precision::Fp8
+            && objective.loss != Loss::Kl
+            && !head.adds_to_gradient();
 
         let size = self.chunk_size();
         for slots in (0..normed.rows()).step_by(size).map(|start| start..normed.rows().min(start + size)) {
@@ -53,10 +59,14 @@ impl Scoring<'_> {
                 let logits = work.take(x.rows(), lm_head.outputs())?;
                 work.linear(&x, lm_head, None, &logits)?;
                 let chunk = Chunk { slots, logits, labels, weights, outcomes };
-                head.score(&chunk, &|| work.scope(|| self.token_loss(&chunk)))?;
-                let Some(d_normed) = d_normed else { return Ok(()) };
                 // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
-                work.input_gradient(&chunk.logits, Fp8::E5m2, lm_head, None, &d_normed.slice_rows(chunk.slots))
+                let rounded = rounds_at_once.then(|| work.fp8_room(&chunk.logits, false, Fp8::E5m2)).transpose()?;
+                head.score(&chunk, &|| work.scope(|| self.token_loss(&chunk, rounded.as_ref())))?;
+                match (d_normed.map(|all| all.slice_rows(chunk.slots)), &rounded) {
+                    (Some(d_x), Some(rounded)) => work.quantised_input_gradient(rounded, lm_head, None, &d_x),
+                    (Some(d_x), None) => work.input_gradient(&chunk.logits, Fp8::E5m2, lm_head, None, &d_x),
+                    (None, _) => Ok(()),
+                }
             })?;
         }
 
@@ -82,11 +92,15 @@ impl Scoring<'_> {
         if stream.is_dry_run() { most } else { slots.div_ceil(slots.div_ceil(most)) }
     }
 
-    /// The cross-entropy of a chunk: in distillation with the teacher's labels, or its distributions.
-    fn token_loss(&self, chunk: &Chunk) -> Result<()> {
+    /// The cross-entropy of a chunk: in distillation with the teacher's labels, or its distributions. The gradient goes
+    /// into `rounded` if there is that.
+    fn token_loss(&self, chunk: &Chunk, rounded: Option<&Quantised>) -> Result<()> {
         let Chunk { logits, labels, weights, outcomes, .. } = chunk;
         let work = self.input.work;
-        let score = |teacher| work.run(CrossEntropy { logits, labels, teacher, weights, outcomes });
+        let score = |teacher| {
+            let op = CrossEntropy { logits, labels, teacher, weights, outcomes };
+            rounded.map_or_else(|| work.run(op), |out| work.run(CrossEntropyQuantise::new(op, false, out)))
+        };
         if !self.objective.loss.distils() {
             return score(None);
         }
