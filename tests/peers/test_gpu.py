@@ -174,3 +174,10 @@ def test_a_hybrid_decodes_and_rolls_back(tmp_path):
         answers.append({"input_ids": prompt + reply, "loss_mask": [0] * len(prompt) + [1] * len(reply)})
     assert_likeliest(model, answers, 0.3)
     assert {1, 2, 3} < {length for trial in trials for length in trial["acceptance_lengths"]}
+
+
+def test_decoding_can_be_profiled(settings, tmp_path):
+    changes = {"model": settings["model"], "rows": 2, "steps": 1, "regenerate.max_new_tokens": 8}
+    command = [*ours.command("bench-regenerate.yaml", tmp_path / "run", changes), "--trace", tmp_path / "trace.json"]
+    subprocess.run(command, env=os.environ | {"DFLASH_FLOW_PROFILE": "1"}, check=True)
+    assert (tmp_path / "trace.json").read_text().count("Sample") >= 8

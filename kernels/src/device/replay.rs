@@ -28,7 +28,8 @@ impl<K: Hash + Eq> Replays<K> {
         stream: &Stream,
         work: impl FnOnce() -> Result<(), E>,
     ) -> Result<(), E> {
-        let Some(queue) = &stream.queue else { return work() };
+        // A profile waits for each operation, which a recording cannot.
+        let Some(queue) = stream.queue.as_ref().filter(|_| stream.device().0.profile.is_none()) else { return work() };
         if self.0.len() == MOST_KEPT {
             self.0.clear();
         }
