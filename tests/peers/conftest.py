@@ -1,6 +1,9 @@
 """What the tests on a GPU share."""
 
+import os
+
 import pytest
+from filelock import FileLock
 
 import ours
 import references
@@ -10,10 +13,17 @@ import trained
 @pytest.fixture(scope="session")
 def settings(tmp_path_factory):
     """GSM8K against a small target trained on it. A step has two or three micro-batches."""
-    folder, rows = tmp_path_factory.mktemp("gsm8k"), references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))
+    folder = tmp_path_factory.getbasetemp()
+    # pytest-xdist's workers share one.
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    with FileLock(folder / "gsm8k.lock"):
+        if not (folder / "gsm8k.jsonl").exists():
+            rows = references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[:-100]
+            trained.target(folder / "gsm8k-target", rows)
+            ours.write_lines(folder / "gsm8k.jsonl", rows)
     return {
-        "model": trained.target(folder / "target", rows[:-100]),
-        "data": ours.write_lines(folder / "rows.jsonl", rows[:-100]),
+        "model": folder / "gsm8k-target",
+        "data": folder / "gsm8k.jsonl",
         "device": "cuda:0",
         "steps": 30,
         "loader.batch_size": 8,

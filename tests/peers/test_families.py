@@ -244,7 +244,7 @@ def test_the_shipped_pipeline_and_the_one_that_init_writes_fit_an_h100(config, p
 
 
 @pytest.mark.parametrize(
-    ("config", "advice"), [("gemma-4-26B-A4B", r"lacks \d.*would fit --gpus 1x"), ("Kimi-K2.5", "fits no known GPU")]
+    ("config", "advice"), [("gemma-4-26B-A4B", r"lacks \d.*would fit --gpus 2xRTX"), ("Kimi-K2.5", "--gpus 8xH200")]
 )
 def test_init_writes_nothing_for_gpus_that_are_too_small(config, advice, tmp_path):
     (tmp_path / "config.json").write_bytes(ours.data(f"configs/{config}.config.json").read_bytes())
