@@ -1,12 +1,12 @@
 //! The data files of a Hugging Face dataset, by way of the usual cache.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use hf_hub::HFClientSync;
-use hf_hub::repository::RepoTreeEntry;
+use hf_hub::repository::RepoTypeDataset;
 
-use super::source::{Download, is_hub_id, is_offline};
+use super::repository::Repository;
+use super::source::is_hub_id;
 use crate::{Error, Progress, Result};
 
 const SCHEME: &str = "hf://datasets/";
@@ -54,27 +54,20 @@ impl<'a> Dataset<'a> {
                  set HF_TOKEN for a gated one, or set HF_HUB_OFFLINE=1 to use only the cache"
             ))
         };
-        let (owner, name) = hf_hub::split_id(self.id);
-        let revision = || self.revision.map(String::from);
-        let repository = HFClientSync::new().map_err(failed)?.dataset(owner, name);
-        let mut files: Vec<String> = if is_offline() {
-            let cached = repository.snapshot_download().maybe_revision(revision()).local_files_only(true).send();
-            let cached = cached.map_err(failed)?;
-            let paths = walkdir::WalkDir::new(&cached).into_iter().flatten().map(walkdir::DirEntry::into_path);
-            paths.filter_map(|path| Some(path.strip_prefix(&cached).ok()?.to_str()?.into())).collect()
-        } else {
-            let tree = repository.list_tree().maybe_revision(revision()).recursive(true).send().map_err(failed)?;
-            let file = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
-            tree.into_iter().filter_map(file).collect()
-        };
+        let repository = Repository::new(RepoTypeDataset, self.id, self.revision).map_err(failed)?;
+        let mut files = repository.files().map_err(failed)?;
         files.retain(|file| is_data(file) && !DESCRIPTIONS.iter().any(|other| file.ends_with(other)));
         files.sort();
-        let download = |file: String| {
-            let progress = Download(format!("downloading {file}"), progress.clone());
-            let request = repository.download_file().filename(file).maybe_revision(revision());
-            request.local_files_only(is_offline()).progress(progress).send().map_err(failed)
+        let files = self.choose(files)?;
+        let unfinished = |what: String| self.missing(format!("{what}; finish its download with the Hub in reach"));
+        if let Some(what) = missing_shard(&files).filter(|_| repository.is_offline() && self.pattern.is_none()) {
+            return Err(unfinished(what));
+        }
+        let fetch = |file: &String| {
+            let found = repository.fetch(file, progress).map_err(failed)?;
+            found.ok_or_else(|| unfinished(format!("{file} is not in the Hugging Face cache")))
         };
-        self.choose(files)?.into_iter().map(download).collect()
+        files.iter().map(fetch).collect()
     }
 
     fn choose(&self, mut files: Vec<String>) -> Result<Vec<String>> {
@@ -95,6 +88,17 @@ impl<'a> Dataset<'a> {
             Some(_) => Ok(files),
         }
     }
+}
+
+/// Says so if there are fewer shards than names such as `train-00001-of-00003` promise.
+fn missing_shard(files: &[String]) -> Option<String> {
+    let numbered = regex::Regex::new(r"^(.*)-\d{5}-of-(\d{5})").expect("the pattern is valid");
+    let mut counts = BTreeMap::<_, usize>::new();
+    for parts in files.iter().filter_map(|file| numbered.captures(file)) {
+        *counts.entry((parts[1].to_owned(), parts[2].parse::<usize>().ok()?)).or_default() += 1;
+    }
+    let ((part, whole), found) = counts.into_iter().find(|((_, whole), found)| found < whole)?;
+    Some(format!("only {found} of the {whole} shards of {part} are in the Hugging Face cache"))
 }
 
 /// The path up to a shard's number, as in `data/train` for `data/train-00001-of-00004-9ab2.parquet`.

@@ -1,6 +1,7 @@
 //! Models and data sets by name: a folder, or the Hugging Face Hub by way of its usual cache.
 
 mod dataset;
+mod repository;
 mod source;
 
 pub use dataset::Dataset;

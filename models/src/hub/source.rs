@@ -5,12 +5,12 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClientSync, HFError};
+use hf_hub::repository::RepoTypeModel;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::repository::Repository;
 use crate::{Error, Result};
 
 /// Receives (what, bytes done, bytes in all) during slow work, and returns whether to go on.
@@ -25,27 +25,10 @@ static ANSWERS: Mutex<BTreeMap<[String; 2], Option<PathBuf>>> = Mutex::new(BTree
 #[derive(Clone)]
 pub struct Source {
     name: String,
-    hub: Option<Arc<HFClientSync>>,
+    hub: Option<Arc<Repository<RepoTypeModel>>>,
     pub(crate) progress: Progress,
     /// The model that it is an adapter of, once that has been looked for.
     base: Arc<OnceLock<Option<Self>>>,
-}
-
-pub(crate) struct Download(pub(crate) String, pub(crate) Progress);
-
-impl ProgressHandler for Download {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let (done, total) = match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().fold((0, 0), |(done, total), file| (done + file.bytes_completed, total + file.total_bytes))
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
-                (*bytes_completed, *total_bytes)
-            }
-            _ => return,
-        };
-        (self.1)(&self.0, done, total);
-    }
 }
 
 impl Source {
@@ -62,7 +45,8 @@ impl Source {
                 "not a folder; give the folder that holds config.json, or a Hugging Face id such as Qwen/Qwen3-8B",
             ));
         }
-        source.hub = Some(Arc::new(HFClientSync::new().map_err(|error| source.missing(error))?));
+        source.hub =
+            Some(Arc::new(Repository::new(RepoTypeModel, id, Some(revision)).map_err(|error| source.missing(error))?));
         Ok(source)
     }
 
@@ -144,36 +128,22 @@ impl Source {
         if let Some(known) = ANSWERS.lock().get(&key).filter(|known| known.as_ref().is_none_or(|path| path.is_file())) {
             return Ok(known.clone());
         }
-        let found = self.fetch(hub, file)?;
+        let found = hub.fetch(file, &self.progress).map_err(|error| {
+            self.missing(format!(
+                "it is not a folder, and {file} could not be fetched from the Hugging Face Hub ({error}). Check the \
+                 name, set HF_TOKEN for a gated model, or set HF_HUB_OFFLINE=1 to use only the cache"
+            ))
+        })?;
         ANSWERS.lock().insert(key, found.clone());
         Ok(found)
     }
 
-    fn fetch(&self, hub: &HFClientSync, file: &str) -> Result<Option<PathBuf>> {
-        let (id, revision) = self.id_and_revision();
-        let (owner, name) = hf_hub::split_id(id);
-        let download = hub.model(owner, name);
-        let download = download
-            .download_file()
-            .filename(file)
-            .maybe_revision(revision.map(String::from))
-            .local_files_only(is_offline());
-        match download.progress(Download(format!("downloading {file}"), self.progress.clone())).send() {
-            Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
-            Err(error) => Err(self.missing(format!(
-                "it is not a folder, and {file} could not be fetched from the Hugging Face Hub ({error}). Check the \
-                 name, set HF_TOKEN for a gated model, or set HF_HUB_OFFLINE=1 to use only the cache"
-            ))),
-        }
-    }
-
     /// Like [`Source::find`], for a file that the model must have.
     pub fn require(&self, file: &str) -> Result<PathBuf> {
-        self.find(file)?.ok_or_else(|| match self.hub {
-            Some(_) if is_offline() => {
-                self.missing(format!("{file} is not in the Hugging Face cache; unset HF_HUB_OFFLINE to fetch it"))
-            }
+        self.find(file)?.ok_or_else(|| match &self.hub {
+            Some(hub) if hub.is_offline() => self.missing(format!(
+                "{file} is not in the Hugging Face cache; unset HF_HUB_OFFLINE, or wait for the Hub, to fetch it"
+            )),
             Some(_) => {
                 self.missing(format!("it is not a folder, and the Hugging Face Hub has no {file} under that name"))
             }
@@ -193,11 +163,6 @@ pub(crate) fn is_hub_id(name: &str) -> bool {
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
     name.split('/').count() <= 2 && name.split('/').all(plain)
-}
-
-pub(crate) fn is_offline() -> bool {
-    std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
 
 pub(crate) fn read_text(path: &Path) -> Result<String> {
