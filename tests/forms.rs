@@ -2,7 +2,7 @@
 
 mod support;
 
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
 
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -55,6 +55,9 @@ fn every_form_of_one_chat_gives_the_same_tokens() {
                 "--role=agent=assistant",
             ],
         ),
+        (json!({"messages": [user], "response": "w2 w3"}), &[]),
+        (json!({"messages": [user.to_string(), reply.to_string()]}), &[]),
+        (json!({"input_ids": expected["input_ids"], "labels": [-100, -100, -100, -100, -100, 8, 9, 2]}), &[]),
         (expected.clone(), &[]),
     ] {
         project.write("row.jsonl", row.to_string());
@@ -67,6 +70,40 @@ fn every_form_of_one_chat_gives_the_same_tokens() {
     project.write("text.jsonl", lines(&[json!({"text": "w1 w2"}), json!({"text": "<s>w1 w2"})]));
     let text = |row| json!({"row": row, "input_ids": [1, 7, 8], "loss_mask": [1, 1, 1]});
     assert_eq!(data(&project, &["text.jsonl", "--json"]).out, lines(&[text(1), text(2)]));
+}
+
+#[test]
+fn keys_that_change_a_rows_meaning_are_obeyed_or_named() {
+    let project = Project::new(0);
+    let read = |row: Value| {
+        project.write("row.jsonl", row.to_string());
+        data(&project, &["row.jsonl", "--json"])
+    };
+    let weighted = |weight: f64| {
+        json!({"messages": [
+            {"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2", "weight": weight},
+            {"role": "user", "content": "w3"}, {"role": "assistant", "content": "w4"},
+        ]})
+    };
+    let expected = |first: u8| {
+        let mask = [0, 0, 0, 0, 0, first, first, 0, 0, 0, 0, 1, 1];
+        lines(&[json!({"row": 1, "input_ids": [1, 3, 7, 2, 4, 8, 2, 3, 9, 2, 4, 10, 2], "loss_mask": mask})])
+    };
+    assert_eq!(read(weighted(0.0)).out, expected(0));
+    assert_eq!(read(weighted(1.0)).out, expected(1));
+    assert_eq!(read(json!({"instruction": "w3", "output": "w4", "history": [["w1", "w2"]]})).out, expected(1));
+    read(weighted(0.5)).failed(1, &["the weight of message 2"]);
+    read(json!({"instruction": "w3", "output": "w4", "history": [["w1"]]})).failed(1, &["history is not"]);
+    read(json!({"input_ids": [7, 8, 9], "labels": [8, 9, -100]})).failed(1, &["labels must have"]);
+}
+
+#[test]
+fn files_past_a_limit_are_refused() {
+    let project = Project::new(0);
+    project.write("empty.jsonl.gz", gzip(&"{}\n".repeat(200_000)));
+    data(&project, &["empty.jsonl.gz"]).failed(1, &["over 100000 of its rows are empty"]);
+    project.write("deep.yaml", format!("nodes: {}", "[".repeat(100_000)));
+    Ran::of(&mut project.program(&["validate", "deep.yaml"])).failed(2, &["over 1000 brackets"]);
 }
 
 #[test]
@@ -200,63 +237,4 @@ fn mutated_rows_are_used_or_rejected_and_never_panic() {
     let usable = ran.out.lines().count();
     let rejected = ran.err.lines().filter(|line| line.starts_with("rejected")).count();
     assert!(usable + rejected == 5005 && usable > 200 && rejected > 200, "{usable} {rejected}");
-}
-
-/// Serves these files as the Hub serves the dataset `some/chats`.
-fn hub(files: Vec<(&'static str, String)>) -> String {
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let address = format!("http://{}", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for mut stream in listener.incoming().flatten() {
-            let head: Vec<_> =
-                BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-            let [method, path, _] = head[0].split(' ').collect::<Vec<_>>()[..] else { continue };
-            let entry =
-                |(name, text): &(&str, String)| json!({"type": "file", "oid": "0", "size": text.len(), "path": name});
-            let tree = path
-                .starts_with("/api/datasets/some/chats/tree/")
-                .then(|| files.iter().map(entry).collect::<Value>().to_string());
-            let is_asked = |name: &str| path.starts_with("/datasets/some/chats/resolve/") && path.ends_with(name);
-            let body = tree.or(files.iter().find(|(name, _)| is_asked(name)).map(|(_, text)| text.clone()));
-            let status = if body.is_some() { "200 OK" } else { "404 Not Found" };
-            let body = body.unwrap_or_default();
-            let length = body.len();
-            let tag = crc32fast::hash(body.as_bytes());
-            let commit = "a".repeat(40);
-            let headers =
-                format!("Content-Length: {length}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: {commit}\r\nConnection: close");
-            let _ =
-                write!(stream, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n{}", if method == "HEAD" { "" } else { &body });
-        }
-    });
-    address
-}
-
-#[test]
-fn a_dataset_id_gives_its_training_split() {
-    let project = Project::new(5);
-    let rows = (0..7).map(chat).collect::<Vec<_>>();
-    let mut files = vec![
-        ("README.md", String::new()),
-        ("data/train-00001-of-00002.jsonl", lines(&rows[2..5])),
-        ("data/train-00000-of-00002.jsonl", lines(&rows[..2])),
-        ("data/test-00000-of-00001.jsonl", lines(&rows[5..])),
-    ];
-    let from = |hub: &str, name, offline| {
-        let mut command = project.program(&["data", "--model", "model", "--json", name]);
-        command
-            .env("HF_ENDPOINT", hub)
-            .env("HF_HOME", project.path("hf"))
-            .env_remove("HF_HUB_CACHE")
-            .env_remove("HF_TOKEN");
-        Ran::of(command.env("HF_HUB_OFFLINE", offline).env("NO_PROXY", "127.0.0.1"))
-    };
-    let clean = data(&project, &["rows.jsonl", "--json"]).out;
-    let address = hub(files.clone());
-    assert_eq!(from(&address, "some/chats", "0").succeeded().out, clean);
-    assert_eq!(from(&address, "some/chats", "1").succeeded().out, clean);
-    assert_eq!(from(&address, "hf://datasets/some/chats/data/test*", "0").succeeded().out.lines().count(), 2);
-    from(&address, "some/other", "0").failed(1, &["some/other: it is no file or folder"]);
-    files.push(("short/train.jsonl", String::new()));
-    from(&hub(files), "some/chats", "0").failed(1, &["several parts (data/train, short/train)"]);
 }

@@ -15,6 +15,7 @@ CALL = {"id": "abcdef123", "type": "function", "function": {"name": "f", "argume
 PLAIN = [("user", " First? "), ("assistant", "One."), ("user", "Second?\n"), ("assistant", "<b>Two</b>.")]
 # What each template's model generates for the two replies of PLAIN.
 GENERATED = {
+    "Qwen3-Coder": ["One.<|im_end|>", "<b>Two</b>.<|im_end|>"],
     "deepseekv3": ["One.<\uff5cend▁of▁sentence\uff5c>", "<b>Two</b>.<\uff5cend▁of▁sentence\uff5c>"],
     "gemma": ["One.<end_of_turn>", "<b>Two</b>.<end_of_turn>"],
     "gemma3": ["One.<end_of_turn>", "<b>Two</b>.<end_of_turn>"],
@@ -101,6 +102,66 @@ def test_tools_and_reasoning(name, tmp_path):
     call, reply = supervised(tokenizer, row)
     assert "x > 1 & é" in call and "42" not in call and "Done." in reply
     assert ("It said 42." in reply) == (name in ["qwen3", "qwen3_6", "gptoss"])
+
+
+def calling(arguments):
+    messages = chat([("user", "Call it."), ("assistant", ""), ("tool", "42"), ("assistant", "Done.")])
+    messages[1]["tool_calls"] = [CALL | {"function": {"name": "f", "arguments": arguments}}]
+    return messages
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "Qwen3-Coder", "qwen3"])
+def test_arguments_are_written_as_python_writes_them(name, tmp_path):
+    tokenizer = with_template(name, tmp_path)
+    values = {"a": 1e-05, "b": 2.0, "c": 1e22, "d": True, "e": [1e-7, "it's", False], "f": {"g": -0.5}}
+    given, meant = [values, ""], [values, {}]
+    rows = ours.tokens(tmp_path, [{"messages": calling(arguments), "tools": [TOOL]} for arguments in given])
+    for row, arguments in zip(rows, meant, strict=True):
+        assert row["ids"] == tokenizer.apply_chat_template(calling(arguments), tools=[TOOL])["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3", "qwen3_6", "llama3_1", "smollm3"])
+def test_an_empty_system_message_and_a_developers(name, tmp_path):
+    tokenizer = with_template(name, tmp_path)
+    given = [("system", ""), ("developer", "Be brief.")]
+    meant = [("system", ""), ("developer" if name == "gptoss" else "system", "Be brief.")]
+    rows = ours.tokens(tmp_path, [{"messages": chat([first, *PLAIN])} for first in given])
+    for row, first in zip(rows, meant, strict=True):
+        assert row["ids"] == tokenizer.apply_chat_template(chat([first, *PLAIN]))["input_ids"]
+        assert supervised(tokenizer, row) == GENERATED[name]
+
+
+def test_a_rows_own_variables_and_reasoning(tmp_path):
+    tokenizer = with_template("gptoss", tmp_path)
+    given, meant = chat(PLAIN), chat(PLAIN)
+    given[-1]["reasoning"] = meant[-1]["thinking"] = "Count."
+    (row,) = ours.tokens(tmp_path, [{"messages": given, "chat_template_kwargs": {"reasoning_effort": "high"}}])
+    assert row["ids"] == tokenizer.apply_chat_template(meant, reasoning_effort="high")["input_ids"]
+    assert "Reasoning: high" in tokenizer.decode(row["ids"]) and "Count." in supervised(tokenizer, row)[-1]
+
+
+@pytest.mark.parametrize("in_files", [True, False])
+def test_a_row_with_tools_takes_the_template_for_them(in_files, tmp_path):
+    tokenizer = with_template("qwen3", tmp_path / "first")
+    plain = transformers.AutoTokenizer.from_pretrained(references.SMOL).chat_template
+    tokenizer.chat_template = {"default": plain, "tool_use": tokenizer.chat_template}
+    tokenizer.save_pretrained(tmp_path, save_jinja_files=in_files)
+    rows = [{"messages": calling({"a": 1}), "tools": [TOOL]}, {"messages": chat(PLAIN)}]
+    for found, row in zip(ours.tokens(tmp_path, rows), rows, strict=True):
+        assert found["ids"] == tokenizer.apply_chat_template(row["messages"], tools=row.get("tools"))["input_ids"]
+
+
+def test_a_token_that_only_the_tokenizers_config_lists(tmp_path):
+    tokenizer = with_template("qwen3", tmp_path)
+    size = len(tokenizer)
+    path = tmp_path / "tokenizer_config.json"
+    listed = {str(number): token.__getstate__() for number, token in tokenizer.added_tokens_decoder.items()}
+    listed[str(size)] = {"content": "<|late|>", "special": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": listed}))
+    messages = chat([("user", "Say <|late|>."), ("assistant", "It is <|late|>")])
+    (row,) = ours.tokens(tmp_path, [{"messages": messages}])
+    assert row["ids"] == transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages)["input_ids"]
+    assert row["ids"].count(size) == 2
 
 
 @pytest.mark.parametrize("legacy", [True, False])

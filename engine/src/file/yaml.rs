@@ -14,11 +14,21 @@ const MOST_VALUES: usize = 100_000;
 /// The same for its text.
 const MOST_TEXT: usize = 16 << 20;
 
+/// The most brackets that may be open. The scanner takes time in the square of that.
+const MOST_BRACKETS: usize = 1000;
+
 /// A file that is not YAML: the message, and the line and column.
 pub(crate) type Syntax = (String, Option<(usize, usize)>);
 
 /// The tree of a document with merge keys applied. Repeated keys go to the report, and the first of them counts.
 pub(crate) fn parse(text: &str, report: &mut Report) -> Result<Value, Syntax> {
+    let depths = text.bytes().scan(0usize, |depth, byte| {
+        *depth = (*depth + usize::from(b"[{".contains(&byte))).saturating_sub(usize::from(b"]}".contains(&byte)));
+        Some(*depth)
+    });
+    if depths.max() > Some(MOST_BRACKETS) {
+        return Err((format!("it has over {MOST_BRACKETS} brackets open at once"), None));
+    }
     let mut reader = Reader { path: KeyPath::default(), report, values: 0, text: 0 };
     (&mut reader)
         .deserialize(serde_yaml::Deserializer::from_str(text))

@@ -20,6 +20,7 @@ use crate::keys::token_ids;
 use crate::{Error, Result, Source};
 
 const TEMPLATE: &str = "chat_template.jinja";
+const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const TIKTOKEN: &str = "tiktoken.model";
 
 /// A row's tokens, and which of them the model would generate.
@@ -48,6 +49,8 @@ pub struct Chat {
     tokenizer: Tokenizer,
     /// With its source.
     template: Option<(Template, String)>,
+    /// The one named `tool_use`, for chats with tools.
+    tool_template: Option<Template>,
     /// The texts of the tokens that end a turn.
     terminators: Vec<String>,
     channels: Option<Channels>,
@@ -106,13 +109,20 @@ impl Chat {
             "date in the template (by TZ)": tells_time.then(|| now.date().to_string()),
         });
         let compile = |(text, path): (String, _)| {
-            Ok::<_, Error>((Template::new(&text, &special, now).map_err(Error::in_file(path))?, text))
+            Ok::<_, Error>((Template::new(&text, &special, now.clone()).map_err(Error::in_file(path))?, text))
         };
         let template = text.map(compile).transpose()?;
+        let for_tools = match source.find(TOOL_TEMPLATE)? {
+            _ if options.template.is_some() => None,
+            Some(path) => Some((read_text(&path)?, path)),
+            None => named_template(&config, "tool_use")
+                .map(|text| (text.into(), path.with_file_name("tokenizer_config.json"))),
+        };
         let mut chat = Self {
             source: source.clone(),
             tokenizer,
             template,
+            tool_template: for_tools.map(compile).transpose()?.map(|(template, _)| template),
             terminators: vec![],
             channels: None,
             ends: vec![],
@@ -160,11 +170,17 @@ impl Chat {
     /// The ids of a whole chat, masked to each reply from after its header through its end-of-turn token.
     /// [`Error::Row`] means that only this chat is at fault.
     pub fn encode(&self, messages: &[Value], tools: &Value) -> Result<Tokens> {
-        let template = self.template()?;
-        let text = template.render(messages, tools, false)?;
+        self.encode_with(messages, tools, &Map::new())
+    }
+
+    /// The same with variables for the template, such as a row's `chat_template_kwargs`.
+    pub fn encode_with(&self, messages: &[Value], tools: &Value, variables: &Map<String, Value>) -> Result<Tokens> {
+        let template = self.template(tools)?;
+        let render = &|messages: &[Value], opens_reply| template.render_with(messages, tools, opens_reply, variables);
+        let text = render(messages, false)?;
         let token_starts = &|text: &str| Ok(self.split(text)?.get_offsets().iter().map(|offsets| offsets.0).collect());
         let vocabulary = replies::Vocabulary { terminators: &self.terminators, token_starts };
-        let replies = replies::find(&text, messages, tools, template, &vocabulary)?;
+        let replies = replies::find(&text, messages, render, &vocabulary)?;
         let encoding = self.split(&text)?;
         let supervised = |&(start, end): &(usize, usize)| {
             replies.get(replies.partition_point(|reply| reply.end <= start)).is_some_and(|reply| end > reply.start)
@@ -172,14 +188,27 @@ impl Chat {
         Ok(Tokens { ids: encoding.get_ids().into(), mask: encoding.get_offsets().iter().map(supervised).collect() })
     }
 
-    fn template(&self) -> Result<&Template> {
+    fn template(&self, tools: &Value) -> Result<&Template> {
+        if let Some(template) = self.tool_template.as_ref().filter(|_| !tools.is_null()) {
+            return Ok(template);
+        }
         let reason = "it has no chat template; use an instruction-tuned model, or set the loader's chat_template";
         self.template.as_ref().map(|(template, _)| template).ok_or_else(|| self.source.missing(reason))
     }
 
     /// The ids of a chat and of the header of the reply to come.
     pub fn encode_prompt(&self, messages: &[Value], tools: &Value) -> Result<Vec<u32>> {
-        Ok(self.split(&self.template()?.render(messages, tools, true)?)?.get_ids().into())
+        self.encode_prompt_with(messages, tools, &Map::new())
+    }
+
+    /// The same with variables for the template.
+    pub fn encode_prompt_with(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        variables: &Map<String, Value>,
+    ) -> Result<Vec<u32>> {
+        Ok(self.split(&self.template(tools)?.render_with(messages, tools, true, variables)?)?.get_ids().into())
     }
 
     /// The ids of a plain text, with what the tokenizer puts around one. A start token in the text is not doubled.
@@ -242,7 +271,9 @@ fn refused(error: tokenizers::Error) -> Error {
 
 /// The template in `tokenizer_config.json`: one text, or the default among several.
 fn embedded_template(config: &Value) -> Option<&str> {
-    let default =
-        || config["chat_template"].as_array()?.iter().find(|entry| entry["name"] == "default")?["template"].as_str();
-    config["chat_template"].as_str().or_else(default)
+    config["chat_template"].as_str().or_else(|| named_template(config, "default"))
+}
+
+fn named_template<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
+    config["chat_template"].as_array()?.iter().find(|entry| entry["name"] == name)?["template"].as_str()
 }

@@ -1,9 +1,9 @@
-//! `json.dumps` as Python spells it, which is what transformers gives templates as `tojson`.
+//! Values as Python and Jinja2 write and test them, where minijinja differs. transformers' `tojson` is `json.dumps`.
 
 use std::io::{self, Write};
 
-use minijinja::value::{Kwargs, Value};
-use minijinja::{Error, ErrorKind};
+use minijinja::value::{Kwargs, Value, ValueKind};
+use minijinja::{Environment, Error, ErrorKind};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
@@ -79,14 +79,59 @@ impl Formatter for Python {
             .try_for_each(|unit| if unit < 127 { out.write_all(&[unit as u8]) } else { write!(out, "\\u{unit:04x}") })
     }
 
-    /// Rust switches to an exponent where Python does, but writes it with no sign and no padding.
     fn write_f64<W: ?Sized + Write>(&mut self, out: &mut W, value: f64) -> io::Result<()> {
-        let text = format!("{value:?}");
-        match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
-            Some((digits, exponent)) => write!(out, "{digits}e{exponent:+03}"),
-            None => out.write_all(text.as_bytes()),
-        }
+        out.write_all(float(value).as_bytes())
     }
+}
+
+/// Rust switches to an exponent where Python does, but writes it with no sign and no padding.
+fn float(value: f64) -> String {
+    let text = format!("{value:?}");
+    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+        Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
+        None => text,
+    }
+}
+
+/// Python's `str`, if minijinja would write the value otherwise.
+fn python_str(value: &Value) -> Option<String> {
+    let repr =
+        |value: &Value| python_str(value).or_else(|| value.as_str().map(quoted)).unwrap_or_else(|| value.to_string());
+    let items = || value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Number if !value.is_integer() => f64::try_from(value.clone()).ok().map(float),
+        ValueKind::Seq => Some(format!("[{}]", items().map(|item| repr(&item)).collect::<Vec<_>>().join(", "))),
+        ValueKind::Map => {
+            let entry = |key: Value| format!("{}: {}", repr(&key), repr(&value.get_item(&key).unwrap_or_default()));
+            Some(format!("{{{}}}", items().map(entry).collect::<Vec<_>>().join(", ")))
+        }
+        _ => None,
+    }
+}
+
+/// Python's `repr` of a string.
+fn quoted(text: &str) -> String {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let spell = |c: char| match c {
+        '\n' | '\r' | '\t' | '\\' => c.escape_default().to_string(),
+        _ if c == quote => format!("\\{c}"),
+        _ if c.is_control() || c == '\u{a0}' => format!("\\x{:02x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    format!("{quote}{}{quote}", text.chars().map(spell).collect::<String>())
+}
+
+pub(super) fn install(environment: &mut Environment<'_>) {
+    environment.add_filter("tojson", tojson);
+    environment.add_filter("string", |value: &Value| python_str(value).unwrap_or_else(|| value.to_string()));
+    environment.set_formatter(|out, state, value| {
+        minijinja::escape_formatter(out, state, python_str(value).map(Value::from).as_ref().unwrap_or(value))
+    });
+    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    // Jinja2 asks for a length and for items, which strings and maps have too.
+    environment.add_test("sequence", |value: &Value| {
+        matches!(value.kind(), ValueKind::Undefined | ValueKind::Seq | ValueKind::String | ValueKind::Map)
+    });
 }
 
 /// With its usual separators, and text left as it is.
@@ -99,7 +144,7 @@ pub(super) fn dumps(value: &serde_json::Value) -> String {
     String::from_utf8(text).expect("JSON is UTF-8")
 }
 
-pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let failure = |error: serde_json::Error| Error::new(ErrorKind::InvalidOperation, error.to_string());
     let mut json = serde_json::to_value(value).map_err(failure)?;
     if options.get::<Option<bool>>("sort_keys")? == Some(true) {

@@ -11,7 +11,6 @@ use std::ops::Range;
 
 use serde_json::Value;
 
-use super::Template;
 use crate::{Error, Result};
 
 /// Noncharacters, which Unicode keeps for a program's own use. A flag is a number between them.
@@ -63,16 +62,19 @@ fn strip(flagged: &str) -> (String, HashMap<usize, usize>) {
 pub(super) fn find(
     text: &str,
     messages: &[Value],
-    tools: &Value,
-    template: &Template,
+    render: &dyn Fn(&[Value], bool) -> Result<String>,
     vocabulary: &Vocabulary<'_>,
 ) -> Result<Vec<Range<usize>>> {
     let lost =
         || Error::Row("its replies cannot be told from the rest of the template's text; is a message empty?".into());
+    // Only a message beside a reply bounds it. A flag in another, if that is empty, could change what the template does.
+    let is_beside_reply = |i: usize| messages[i.saturating_sub(1)..messages.len().min(i + 2)].iter().any(is_reply);
+    let is_blank = |i: usize| messages[i]["content"].as_str().is_none_or(|text| text.trim().is_empty());
+    let needs_flags = |i: usize| !is_reply(&messages[i]) && (is_beside_reply(i) || !is_blank(i));
     let mut flagged = messages.to_vec();
     let tails: Vec<_> =
-        flagged.iter_mut().enumerate().map(|(i, m)| if is_reply(m) { String::new() } else { flag(m, i) }).collect();
-    let (stripped, places) = strip(&template.render(&flagged, tools, false)?);
+        flagged.iter_mut().enumerate().map(|(i, m)| if needs_flags(i) { flag(m, i) } else { String::new() }).collect();
+    let (stripped, places) = strip(&render(&flagged, false)?);
     if stripped != text {
         return Err(lost());
     }
@@ -94,7 +96,7 @@ pub(super) fn find(
         let header = &match headers.get(&kind) {
             Some(known) => String::clone(known),
             None => {
-                let (prompt, places) = strip(&template.render(&flagged[..first], tools, true)?);
+                let (prompt, places) = strip(&render(&flagged[..first], true)?);
                 let header = prompt[place(&places)?..].to_owned();
                 // One that quotes the message, as Mistral's quotes a call's id, serves no other.
                 let mut quotable = before
@@ -125,11 +127,20 @@ pub(super) fn find(
             .filter_map(|end| header.split_once(end))
             .map(|(_, rest)| rest)
             .max_by_key(|rest| rest.len());
+        let mut own = Vec::new();
         for end in ends.into_iter().rev().take(run.len() - 1).rev() {
-            replies.push(start..end);
+            own.push(start..end);
             start = end + closed.map_or(Ok(0), |header| shared_tokens(header, &text[end..], vocabulary))?;
         }
-        replies.push(start..last);
+        own.push(start..last);
+        let counts = |message: &Value| message["weight"].as_f64() != Some(0.0);
+        if own.len() == run.len() {
+            replies.extend(own.into_iter().zip(run).filter(|(_, message)| counts(message)).map(|(range, _)| range));
+        } else if run.iter().all(counts) {
+            replies.extend(own);
+        } else if run.iter().any(counts) {
+            return Err(Error::Row("its template joins replies that differ in weight".into()));
+        }
     }
     Ok(replies)
 }

@@ -21,6 +21,8 @@ pub struct Template {
     environment: Environment<'static>,
     /// Whether it takes a call's arguments only as JSON text, as DeepSeek's does.
     quotes_arguments: bool,
+    /// Whether it has a role `developer`. Otherwise such a message is a system message.
+    knows_developer: bool,
 }
 
 impl Template {
@@ -38,7 +40,7 @@ impl Template {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.add_filter("tojson", super::python::tojson);
+        super::python::install(&mut environment);
         let refuse = |message: String| minijinja::Error::new(ErrorKind::InvalidOperation, message);
         environment.add_function("raise_exception", move |message: String| Err::<(), _>(refuse(message)));
 
@@ -47,16 +49,35 @@ impl Template {
         });
         variables.iter().for_each(|(name, value)| environment.add_global(name.clone(), Serde(value)));
         environment.add_template_owned("chat", without_generation_tags(source))?;
-        let mut template = Self { environment, quotes_arguments: false };
+        let mut template = Self { environment, quotes_arguments: false, knows_developer: true };
         let refuses_call = |template: &Self| template.render(&calling(), &Value::Null, false).is_err();
         template.quotes_arguments = refuses_call(&template);
         template.quotes_arguments &= !refuses_call(&template);
+        let briefed = [json!({"role": "developer", "content": "PROBE"}), json!({"role": "user", "content": "?"})];
+        template.knows_developer = source.contains("developer")
+            && template.render(&briefed, &Value::Null, true).is_ok_and(|text| text.contains("PROBE"));
         Ok(template)
     }
 
     /// The chat's text, with the header of a further reply if `add_generation_prompt` is set.
     pub fn render(&self, messages: &[Value], tools: &Value, add_generation_prompt: bool) -> Result<String> {
+        self.render_with(messages, tools, add_generation_prompt, &Map::new())
+    }
+
+    /// The same with further variables, which go before the template's own.
+    pub(super) fn render_with(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        add_generation_prompt: bool,
+        variables: &Map<String, Value>,
+    ) -> Result<String> {
         let mut messages = Cow::Borrowed(messages);
+        for index in (0..messages.len()).filter(|_| !self.knows_developer) {
+            if messages[index]["role"] == "developer" {
+                messages.to_mut()[index]["role"] = "system".into();
+            }
+        }
         for message in if self.quotes_arguments { &mut messages.to_mut()[..] } else { &mut [] } {
             let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
             for arguments in
@@ -70,6 +91,7 @@ impl Template {
             tools => Serde(tools),
             documents => (),
             add_generation_prompt,
+            ..minijinja::Value::from(Serde(variables))
         };
         let template = self.environment.get_template("chat");
         let mut text = Bounded(Vec::new());

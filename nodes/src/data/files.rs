@@ -12,6 +12,9 @@ use super::{DataError, Forms, paths};
 
 /// Progress is reported after this many rows.
 const REPORT_EVERY: usize = 1 << 14;
+/// This many rows of a file that are each too short to hold a prompt show that it is no data.
+const MOST_EMPTY_ROWS: usize = 100_000;
+const SHORTEST_ROW: usize = r#"{"a":1}"#.len();
 
 struct Entry {
     offset: u64,
@@ -59,8 +62,13 @@ impl Files {
             }
             all.files.push((path.clone(), all.entries.len()));
             let mut bytes = 0;
+            let mut empty = 0;
             let mut add = |record: Record<'_>| {
                 bytes += record.text.len() as u64;
+                empty += usize::from(record.text.len() < SHORTEST_ROW);
+                if empty > MOST_EMPTY_ROWS {
+                    return Err(io::Error::other(format!("over {MOST_EMPTY_ROWS} of its rows are empty")));
+                }
                 let reports = (all.entries.len() + 1).is_multiple_of(REPORT_EVERY);
                 if reports && !progress("indexing the data", bytes, 0) {
                     return Err(io::Error::other("the run is stopping"));

@@ -32,13 +32,24 @@ const DECIDING: [&str; 12] = [
     "text",
 ];
 /// The keys that add to a form.
-const ADDING: [&str; 7] = ["loss_mask", "system", "tools", "input", "category", "role", "content"];
+const ADDING: [&str; 10] = [
+    "loss_mask",
+    "labels",
+    "history",
+    "chat_template_kwargs",
+    "system",
+    "tools",
+    "input",
+    "category",
+    "role",
+    "content",
+];
 
 /// A row's content.
 pub(super) enum Sample {
     Tokens(Vec<u32>, Option<Vec<bool>>),
     Text(String),
-    Chat { messages: Vec<Value>, tools: Value },
+    Chat { messages: Vec<Value>, tools: Value, variables: Map<String, Value> },
 }
 
 /// How rows name their fields and roles, where they do not use the usual names.
@@ -123,9 +134,14 @@ impl Forms {
         let mut turns = if has("input_ids") {
             return tokens(row);
         } else if let Some(key) = ["messages", "conversations"].into_iter().find(|key| has(key)) {
-            list(key)?
+            let mut turns: Vec<_> = list(key)?.iter().map(decoded).collect();
+            let is_open =
+                turns.last().is_some_and(|last| matches!(messages::role(last, self).as_deref(), Some("user" | "tool")));
+            let reply = ["response", "completion"].into_iter().find(|reply| is_open && has(reply));
+            turns.extend(reply.into_iter().flat_map(|reply| as_messages("assistant", row[reply].clone())));
+            turns
         } else if let Some(pair) = self.pair(row, &has)? {
-            pair
+            [if has("history") { history(list("history")?)? } else { Vec::new() }, pair].concat()
         } else if has("turns") {
             list("turns")?.into_iter().map(|turn| as_messages("user", turn)).collect::<Vec<_>>().concat()
         } else if has("text") {
@@ -140,7 +156,16 @@ impl Forms {
         if has("system") && turns.first().is_none_or(|first| messages::role(first, self).as_deref() != Some("system")) {
             turns.insert(0, json!({"role": "system", "content": row["system"]}));
         }
-        Ok(Sample::Chat { messages: messages::normalise(&turns, self)?, tools: messages::tools(&row["tools"])? })
+        let variables = match decoded(&row["chat_template_kwargs"]) {
+            Value::Object(variables) => variables,
+            Value::Null => Map::new(),
+            _ => return reject("chat_template_kwargs is not an object"),
+        };
+        Ok(Sample::Chat {
+            messages: messages::normalise(&turns, self)?,
+            tools: messages::tools(&row["tools"])?,
+            variables,
+        })
     }
 
     /// The messages of a prompt and its reply, or of a prompt alone where the row has nothing else.
@@ -177,12 +202,35 @@ fn as_messages(role: &str, value: Value) -> Vec<Value> {
     }
 }
 
+/// Earlier turns, as Alpaca's pairs of a prompt and its reply or as messages.
+fn history(entries: Vec<Value>) -> Result<Vec<Value>> {
+    let turns = |entry: Value| match entry.as_array().map(Vec::as_slice) {
+        Some([prompt, reply]) => {
+            Ok([as_messages("user", prompt.clone()), as_messages("assistant", reply.clone())].concat())
+        }
+        None if entry.is_object() => Ok(vec![entry]),
+        _ => reject("history is not a list of pairs of a prompt and its reply"),
+    };
+    Ok(entries.into_iter().map(turns).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The mask that transformers' `labels` mean: each is its own token, or -100 for one that is not supervised.
+fn mask_of_labels(labels: &Value, ids: &[u32]) -> Result<Vec<bool>> {
+    let labels = labels.as_array().filter(|labels| labels.len() == ids.len());
+    let counts = |(label, &id): (&Value, &u32)| (*label == id).then_some(true).or((*label == -100).then_some(false));
+    let mask = labels.and_then(|labels| labels.iter().zip(ids).map(counts).collect());
+    mask.map_or_else(|| reject("labels must have, for each of input_ids, that id or -100"), Ok)
+}
+
 fn tokens(row: &Value) -> Result<Sample> {
     let flag = |value: &Value| value.as_bool().or(value.as_f64().filter(|&n| n == 0.0 || n == 1.0).map(|n| n == 1.0));
     let id = |value: &Value| value.as_u64()?.try_into().ok();
     let Some(ids) = row["input_ids"].as_array().and_then(|ids| ids.iter().map(id).collect::<Option<Vec<u32>>>()) else {
         return reject("input_ids is not a list of token ids");
     };
+    if row["loss_mask"].is_null() && !row["labels"].is_null() {
+        return mask_of_labels(&row["labels"], &ids).map(|mask| Sample::Tokens(ids, Some(mask)));
+    }
     match row["loss_mask"].as_array().and_then(|mask| mask.iter().map(flag).collect::<Option<Vec<_>>>()) {
         Some(mask) if mask.len() != ids.len() => {
             reject(format!("it has {} input_ids but {} entries in loss_mask", ids.len(), mask.len()))

@@ -64,6 +64,15 @@ pub(super) fn normalise(given: &[Value], forms: &Forms) -> Result<Vec<Value>> {
         if content.is_null() && message.get("tool_calls").is_none() {
             return reject(format!("message {number} has no content"));
         }
+        if message.get("weight").is_some_and(|weight| ![Some(0.0), Some(1.0)].contains(&weight.as_f64())) {
+            return reject(format!("the weight of message {number} is neither 0 nor 1"));
+        }
+        // vLLM and OpenRouter log it under this name.
+        if let Some(reasoning) =
+            message.get("reasoning").filter(|text| text.is_string() && message.get("reasoning_content").is_none())
+        {
+            message["reasoning_content"] = reasoning.clone();
+        }
         // gpt-oss's template knows reasoning under this name.
         if let Some(reasoning) = message.get("reasoning_content").filter(|_| message.get("thinking").is_none()) {
             message["thinking"] = reasoning.clone();
@@ -72,12 +81,12 @@ pub(super) fn normalise(given: &[Value], forms: &Forms) -> Result<Vec<Value>> {
             let Value::Array(list) = decoded(listed) else {
                 return reject(format!("the tool_calls of message {number} are not a list"));
             };
-            *listed = list.into_iter().map(as_function).collect();
+            *listed = list.iter().map(decoded).map(as_function).collect();
             unanswered.clear();
             for call in listed.as_array_mut().into_iter().flatten() {
-                call.pointer_mut("/function/arguments")
-                    .into_iter()
-                    .for_each(|arguments| *arguments = decoded(arguments));
+                call.pointer_mut("/function/arguments").into_iter().for_each(|arguments| {
+                    *arguments = Some(decoded(arguments)).filter(|given| !given.is_null()).unwrap_or(json!({}))
+                });
                 // ShareGPT has no ids, and Mistral's templates insist on nine letters or digits.
                 if role == "function_call" {
                     calls += 1;
@@ -109,7 +118,7 @@ fn as_function(value: Value) -> Value {
 /// A row's tools, or null if it has none.
 pub(super) fn tools(given: &Value) -> Result<Value> {
     match decoded(given) {
-        Value::Array(tools) if !tools.is_empty() => Ok(tools.into_iter().map(as_function).collect()),
+        Value::Array(tools) if !tools.is_empty() => Ok(tools.iter().map(decoded).map(as_function).collect()),
         Value::Array(_) | Value::Null => Ok(Value::Null),
         _ => reject("tools is not a list"),
     }

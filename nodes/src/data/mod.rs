@@ -104,7 +104,9 @@ impl Corpus {
                 Sample::Chat { messages, .. } if !messages.iter().any(|message| message["role"] == "assistant") => {
                     return reject("it has no assistant message to learn from; a regenerate node can write one");
                 }
-                Sample::Chat { messages, tools } => self.chat()?.encode(&messages, &tools)?,
+                Sample::Chat { messages, tools, variables } => {
+                    self.chat()?.encode_with(&messages, &tools, &variables)?
+                }
             };
             let length = tokens.ids.len();
             let most = self.max_length;
@@ -130,7 +132,9 @@ impl Corpus {
                     Prompt::of_tokens(ids, category)
                 }
                 Sample::Text(text) => Prompt::of_tokens(self.chat()?.encode_text(&text)?, category),
-                Sample::Chat { messages, tools } => Prompt::of_chat(messages, tools, category, self.chat()?.clone())?,
+                Sample::Chat { messages, tools, variables } => {
+                    Prompt::of_chat(messages, tools, variables, category, self.chat()?.clone())?
+                }
             };
             self.check_ids(&prompt.ids)?;
             match prompt.ids.len() {

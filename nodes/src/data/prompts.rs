@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use dflash_models::Result;
 use dflash_models::chat::Chat;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::reject;
 
@@ -13,6 +13,7 @@ use super::reject;
 struct Conversation {
     chat: Arc<Chat>,
     tools: Value,
+    variables: Map<String, Value>,
     past: Vec<Value>,
     ahead: Vec<Value>,
 }
@@ -51,8 +52,14 @@ impl Prompt {
         Self { ids, category, conversation: None }
     }
 
-    pub(super) fn of_chat(ahead: Vec<Value>, tools: Value, category: Option<String>, chat: Arc<Chat>) -> Result<Self> {
-        let first = Self::at_next_turn(Conversation { chat, tools, past: Vec::new(), ahead }, category)?;
+    pub(super) fn of_chat(
+        ahead: Vec<Value>,
+        tools: Value,
+        variables: Map<String, Value>,
+        category: Option<String>,
+        chat: Arc<Chat>,
+    ) -> Result<Self> {
+        let first = Self::at_next_turn(Conversation { chat, tools, variables, past: Vec::new(), ahead }, category)?;
         first.map_or_else(|| reject("it has no user message to answer"), Ok)
     }
 
@@ -60,7 +67,8 @@ impl Prompt {
         if !conversation.advance() {
             return Ok(None);
         }
-        let ids = conversation.chat.encode_prompt(&conversation.past, &conversation.tools)?;
+        let ids =
+            conversation.chat.encode_prompt_with(&conversation.past, &conversation.tools, &conversation.variables)?;
         Ok(Some(Self { ids, category, conversation: Some(conversation) }))
     }
 
