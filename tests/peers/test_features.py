@@ -24,6 +24,10 @@ CASES = {
     "llama with biases, tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     "llama in f16, linear": ("llama", {"dtype": torch.float16, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
     "mistral with a window": ("mistral", {"sliding_window": 17}),
+    "mistral with some layers sliding": (
+        "mistral",
+        {"sliding_window": 17, "layer_types": ["sliding_attention", "full_attention"] * 2 + ["full_attention"]},
+    ),
     "mistral without": ("mistral", {"sliding_window": None}),
     "qwen2 in bf16, sharded": ("qwen2", {"dtype": torch.bfloat16, "shard": "40KB"}),
     "qwen2, later layers slide": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
