@@ -119,7 +119,8 @@ impl TargetModel {
     /// The LM head, without the logit scale, and for gradients to pass through if `backward`.
     pub(crate) fn lm_head(&self, precision: Precision, backward: bool, stream: &Stream) -> Result<Matrix> {
         let ModelSpec { hidden, vocabulary, tied, names, .. } = &self.spec;
-        let name = if *tied { &names.embedding } else { &names.lm_head[0] };
+        let is_tied = *tied && (self.is_random() || stream.is_dry_run() || !self.weights.has_own_lm_head()?);
+        let name = if is_tied { &names.embedding } else { &names.lm_head[0] };
         self.weights.loader(precision, stream).matrix(&[Part::whole(name, *vocabulary)], *hidden, 1.0, backward)
     }
 }

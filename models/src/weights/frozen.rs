@@ -70,6 +70,14 @@ impl FrozenWeights {
         Ok(slot.insert(Arc::new(checkpoint)).clone())
     }
 
+    /// Whether an LM head is stored that differs from the embedding. transformers then uses it, though the config ties them.
+    pub(crate) fn has_own_lm_head(&self) -> Result<bool> {
+        let checkpoint = self.checkpoint()?;
+        let Ok(head) = self.stored_name(&checkpoint, &self.names.lm_head[0]) else { return Ok(false) };
+        let embedding = checkpoint.find(&self.stored_name(&checkpoint, &self.names.embedding)?)?;
+        Ok(checkpoint.find(&head)?.zip(embedding).is_none_or(|(head, embedding)| head.bytes() != embedding.bytes()))
+    }
+
     pub(crate) fn loader<'a>(&'a self, precision: Precision, stream: &'a Stream) -> Loader<'a> {
         Loader { weights: self, precision, keeps_4bit: false, stream, bytes: None }
     }
