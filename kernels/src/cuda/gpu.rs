@@ -21,18 +21,23 @@ pub(crate) const LIBRARY_MEMORY: usize = 1 << 30;
 /// The GPUs that this process has opened.
 static OPENED: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
 
+pub(crate) fn has_driver() -> bool {
+    // SAFETY: this only tries to load the driver's library, without which any other call would panic.
+    unsafe { sys::is_culib_present() }
+}
+
 /// How many GPUs the driver sees, or why there is no driver to ask.
 pub fn gpu_count() -> Result<usize, String> {
     static COUNT: OnceLock<Result<usize, String>> = OnceLock::new();
     let count = || {
-        // SAFETY: this only tries to load the driver's library, without which any other call would panic.
-        if !unsafe { sys::is_culib_present() } {
+        if !has_driver() {
             return Err("no NVIDIA driver is installed (libcuda.so.1 was not found)".to_owned());
         }
         match result::init().and_then(|()| result::device::get_count()) {
             Ok(count) => Ok(count as usize),
-            Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(0),
-            Err(error) => Err(format!("the NVIDIA driver did not start ({error})")),
+            // A toolkit's stub is no driver.
+            Err(DriverError(sys::CUresult::CUDA_ERROR_NO_DEVICE | sys::CUresult::CUDA_ERROR_STUB_LIBRARY)) => Ok(0),
+            Err(error) => Err(format!("the NVIDIA driver did not start ({:?})", error.0)),
         }
     };
     COUNT.get_or_init(count).clone()
@@ -90,7 +95,7 @@ impl<F: FnMut()> Drop for OnDrop<F> {
 impl Gpu {
     pub(crate) fn open(ordinal: usize, portable: bool) -> Result<Arc<Self>> {
         let missing = |reason: String| Error::NoDevice { device: format!("cuda:{ordinal}"), reason };
-        let count = gpu_count().map_err(|reason| missing(format!("{reason}; use the device cpu or auto")))?;
+        let count = gpu_count().map_err(|reason| missing(format!("{reason}; use the device cpu to run without it")))?;
         if ordinal >= count {
             return Err(missing(format!(
                 "the driver sees {count} GPU(s), numbered from 0; name one of those, or auto"

@@ -16,7 +16,7 @@ mod tile_map;
 pub(crate) use blas::WORKSPACE_BYTES;
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};
-pub(crate) use gpu::{Gpu, LIBRARY_MEMORY};
+pub(crate) use gpu::{Gpu, LIBRARY_MEMORY, has_driver};
 pub use gpu::{bus_id, gpu_count};
 pub(crate) use graph::Graph;
 pub use launch::{Argument, ArgumentKind, Grid};

@@ -44,9 +44,9 @@ pub enum DeviceId {
 }
 
 impl DeviceId {
-    /// The first GPU if the machine has a driver and a GPU, else the CPU.
+    /// The CPU on a machine without a driver or a GPU. Otherwise the first GPU, even if opening it will fail.
     pub fn auto() -> Self {
-        if cuda::gpu_count().is_ok_and(|count| count > 0) { Self::Cuda(0) } else { Self::Cpu(0) }
+        if cuda::has_driver() && cuda::gpu_count() != Ok(0) { Self::Cuda(0) } else { Self::Cpu(0) }
     }
 }
 
@@ -156,9 +156,9 @@ impl Devices {
         Ok(device)
     }
 
-    /// A simulated machine has at least as much as its GPUs together, as rented ones do.
+    /// A simulated machine has at least twice as much as its GPUs together, as rented ones do.
     fn host_memory(&self) -> u64 {
-        let of_gpus = self.options.simulated.map_or(0.0, |(count, model)| count as f64 * model.memory);
+        let of_gpus = self.options.simulated.map_or(0.0, |(count, model)| 2.0 * count as f64 * model.memory);
         free_host_memory().max((of_gpus * f64::from(1 << 30)) as u64)
     }
 
