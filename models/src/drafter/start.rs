@@ -49,10 +49,14 @@ fn load(source: &Source, stored: &[&Parameter], flat: &Tensor, stream: &Stream) 
             source.missing(format!("the tensor {name} is no part of the drafter that its config.json describes"))
         );
     }
-    for parameter @ Parameter { name, shape, .. } in stored {
+    for parameter @ Parameter { name, shape, init, .. } in stored {
         let values = checkpoint.read(name, shape)?;
         if !values.iter().all(|value| value.is_finite()) {
             return Err(source.missing(format!("the tensor {name} holds values that are not finite")));
+        }
+        // What starts at zero may stay there.
+        if *init != Init::Constant(0.0) && values.iter().all(|&value| value == 0.0) {
+            return Err(source.missing(format!("the tensor {name} is all zeros, so the file is damaged")));
         }
         stream.write(&parameter.view(flat), &values)?;
         stream.pace()?;

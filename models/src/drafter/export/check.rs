@@ -66,11 +66,10 @@ impl Findings {
         for (key, assumed) in [("head_dim", "128"), ("rms_norm_eps", "1e-6"), ("max_position_embeddings", "32768")] {
             self.fault_if(config[key].is_null(), format!("{key} is missing, so readers assume {assumed}"));
         }
-        for key in ["block_size", "num_target_layers"] {
-            self.fault_if(config[key].is_null(), format!("{key} is missing"));
-        }
+        self.fault_if(config["num_target_layers"].is_null(), "num_target_layers is missing");
         let outer = &config["block_size"];
         let inner = &own["block_size"];
+        self.fault_if(outer.is_null() && inner.is_null(), "block_size is missing");
         self.fault_if(
             !inner.is_null() && !outer.is_null() && inner != outer,
             format!("block_size is {outer}, but readers take the {inner} in dflash_config"),
@@ -169,6 +168,9 @@ pub fn check_export(source: &Source, trained: Option<&Value>, target: &ModelSpec
     }
     findings.keys(&config);
     findings.rope(&config);
+    if config["block_size"].is_null() {
+        config["block_size"] = config["dflash_config"]["block_size"].clone();
+    }
     let own = ArchitectureKind::all().flat_map(ArchitectureKind::keys).map(|key| format!("/dflash_config/{key}"));
     for (path, trained) in DECIDING.map(String::from).into_iter().chain(own).zip(trained.into_iter().cycle()) {
         let [is, was] = [&config, trained].map(|config| config.pointer(&path).unwrap_or(&Value::Null));

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::speculators;
 use crate::drafter::{ArchitectureKind, DrafterSpec, LayerType};
 use crate::hub::read_json;
-use crate::keys::{MOST_LAYERS, optional, required};
+use crate::keys::{MOST_LAYERS, only, optional, required};
 use crate::spec::ModelSpec;
 use crate::{Error, Result, Rope, Shape, Source};
 
@@ -50,6 +50,7 @@ impl DrafterSpec {
         if let Some(key) = changes_logits.iter().find(|&key| !is_neutral(&own[key]) || !is_neutral(&config[key])) {
             return Err(format!("{key} is not supported"));
         }
+        only(config, json!({"hidden_act": "silu"}))?;
         let shape = Shape::from_config(config, Some(128))?;
         let layers = required(config, "num_hidden_layers")?;
         let layer_types = optional(config, "layer_types")?.unwrap_or(vec![LayerType::FullAttention; layers]);
@@ -61,7 +62,8 @@ impl DrafterSpec {
             shape,
             layer_types,
             sliding_window: slides.then(|| required(config, "sliding_window")).transpose()?,
-            is_causal: optional(config, "is_causal")?,
+            // vLLM's own key, which it reads first.
+            is_causal: optional(own, "causal")?.or(optional(config, "is_causal")?),
             block_size: required(own, "block_size").or_else(|_| required(config, "block_size"))?,
             taps: optional(own, "target_layer_ids")?.ok_or("dflash_config.target_layer_ids is missing")?,
             target_layers: required(config, "num_target_layers")?,
