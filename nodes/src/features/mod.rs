@@ -11,6 +11,16 @@ pub use write::FeatureWrite;
 
 const FORMAT: u32 = 1;
 const MANIFEST: &str = "features.json";
+/// A shard's tensor with the CRC-32 of its features, and that of its numbers. Shards of the first release lack it.
+const CHECKSUMS: &str = "checksums";
+/// Its u32 tensors.
+const NUMBERS: [&str; 5] = ["input_ids", "loss_mask", "lengths", "rows", "epochs"];
+
+fn checksum_of(numbers: [&Vec<u32>; 5]) -> u32 {
+    let mut hash = crc32fast::Hasher::new();
+    numbers.iter().for_each(|values| hash.update(bytemuck::cast_slice(values)));
+    hash.finalize()
+}
 
 /// Written last, so that a folder with one is complete.
 #[derive(Serialize, Deserialize)]

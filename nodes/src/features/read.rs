@@ -18,7 +18,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{FORMAT, MANIFEST, Manifest, Shard};
+use super::{CHECKSUMS, FORMAT, MANIFEST, Manifest, NUMBERS, Shard, checksum_of};
 use crate::data::steps::{Purpose, generator};
 use crate::items::{Features, FeaturesInfo, Row, Rows, RowsInfo, content, need};
 use crate::{devices, identity};
@@ -208,8 +208,16 @@ impl Reader<'_> {
                 .flatten()
                 .ok_or_else(|| format!("{}: it has no {name} of the type U32", path.display()))
         };
-        let [ids, mask, lengths, rows, epochs]: [Vec<u32>; 5] =
-            [numbers("input_ids")?, numbers("loss_mask")?, numbers("lengths")?, numbers("rows")?, numbers("epochs")?];
+        let [ids, mask, lengths, rows, epochs] = NUMBERS.map(numbers);
+        let [ids, mask, lengths, rows, epochs]: [Vec<u32>; 5] = [ids?, mask?, lengths?, rows?, epochs?];
+        let checksums = file.has(CHECKSUMS).then(|| numbers(CHECKSUMS)).transpose()?;
+        let damaged = format!("{}: it does not match its checksum; store the features again", path.display());
+        if checksums
+            .as_ref()
+            .is_some_and(|sums| sums.get(1) != Some(&checksum_of([&ids, &mask, &lengths, &rows, &epochs])))
+        {
+            return Err(damaged.into());
+        }
         let fits = lengths.iter().map(|&length| length as usize).sum::<usize>() == ids.len()
             && mask.len() == ids.len()
             && [rows.len(), epochs.len()] == [lengths.len(); 2]
@@ -248,6 +256,9 @@ impl Reader<'_> {
                         .into());
                     }
                 };
+                if checksums.is_some_and(|sums| sums[0] != crc32fast::hash(bytes)) {
+                    return Err(damaged.into());
+                }
                 room.0.take_filled(size, dtype, |offset, part| {
                     part.copy_from_slice(&bytes[offset..][..part.len()]);
                     Ok(())

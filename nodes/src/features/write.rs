@@ -7,14 +7,14 @@ use dflash_engine::{
     Artifact, Context, Declaration, Description, Event, Mark, MarkKind, Needs, Node, NodeResult, Outputs, Placement,
     Port, Resume, Work, Worker,
 };
-use dflash_kernels::DeviceCopier;
+use dflash_kernels::{Device, DeviceCopier};
 use dflash_models::{View, write_tensors};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{FORMAT, MANIFEST, Manifest, Shard};
+use super::{CHECKSUMS, FORMAT, MANIFEST, Manifest, NUMBERS, Shard, checksum_of};
 use crate::devices;
 use crate::items::{Features, FeaturesInfo, Row, RowsInfo, content, need};
 
@@ -77,7 +77,9 @@ impl Node for FeatureWrite {
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
-        let copier = DeviceCopier::new(&devices::host(&self.context)?, &self.upstream.get::<FeaturesInfo>()?.devices);
+        let FeaturesInfo { devices: origins, most_bytes, .. } = self.upstream.get()?;
+        let mut copier = DeviceCopier::new(&devices::host(&self.context)?, origins);
+        copier.stock(usize::from(origins.iter().any(Device::is_gpu)) * devices::HELD_PER_REPLICA, *most_bytes)?;
         fs::create_dir_all(&self.folder).map_err(|error| format!("cannot write {}: {error}", self.folder.display()))?;
         Ok(Box::new(Writer { node: self, copier, leads: replica == 0, step: 0, part: 0 }))
     }
@@ -101,18 +103,18 @@ impl Writer<'_> {
         let epochs = per_row(|row| row.epoch as u32);
         let ids: Vec<u32> = rows.0.iter().flat_map(|row| row.tokens.ids.iter().copied()).collect();
         let mask: Vec<u32> = rows.0.iter().flat_map(|row| row.tokens.mask.iter().map(|&is| u32::from(is))).collect();
-        let by_row = [lengths.len()];
-        let by_token = [ids.len()];
+        let numbers = [&ids, &mask, &lengths, &numbers, &epochs];
+        let counts = numbers.map(|values| [values.len()]);
         let shape = [ids.len(), tensor.cols()];
         let bytes = tensor.to_bytes();
-        let views = vec![
+        let checksums = [crc32fast::hash(&bytes), checksum_of(numbers)];
+        let mut views = vec![
             View { name: "features", shape: &shape, dtype: tensor.dtype(), bytes: &bytes },
-            View::of("input_ids", &by_token, &ids),
-            View::of("loss_mask", &by_token, &mask),
-            View::of("lengths", &by_row, &lengths),
-            View::of("rows", &by_row, &numbers),
-            View::of("epochs", &by_row, &epochs),
+            View::of(CHECKSUMS, &[2], &checksums),
         ];
+        views.extend(
+            NUMBERS.iter().zip(&counts).zip(numbers).map(|((name, count), values)| View::of(name, count, values)),
+        );
         // Synced, since a checkpoint may count on it.
         let written = write_tensors(&path, views).and_then(|()| File::open(&path)?.sync_all());
         Ok(written.map_err(|error| format!("cannot write {}: {error}", path.display()))?)
@@ -122,6 +124,13 @@ impl Writer<'_> {
 impl Worker for Writer<'_> {
     fn resume(&mut self, from: &Resume) -> NodeResult {
         self.step = from.step;
+        // The steps to come may be cut otherwise than they were.
+        let FeatureWrite { context, folder, .. } = self.node;
+        let is_stale = |shard: &Shard| self.leads && shard.step > from.step && shard.rank == context.rank.index;
+        Shard::all_in(folder)?
+            .into_iter()
+            .filter(is_stale)
+            .try_for_each(|shard| fs::remove_file(folder.join(shard.name())))?;
         Ok(())
     }
 
