@@ -23,6 +23,7 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use wire::{Limits, Memory, Wire};
 
+use crate::forecast::Remarks;
 use crate::items::{Features, FeaturesInfo, Rows, RowsInfo, need};
 use crate::{devices, identity};
 
@@ -165,6 +166,16 @@ impl Node for Process {
             self.target = Some((Arc::new(model), Tapped { taps, final_state }));
         }
         self.vocabulary = needs.get(need::VOCABULARY)?;
+        Ok(())
+    }
+
+    fn plan(&mut self) -> NodeResult {
+        if self.context.find::<Remarks>().is_some() {
+            Remarks::add(
+                &self.context,
+                "a plugin's memory and time are unknown, and are in none of these figures".into(),
+            );
+        }
         Ok(())
     }
 
