@@ -133,20 +133,29 @@ impl EvalCommand {
 }
 
 pub(crate) fn check(drafter: &str, model: &str, terminal: &Terminal) -> Result<(), Failure> {
-    let Findings { faults, warnings } = crate::with_progress(terminal, |progress| {
+    let (Findings { faults, warnings }, mismatch) = crate::with_progress(terminal, |progress| {
         let [source, target] =
             [drafter, model].map(|name| Source::new(name).map(|source| source.with_progress(progress.clone())));
         let source = source?;
         let target = target?;
         let config = ModelSpec::load_for_drafter(&target)?;
         let chat = Chat::load(&target, &ChatOptions::default())?;
-        Ok::<_, Failure>(dflash_nodes::check_drafter(&source, &config, chat.as_ref()))
+        Ok::<_, Failure>((
+            dflash_nodes::check_drafter(&source, &config, chat.as_ref()),
+            dflash_nodes::other_target(&source, &target),
+        ))
     })?;
     let labelled = faults.iter().map(|text| ("fault", text)).chain(warnings.iter().map(|text| ("warning", text)));
     labelled.for_each(|(label, text)| terminal.result(&format!("{label}: {}", one_line(text))));
     if !faults.is_empty() {
         return Err(Failure::Other(format!("{drafter} would not be served correctly").into()));
     }
-    terminal.result(&format!("{drafter} fits {model}, in the layout that vLLM, SGLang and z-lab's code read."));
+    terminal.result(&match mismatch {
+        Some(how) => format!(
+            "warning: {drafter} has the sizes of {model}, but {}. Measure it with `dflash-flow eval`.",
+            one_line(&how)
+        ),
+        None => format!("{drafter} fits {model}, in the layout that vLLM, SGLang and z-lab's code read."),
+    });
     Ok(())
 }

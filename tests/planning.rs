@@ -71,7 +71,7 @@ fn init_and_plan(project: &Project, gpus: &str) -> (Value, Vec<Value>) {
     let stages: Vec<Value> = serde_json::from_str(&planned.out).unwrap();
     for stage in &stages {
         let used = stage["memory"].as_array().unwrap().iter().filter(|memory| memory["device"] != "cpu:0");
-        assert_eq!(format!("{}x", used.count()), gpus[..2], "{stage:#}");
+        assert!(gpus.starts_with(&format!("{}x", used.count())), "{stage:#}");
     }
     let seconds: Vec<_> = stages.iter().map(|stage| stage["seconds"].as_f64().unwrap()).collect();
     assert!(seconds[2] <= seconds.iter().sum::<f64>() / 10.0, "{seconds:?}");

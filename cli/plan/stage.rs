@@ -84,6 +84,7 @@ impl Stage {
         let mut devices = forecast.devices.opened();
         let workloads = forecast.workloads.lock();
         devices.dedup_by(|a, b| a.shares_memory_with(b));
+        devices.sort_by_key(|device| !device.is_gpu());
         let memory = |device: &Device| {
             let purposes = device.plan();
             let model = device.model().into();

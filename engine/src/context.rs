@@ -64,12 +64,19 @@ pub(crate) struct Commons {
     annotators: HashMap<String, Annotate>,
     /// When a node last said that its long work is getting on.
     pub(crate) advanced: Mutex<Instant>,
+    pub(crate) generated: Mutex<Option<u64>>,
 }
 
 impl Commons {
     pub(crate) fn new(resources: Vec<Arc<dyn Any + Send + Sync>>, annotators: HashMap<String, Annotate>) -> Arc<Self> {
         let resources = Mutex::new(resources.into_iter().map(|value| ((*value).type_id(), value)).collect());
-        Arc::new(Self { resources, annotators, notes: Mutex::default(), advanced: Mutex::new(Instant::now()) })
+        Arc::new(Self {
+            resources,
+            annotators,
+            notes: Mutex::default(),
+            generated: Mutex::default(),
+            advanced: Mutex::new(Instant::now()),
+        })
     }
 
     pub(crate) fn advance(&self) {
@@ -92,6 +99,7 @@ pub struct Context {
     pub rank: Rank,
     pub(crate) groups: Vec<Range<usize>>,
     pub(crate) gpus_named: usize,
+    pub(crate) saves_regularly: bool,
     pub(crate) run: Arc<Run>,
     pub(crate) commons: Arc<Commons>,
 }
@@ -110,6 +118,16 @@ impl Context {
     /// The GPUs that the whole pipeline counts on: one more than the highest number that it names.
     pub fn gpus_named(&self) -> usize {
         self.gpus_named
+    }
+
+    /// Whether checkpoints are made without a signal.
+    pub fn saves_regularly(&self) -> bool {
+        self.saves_regularly
+    }
+
+    /// Counts tokens that the node has generated. They are then its stage's tokens, in place of those that were read.
+    pub fn count_generated(&self, tokens: u64) {
+        *self.commons.generated.lock().get_or_insert(0) += tokens;
     }
 
     /// How long another process, or another GPU, may take to answer.

@@ -139,6 +139,11 @@ pub trait Node: Sized + Send + Sync + 'static {
         to_json(self.params())
     }
 
+    /// Whether what it left when its stage finished is still there. If not, the stage goes on from its last checkpoint.
+    fn has_results(&self) -> bool {
+        true
+    }
+
     /// Compiles and tunes for one replica, on that replica's thread.
     fn warm_up(&self, _replica: usize) -> NodeResult {
         Ok(())

@@ -18,6 +18,7 @@ pub(crate) trait AnyNode: Send + Sync {
     fn settings(&self) -> NodeResult<(Value, Option<Vec<DeviceName>>)>;
     fn plan(&mut self) -> NodeResult;
     fn identity(&self) -> NodeResult<Value>;
+    fn has_results(&self) -> bool;
     fn warm_up(&self, replica: usize) -> NodeResult;
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>>;
 }
@@ -37,6 +38,10 @@ impl<N: Node> AnyNode for N {
 
     fn identity(&self) -> NodeResult<Value> {
         Node::identity(self)
+    }
+
+    fn has_results(&self) -> bool {
+        Node::has_results(self)
     }
 
     fn plan(&mut self) -> NodeResult {

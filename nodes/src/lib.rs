@@ -31,7 +31,7 @@ pub use drafter_step::DrafterStep;
 pub use evaluate::Evaluate;
 pub use features::{FeatureRead, FeatureWrite};
 pub use loader::Loader;
-pub use model_card::{check_drafter, recipe_of};
+pub use model_card::{check_drafter, other_target, recipe_of};
 pub use pack::Pack;
 pub use process::Process;
 pub use regenerate::Regenerate;

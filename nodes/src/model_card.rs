@@ -24,6 +24,9 @@ pub(crate) struct ModelCard {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_adapter: bool,
     is_random: bool,
+    /// What tells the target from others of its sizes: its config, its embedding and its LM head.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub(crate) target_identity: Value,
     sglang_serves: bool,
     block_size: usize,
     recipe: Map<String, Value>,
@@ -42,6 +45,14 @@ pub fn check_drafter(drafter: &Source, target: &ModelSpec, chat: Option<&Chat>) 
     let mut findings = check_export(drafter, card.as_ref().map(|card| &card.config), target, chat);
     findings.faults.extend(card.filter(|card| card.is_random).map(|_| "it was trained for random weights".into()));
     findings
+}
+
+/// If a drafter was trained here for another target than this one, says so.
+pub fn other_target(drafter: &Source, target: &Source) -> Option<String> {
+    let card = drafter.json::<ModelCard>(FACTS).ok().flatten().filter(|card| !card.target_identity.is_null())?;
+    let identity = TargetModel::open(target.clone(), None).and_then(|model| model.identity(0)).ok()?;
+    let (key, _) = card.target_identity.as_object()?.iter().find(|(key, value)| identity[key] != **value)?;
+    Some(format!("it was trained for another target, {}: the two differ in the {key}", card.target))
 }
 
 /// The settings that an export of this program was trained with.
@@ -68,6 +79,7 @@ impl ModelCard {
             revision: revision.map(String::from),
             is_adapter: target.source.is_adapter().unwrap_or(false),
             is_random: target.is_random(),
+            target_identity: Value::Null,
             sglang_serves: target.spec.sglang_serves(),
             block_size: config.block_size,
             recipe,

@@ -15,7 +15,7 @@ use crate::file::report::{KeyPath, Report};
 use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
 use crate::file::{schema, variables, yaml};
 use crate::registry::{Annotate, Constructor};
-use crate::{Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
+use crate::{Artifact, Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
 
 /// The folder of checkpoints within the output, which no node may be named after.
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -28,6 +28,7 @@ pub(crate) struct Vertex {
     pub(crate) declaration: Declaration,
     pub(crate) advice: &'static str,
     pub(crate) annotate: Annotate,
+    pub(crate) writes: &'static [Artifact],
     references: Vec<references::Reference>,
     /// `None` only in a graph with faults.
     pub(crate) constructor: Option<Constructor>,

@@ -107,6 +107,7 @@ fn vertex(name: &str, value: &Value, file: &File, registry: &Registry, report: &
         declaration,
         advice: kind.advice,
         annotate: kind.annotate,
+        writes: kind.writes,
         references,
         constructor,
     })

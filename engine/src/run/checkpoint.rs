@@ -34,7 +34,7 @@ pub(super) struct Saved {
 /// By path within the checkpoint, each file's bytes and CRC-32.
 type Checksums = BTreeMap<String, (u64, u32)>;
 
-fn checksum(path: &Path) -> io::Result<(u64, u32)> {
+pub(super) fn checksum(path: &Path) -> io::Result<(u64, u32)> {
     let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
     let mut hash = crc32fast::Hasher::new();
     let mut bytes = 0;

@@ -98,7 +98,15 @@ impl Folder {
         // Checkpoints are enough to go on from, so they may come to a new machine alone.
         let bare = || Summary { settings: settings.clone(), ..Summary::default() };
         let has_checkpoints = || !CheckpointDir(self.path.join(CHECKPOINTS)).steps().is_empty();
-        let mut old = Summary::read(&self.path).ok().or_else(|| has_checkpoints().then(bare));
+        let is_ours = || has_checkpoints() || [METRICS, PIPELINE].iter().all(|name| self.path.join(name).exists());
+        let mut old = match Summary::read(&self.path) {
+            Ok(old) => Some(old),
+            Err(error) if !fresh && self.path.join(SUMMARY).exists() && is_ours() => {
+                let cures = "Put it back as it was; or delete it, to go on from the checkpoints alone; or pass --fresh";
+                return Err(self.occupied(format!("holds a damaged {SUMMARY} ({error}). {cures}")));
+            }
+            Err(_) => (has_checkpoints() || fresh && is_ours()).then(bare),
+        };
         if let Some(old) = old.take_if(|_| fresh) {
             let names = entries(&old.settings).into_iter().chain([REPORT]).map(String::from);
             self.move_aside(names.chain(self.event_files()))?;
@@ -124,6 +132,10 @@ impl Folder {
             moved = true;
         }
         if moved {
+            // The lines of what was moved are about to leave the logs.
+            for log in [METRICS, REJECTED].into_iter().filter(|log| self.path.join(log).exists()) {
+                fs::copy(self.path.join(log), aside.join(log)).map_err(Error::writing(aside.join(log)))?;
+            }
             tracing::info!("moved the earlier results to {}", aside.display());
         }
         Ok(())

@@ -1,5 +1,6 @@
 //! Runs a pipeline: its folder, its processes, and its stages one after another.
 
+mod artifacts;
 mod checkpoint;
 pub(crate) mod control;
 mod edge;
@@ -94,8 +95,9 @@ impl Pipeline {
         let control = interrupt.0;
         let folder = Folder::new(self.output());
         let timeout = self.file.rank_timeout.0;
-        let peers =
-            (rank.count > 1).then(|| Peers::start(rank, self.output(), timeout, self.settings(), control.clone()));
+        let peers = (rank.count > 1)
+            .then(|| Peers::start(rank, self.output(), timeout, self.settings(), control.clone()))
+            .transpose()?;
         let started = Mutex::new(SystemTime::now());
         let run = Arc::new(Run { folder, control, observer, rank, peers, timeout, started, is_dry: false });
         let mut summary = Summary { settings: self.settings(), ..Summary::default() };
@@ -195,7 +197,14 @@ impl Pipeline {
                     .filter(|_| !self.graph[*index].spec.devices.is_split())
                     .for_each(|devices| as_run["nodes"][name]["devices"] = json!(devices));
             }
-            let settle = || resume::settle(&run.folder, summary, number, &stage, &settings);
+            run.peers.iter().try_for_each(|peers| peers.agree(&format!("identity of {number}"), &stage.identity))?;
+            let settle = || {
+                let has_results = prepared.nodes.iter().all(|(_, node)| node.has_results());
+                if !(was_finished && has_results && !ran) {
+                    artifacts::verify(self, &summary.stages[..number.min(summary.stages.len())])?;
+                }
+                resume::settle(&run.folder, summary, number, &stage, &settings, has_results)
+            };
             let Course::After(step) = run.broadcast(&format!("course of {number}"), settle)? else {
                 run.control.conclude()?;
                 continue;
@@ -210,7 +219,10 @@ impl Pipeline {
             };
             run.folder.write_pipeline(&as_run)?;
             let (mut report, measurements) = stage::run(self, prepared, checkpoint_dir, saved, run)?;
-            let concluded = run.control.conclude();
+            let mut concluded = run.control.conclude();
+            if concluded.is_ok() && run.rank.index == 0 {
+                concluded = artifacts::record(self, nodes, &mut report);
+            }
             (report.finished, ran) = (concluded.is_ok(), true);
             summary.stages.truncate(number);
             summary.record(report);

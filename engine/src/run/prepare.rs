@@ -13,6 +13,7 @@ use super::Run;
 use super::control::guarded;
 use super::summary::StageReport;
 use crate::context::Commons;
+use crate::file::spec::Every;
 use crate::registry::AnyNode;
 use crate::{Context, Description, DeviceName, Error, Needs, Outlet, Pipeline, Steps};
 
@@ -70,6 +71,7 @@ pub(super) fn prepare(
             devices: vertex.spec.devices.all.clone(),
             groups: vertex.spec.devices.entries.clone(),
             gpus_named,
+            saves_regularly: !matches!(pipeline.checkpoint.every, Every::Never),
             outlets: graph.edges(index).map(outlet).collect(),
             seed: pipeline.file.seed,
             rank: run.rank,

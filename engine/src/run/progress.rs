@@ -79,6 +79,7 @@ impl Progress {
             saved.place.extend(&mark.place);
             saved.stage.steps = mark.step;
             saved.stage.counts = saved.place.counts.values().copied().sum();
+            saved.stage.counts.tokens = self.commons.generated.lock().unwrap_or(saved.stage.counts.tokens);
             saved.stage.seconds += std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
             (self.run.observer)(Event::Step(&saved.stage));
             self.saves.completed(mark.step, || Saved { stage: self.with_notes(&saved.stage), ..saved.clone() });
@@ -90,7 +91,14 @@ impl Progress {
     }
 
     pub(super) fn report(&self) -> StageReport {
-        self.with_notes(&self.reached.lock().saved.stage)
+        let reached = self.reached.lock();
+        let mut report = self.with_notes(&reached.saved.stage);
+        // Rows are still being answered after their step.
+        if let Some((tokens, (_, last))) = self.commons.generated.lock().zip(reached.clock) {
+            report.counts.tokens = tokens;
+            report.seconds += last.elapsed().as_secs_f64();
+        }
+        report
     }
 
     /// When items began to flow, once they have.

@@ -4,7 +4,7 @@
 //! the others. A file is believed only if it holds the reader's own number, so one left by an earlier run never is.
 
 use std::collections::BTreeMap;
-use std::fs::Permissions;
+use std::fs::{File, Permissions, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -75,6 +75,8 @@ struct Board {
     own: Heartbeat,
     /// The believed heartbeats of the others, each with when it last changed.
     others: BTreeMap<usize, (Heartbeat, Instant)>,
+    /// When this process's own file was last written.
+    written: Instant,
 }
 
 pub(crate) struct Peers {
@@ -85,6 +87,8 @@ pub(crate) struct Peers {
     control: Arc<Control>,
     board: Mutex<Board>,
     changed: Condvar,
+    /// Keeps this rank of a second job out.
+    lock: Mutex<Option<File>>,
 }
 
 impl Peers {
@@ -95,15 +99,33 @@ impl Peers {
         timeout: Duration,
         settings: Value,
         control: Arc<Control>,
-    ) -> Arc<Self> {
+    ) -> Result<Arc<Self>, Error> {
         let board = Board {
             own: Heartbeat { nonce: rand::random(), settings, ..Heartbeat::default() },
             others: BTreeMap::new(),
+            written: Instant::now(),
         };
         let folder = output.join(".ranks");
+        let path = folder.join(format!("{}.lock", rank.index));
+        let lock =
+            std::fs::create_dir_all(&folder).and_then(|()| File::options().append(true).create(true).open(&path));
+        let lock = lock.map_err(Error::writing(path))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            let reason = "is in use by a run that is still going; choose another output".into();
+            return Err(Error::Occupied { path: output.into(), reason });
+        }
         let started = Instant::now();
         let board = Mutex::new(board);
-        let peers = Arc::new(Self { rank, folder, timeout, started, control, board, changed: Condvar::new() });
+        let peers = Arc::new(Self {
+            rank,
+            folder,
+            timeout,
+            started,
+            control,
+            board,
+            changed: Condvar::new(),
+            lock: Mutex::new(Some(lock)),
+        });
         let watcher = peers.clone();
         std::thread::spawn(move || {
             while watcher.board.lock().own.status == Status::Running {
@@ -114,7 +136,7 @@ impl Peers {
                 std::thread::sleep(BEAT);
             }
         });
-        peers
+        Ok(peers)
     }
 
     fn file(&self, rank: usize) -> PathBuf {
@@ -142,13 +164,17 @@ impl Peers {
         board.own.beat += 1;
         let path = self.file(self.rank.index);
         let text = serde_json::json!(board.own).to_string();
-        std::fs::create_dir_all(&self.folder)
+        let written = std::fs::create_dir_all(&self.folder)
             .and_then(|()| {
                 tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(&self.folder)
             })
             // Not synced: behind a checkpoint's writes that could take longer than the timeout.
-            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| Ok(file.persist(&path)?)))
-            .map_err(Error::writing(path))?;
+            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| Ok(file.persist(&path)?)));
+        match written {
+            Ok(_) => board.written = Instant::now(),
+            Err(source) if board.written.elapsed() > self.timeout => return Err(Error::Write { path, source }),
+            Err(_) => {}
+        }
 
         let patience = self.timeout.saturating_mul(PATIENCE_AT_START);
         let span = humantime::format_duration;
@@ -207,6 +233,21 @@ impl Peers {
         })
     }
 
+    /// Refuses ranks whose stages differ in what decides the result, such as their data or their model.
+    pub(super) fn agree(&self, key: &str, identity: &BTreeMap<String, Value>) -> Result<(), Error> {
+        self.publish(key, identity);
+        let all: Vec<BTreeMap<String, Value>> = self.gather_all(key)?;
+        for (rank, theirs) in all.iter().enumerate() {
+            if let Some(key) = theirs.keys().chain(all[0].keys()).find(|key| theirs.get(*key) != all[0].get(*key)) {
+                let [first, other] = [&all[0], theirs].map(|of| of.get(key).unwrap_or(&Value::Null));
+                return Err(Error::Ranks(format!(
+                    "{key} is {first} on rank 0, but {other} on rank {rank}; give every rank the same files"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// What the processes have published under `key` so far, this one too.
     pub(super) fn published<T: DeserializeOwned>(&self, key: &str) -> Vec<T> {
         let board = self.board.lock();
@@ -238,5 +279,6 @@ impl Peers {
         }
         // If even this cannot be written, the others notice the silence.
         let _ = self.beat();
+        self.lock.lock().take();
     }
 }

@@ -46,17 +46,19 @@ pub(super) fn settle(
     number: usize,
     stage: &StageReport,
     settings: &Value,
+    has_results: bool,
 ) -> Result<Course, Error> {
     let checkpoint_dir = |stage: &StageReport| CheckpointDir(folder.path().join(&stage.checkpoints));
     let recorded = summary.stages.get(number);
-    let is_done = recorded.is_some_and(|old| old.finished && old.total >= stage.total);
+    let is_done = recorded.is_some_and(|old| old.finished && old.total >= stage.total)
+        && (has_results || checkpoint_dir(stage).steps().is_empty());
     let saved = if is_done { None } else { checkpoint_dir(stage).newest()? };
-    let has_results = |old: &&StageReport| {
+    let has_left_any = |old: &&StageReport| {
         old.finished
             || !checkpoint_dir(old).steps().is_empty()
             || old.nodes.iter().any(|node| folder.path().join(node).exists())
     };
-    let earlier = recorded.filter(has_results).into_iter().chain(saved.as_ref().map(|saved| &saved.stage));
+    let earlier = recorded.filter(has_left_any).into_iter().chain(saved.as_ref().map(|saved| &saved.stage));
     if let Some(changes) = earlier.map(|old| differences(old, stage)).find(|changes| !changes.is_empty()) {
         let more = if changes.len() > 5 { "; and more" } else { "" };
         return Err(folder.occupied(format!(
@@ -67,6 +69,11 @@ pub(super) fn settle(
     }
     if is_done {
         return Ok(Course::Skip);
+    }
+    if saved.is_none() && !checkpoint_dir(stage).steps().is_empty() {
+        let reason = "holds only damaged checkpoints, and starting again would replace its export and its metrics; put \
+                      one of them back as it was, or pass --fresh to move all of it aside";
+        return Err(folder.occupied(reason.into()));
     }
     if saved.is_none() && recorded.is_some_and(|old| old.finished) {
         let reason = "holds a finished run with no checkpoint to make it longer from; choose another output, or pass \
@@ -91,7 +98,10 @@ pub(super) fn settle(
     summary.record(saved.map_or(stage.clone(), |saved| stage.continuing(&saved.stage)));
     (summary.status, summary.error, summary.settings) = (Status::Running, None, settings.clone());
     let has = |stage: &StageReport, node: &str| stage.nodes.iter().any(|name| name == node);
-    let before = &summary.stages[..number];
-    folder.open(summary, |node, at| before.iter().any(|stage| has(stage, node)) || has(stage, node) && at <= step)?;
+    // The lines of a later stage that the summary does not know stay until its own turn.
+    folder.open(
+        summary,
+        |node, at| if has(stage, node) { at <= step } else { !later.iter().any(|old| has(old, node)) },
+    )?;
     Ok(Course::After(step))
 }

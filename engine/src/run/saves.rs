@@ -22,12 +22,26 @@ pub struct Save {
     step: u64,
     partial: PathBuf,
     declined: AtomicBool,
-    jobs: Mutex<Vec<JoinHandle<Result<(), Error>>>>,
+    ends_run: bool,
+    jobs: Mutex<Vec<JoinHandle<Result<Sequel, Error>>>>,
 }
+
+/// What a node does once the checkpoint is safe.
+type Sequel = Box<dyn FnOnce() -> Result<(), Error> + Send>;
 
 impl Save {
     /// Calls `write` with an empty folder for the node's files, at once and on a thread of its own. Only on rank 0.
     pub fn write(&self, context: &Context, write: impl FnOnce(&Path) -> NodeResult + Send + 'static) -> NodeResult {
+        self.write_then(context, |folder| write(folder).map(|()| || Ok(())))
+    }
+
+    /// The same, where `write` returns what is to be done once the checkpoint is whole. If that fails, the run does,
+    /// and the checkpoint stays.
+    pub fn write_then<F: FnOnce() -> NodeResult + Send + 'static>(
+        &self,
+        context: &Context,
+        write: impl FnOnce(&Path) -> NodeResult<F> + Send + 'static,
+    ) -> NodeResult {
         if context.rank.index > 0 {
             return Ok(());
         }
@@ -37,7 +51,8 @@ impl Save {
         let job = thread.spawn(move || {
             let _span = tracing::debug_span!("writing state").entered();
             std::fs::create_dir_all(&folder).map_err(Error::writing(&folder))?;
-            guarded(&node, || write(&folder))
+            let sequel = guarded(&node, || write(&folder))?;
+            Ok(Box::new(move || guarded(&node, sequel)) as Sequel)
         });
         self.jobs.lock().push(job?);
         Ok(())
@@ -48,7 +63,12 @@ impl Save {
         self.declined.store(true, Ordering::Relaxed);
     }
 
-    fn join(&self) -> Result<(), Error> {
+    /// Whether a signal has asked for it, so that the run ends here.
+    pub fn ends_run(&self) -> bool {
+        self.ends_run
+    }
+
+    fn join(&self) -> Result<Vec<Sequel>, Error> {
         let jobs = std::mem::take(&mut *self.jobs.lock());
         let results: Vec<_> = jobs.into_iter().map(|job| job.join().expect("a job catches its panics")).collect();
         results.into_iter().collect()
@@ -125,7 +145,9 @@ impl Saves {
             return Err(Stopped);
         }
         let partial = self.checkpoint_dir.partial(step);
-        let new = || Arc::new(Save { step, partial, declined: AtomicBool::new(false), jobs: Mutex::default() });
+        let ends_run = schedule.stop_at == Some(step);
+        let new =
+            || Arc::new(Save { step, partial, declined: AtomicBool::new(false), ends_run, jobs: Mutex::default() });
         Ok(Some(schedule.current.get_or_insert_with(new).clone()))
     }
 
@@ -184,13 +206,19 @@ impl Saves {
         // Other ranks may have files of their own to write for these steps.
         let everywhere =
             self.run.peers.iter().try_for_each(|peers| peers.reach(&format!("saved {}", saved.stage.name), step));
-        let written = save.join().and(everywhere).and_then(|()| {
+        let written = save.join().and_then(|sequels| {
+            everywhere?;
             let _span = tracing::debug_span!("completing a checkpoint", step).entered();
             // The lines of the steps that it holds must be as safe as the checkpoint itself.
             let commit = || folder.sync_logs().and_then(|()| self.checkpoint_dir.commit(saved, self.policy.keep));
-            if is_kept { commit().map_err(Error::writing(self.checkpoint_dir.folder(step))) } else { Ok(()) }
+            if is_kept {
+                commit().map_err(Error::writing(self.checkpoint_dir.folder(step))).map(|()| sequels)
+            } else {
+                Ok(Vec::new())
+            }
         });
         self.discard(save);
+        let written = written.and_then(|sequels| sequels.into_iter().try_for_each(|sequel| sequel()));
         let schedule = &mut *self.schedule.lock();
         schedule.current = None;
         schedule.saved = if is_kept && written.is_ok() { Some(step) } else { schedule.saved };

@@ -201,13 +201,23 @@ impl Node for DrafterStep {
         self.devices
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
-        let host = self.params.offload.then(|| devices::host(&self.context)).transpose()?;
+        let host = devices::host(&self.context)?;
+        // The weights and both moments in f32; or for the export alone the weights in f32 and in bf16.
+        let copied = if self.context.rank.index > 0 {
+            0
+        } else if self.context.saves_regularly() {
+            12
+        } else {
+            6
+        };
+        host.reserve(
+            &format!("{}'s checkpoint and export", self.context.name),
+            copied * self.setup().config.parameter_count(),
+        );
         self.dry_runs = DryRun::each(&self.devices, &self.context, |replica, stream| {
             Member::dry_run(stream)?;
             let mut trainer = self.trainer(replica, None, stream)?;
-            host.iter().for_each(|host| {
-                host.reserve(&format!("{}'s optimizer", self.context.name), trainer.offloaded_bytes())
-            });
+            host.reserve(&format!("{}'s optimizer", self.context.name), trainer.offloaded_bytes());
             Ok(trainer.dry_run_update(stream)?.max(trainer.dry_run_pass(most_tokens, most_blocks, stream)?))
         })?;
         let Setup { upstream, config, .. } = self.setup();
@@ -248,6 +258,11 @@ impl Node for DrafterStep {
         )
     }
 
+    fn has_results(&self) -> bool {
+        let export = self.context.output().join(&self.context.name);
+        ["model.safetensors", "config.json"].iter().all(|file| export.join(file).is_file())
+    }
+
     fn warm_up(&self, replica: usize) -> NodeResult {
         self.dry_runs[replica].warm_up(&self.context)
     }
@@ -261,7 +276,9 @@ impl Node for DrafterStep {
         copier.stock(self.buffers(device), setup.features.most_bytes)?;
         let arena = Arena::new(&stream, self.dry_runs[replica].arena_bytes)?;
         stream.synchronize()?;
-        let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), setup.card.clone()));
+        let mut card = setup.card.clone();
+        card.target_identity = setup.features.model.identity(0)?;
+        let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), card));
         let copies = (replica == 0 && self.context.rank.index == 0).then(|| device.stream()).transpose()?;
         let keeper = copies.map(|stream| Keeper { exporter, stream: Arc::new(stream) });
         Ok(Box::new(Replica {

@@ -135,7 +135,8 @@ impl Replica<'_> {
 
     /// A whole state's copy to the host overlaps the next step, whose update waits for it. Shards are gathered now.
     fn save(&mut self, save: &Save) -> NodeResult {
-        if self.progress.skipped_in_a_row > 0 {
+        // A skipped step changes nothing, but may be the first of a run that has diverged.
+        if self.progress.skipped_in_a_row > 0 && !save.ends_run() {
             save.decline();
             return Ok(());
         }
@@ -149,14 +150,14 @@ impl Replica<'_> {
         let (copied, copying) = channel();
         let snapshot = self.trainer.snapshot();
         let standing = self.standing();
-        let has_learned = self.trainer.updates() > 0;
+        let has_learned = self.trainer.updates() > 0 && self.progress.skipped_in_a_row == 0;
         self.progress.copying = Some(copying);
-        save.write(&self.node.context, move |folder| {
+        save.write_then(&self.node.context, move |folder| {
             let read = || tracing::debug_span!("copy", to = "the checkpoint").in_scope(|| snapshot.read(&stream));
             let state = gathered.map_or_else(read, Ok)?;
             drop((copied, snapshot));
             let weights = state.write(folder)?;
-            if has_learned { exporter.write(&weights, standing, false) } else { Ok(()) }
+            Ok(move || if has_learned { exporter.write(&weights, standing, false) } else { Ok(()) })
         })
     }
 

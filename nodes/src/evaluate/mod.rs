@@ -197,7 +197,7 @@ impl Node for Evaluate {
 
 /// A warning, if decoding gains less than half of what the held-out rows of training promised, beyond doubt.
 fn disagreement(decoded: &Acceptance, promised: f64) -> Option<String> {
-    let highest = decoded.interval.map_or(decoded.acceptance, |[_, high]| high);
+    let [_, highest] = decoded.interval?;
     (decoded.acceptance - 1.0 < (promised - 1.0) / 2.0 && highest < promised - 0.1).then(|| {
         format!(
             "WARNING: DECODING DISAGREES WITH TRAINING. The export reaches {:.2}, but training measured {promised:.2} on \
@@ -234,12 +234,20 @@ impl Worker for Replica<'_> {
 
     fn conclude(&mut self) -> NodeResult {
         let Evaluate { params, context, entrants, target, .. } = self.node;
-        if !self.leads || context.rank.index > 0 {
+        if !self.leads {
             return Ok(());
         }
-        let score =
-            |entrant: &Entrant| Score::of(entrant.trials.lock().clone(), entrant.planned.setups[0].block_size());
-        let scores = entrants.iter().map(score).collect::<Result<Vec<_>, _>>()?;
+        let own: Vec<_> = entrants.iter().map(|entrant| entrant.trials.lock().clone()).collect();
+        let of_ranks = context.all_gather("the trials", own)?;
+        if context.rank.index > 0 {
+            return Ok(());
+        }
+        let score = |(number, entrant): (usize, &Entrant)| {
+            let mut all = Trials::default();
+            of_ranks.iter().filter_map(|trials| trials.get(number).cloned()).for_each(|trials| all.extend(trials));
+            Score::of(all, entrant.planned.setups[0].block_size())
+        };
+        let scores = entrants.iter().enumerate().map(score).collect::<Result<Vec<_>, _>>()?;
         let folder = context.output().join(&context.name);
         std::fs::create_dir_all(&folder)?;
         for (score, name) in scores.iter().zip(["eval.json", "baseline.json"]) {

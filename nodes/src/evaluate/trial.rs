@@ -6,12 +6,12 @@ use dflash_engine::NodeResult;
 use dflash_kernels::{Dtype, Stream};
 use dflash_models::decode::{Answer, Decoder, DecoderConfig, Request};
 use dflash_models::{Error, Precision};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::data::Prompt;
 
 /// One turn of one row.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Trial {
     /// The row's number.
     pub row: u64,
@@ -30,7 +30,7 @@ pub struct Trial {
 }
 
 /// All turns so far, with the tokens that came after the prefills and their seconds, drafted and plain.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Trials {
     /// In the order they ended.
     pub turns: Vec<Trial>,

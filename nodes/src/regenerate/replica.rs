@@ -58,6 +58,7 @@ impl Replica<'_> {
         for Answer { request: Request { prompt, tag: mut conversation, .. }, reply, .. } in
             self.decoder.advance(&self.stream)?
         {
+            context.count_generated(reply.len() as u64);
             let done = tokens.fetch_add(reply.len() as u64, Ordering::Relaxed) + reply.len() as u64;
             context.notify(Event::Task {
                 label: &format!("{}, tokens written:", context.name),
@@ -95,6 +96,7 @@ impl Replica<'_> {
 impl Worker for Replica<'_> {
     fn start(&mut self) {
         self.started = Instant::now();
+        self.node.context.count_generated(0);
     }
 
     /// Rows stay in flight across envelopes and steps, so that the batch stays full.
