@@ -38,10 +38,12 @@ pub(super) fn suit(
     changes.extend((scorings < SCORINGS).then(|| Change::new("loader", "eval_every", steps.div_ceil(scorings.max(1)))));
 
     let allowed = EVALUATION_SHARE * stages[..EVALUATION].iter().map(|stage| stage.seconds).sum::<f64>();
+    let placed = changes.iter().find(|change| change.node == "evaluate" && change.key == "devices");
+    let replicas = placed.and_then(|change| change.value.as_array()).map_or(1, Vec::len) as u64;
     let mut chosen = (variable("eval_tokens"), Vec::new());
     for (rows, most) in EVALUATIONS {
         let tokens = most.min(variable("eval_tokens"));
-        let rows = rows.min(variable("holdout").div_ceil(planner.gpu_count().max(1) as u64));
+        let rows = rows.min(variable("holdout").div_ceil(replicas));
         // A step is one micro-batch, which one device's thread has in flight at once.
         let own = vec![
             Change::new("evaluate", "rows", rows),
