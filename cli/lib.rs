@@ -7,7 +7,9 @@ mod eval;
 mod init;
 mod kernel_commands;
 mod kinds;
+mod log_queue;
 mod plan;
+mod preflight;
 mod report;
 mod run;
 mod terminal;
@@ -148,13 +150,18 @@ pub fn main(registry: &Registry) -> ExitCode {
         Err(failure) => (None, Err(failure)),
     };
     let (terminal, _trace) = Terminal::start(trace);
-    let Err(failure) = fault.and_then(|()| execute(command, registry, &terminal)) else { return ExitCode::SUCCESS };
+    let done = fault.and_then(|()| execute(command, registry, &terminal));
+    let Err(failure) = done.and_then(|()| terminal.confirm().map_err(|lost| Failure::Other(lost.into()))) else {
+        terminal.drain();
+        return ExitCode::SUCCESS;
+    };
     let (status, label) = match failure {
         Failure::Signal(signal, _) => (128 + signal, ""),
         Failure::Usage(_) | Failure::Engine(engine::Error::Invalid(_)) => (2, "error: "),
         _ => (1, "error: "),
     };
     terminal.note(&format!("{label}{failure}"));
+    terminal.drain();
     status.into()
 }
 
@@ -177,7 +184,10 @@ fn with_progress<T>(terminal: &Terminal, work: impl FnOnce(&models::Progress) ->
 
 fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
     let text = match command {
-        Command::Run { file, fresh } => return run::run(&file.load(registry)?, fresh, terminal),
+        Command::Run { file: PipelineFile { pipeline: path, set }, fresh } => {
+            let file = plan::PipelineText { text: &Pipeline::read(&path)?, path: &path, settings: &set, registry };
+            return run::run(file, fresh, terminal);
+        }
         Command::Data(command) => return command.execute(terminal),
         Command::Kernels(command) => return command.execute(registry, terminal),
         Command::Init(command) => return command.execute(registry, terminal),

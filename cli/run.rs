@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::Duration;
 
 use dflash_engine::{Error, Interrupt, Outcome, Pipeline, Rank, RunOptions};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::Failure;
+use crate::plan::PipelineText;
 use crate::terminal::Terminal;
 use crate::watch::{Watch, conclusion};
 
@@ -17,15 +18,27 @@ const PATIENCE: Duration = Duration::from_secs(2);
 /// After a second signal, only as long as it takes to kill the plugins.
 const HASTE: Duration = Duration::from_millis(100);
 
-/// Makes the first SIGINT or SIGTERM save and stop, and the second exit. Returns where the first one's number is kept.
+/// Whether the process was started by `nohup`. The kernel lists ignored signals as a mask, from signal 1 up.
+fn ignores_hangup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (SIGHUP - 1) & 1 == 1)
+}
+
+/// Makes the first SIGINT, SIGTERM, SIGHUP or SIGUSR1 save and stop, and the second exit. Returns where the first one's number is kept.
 fn listen(interrupt: Interrupt, terminal: Terminal) -> std::io::Result<Arc<AtomicI32>> {
     // A limit on the size of files is then a failed write, like a full disk.
     signal_hook::flag::register(SIGXFSZ, Arc::new(AtomicBool::new(false)))?;
-    let mut signals = Signals::new([SIGINT, SIGTERM])?;
+    let mut signals =
+        Signals::new([SIGINT, SIGTERM, SIGUSR1].into_iter().chain((!ignores_hangup()).then_some(SIGHUP)))?;
     let first = Arc::new(AtomicI32::new(0));
     let noted = first.clone();
     std::thread::spawn(move || {
         for signal in &mut signals {
+            // A terminal that closes sends one itself, and another through its shell.
+            if signal == SIGHUP && noted.load(Ordering::SeqCst) != 0 {
+                continue;
+            }
             let wait = if noted.swap(signal, Ordering::SeqCst) != 0 {
                 interrupt.stop_now();
                 HASTE
@@ -44,8 +57,13 @@ fn listen(interrupt: Interrupt, terminal: Terminal) -> std::io::Result<Arc<Atomi
     Ok(first)
 }
 
-pub(crate) fn run(pipeline: &Pipeline, fresh: bool, terminal: &Terminal) -> Result<(), Failure> {
+pub(crate) fn run(file: PipelineText<'_>, fresh: bool, terminal: &Terminal) -> Result<(), Failure> {
+    let pipeline = Pipeline::parse(file.text, file.path, file.settings, file.registry)?;
     let rank = Rank::from_env()?;
+    terminal.never_block();
+    if rank == Rank::ALONE {
+        crate::preflight::check_later_stages(&pipeline, file, fresh)?;
+    }
     let watch = Watch::new(terminal, pipeline.outline());
     let interrupt = Interrupt::default();
     let signal = listen(interrupt.clone(), terminal.clone()).map_err(|error| Failure::Other(error.into()))?;

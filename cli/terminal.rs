@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use indicatif::MultiProgress;
 use tracing_chrome::{ChromeLayerBuilder, FlushGuard};
@@ -9,10 +11,19 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{EnvFilter, fmt};
 
+use crate::log_queue::LogQueue;
+
+/// How long the end of a command waits for somebody to read its log.
+const PATIENCE: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub(crate) struct Terminal {
     /// Hidden unless standard error is a terminal.
     pub(crate) bars: MultiProgress,
+    /// Set during a run, unless standard error is a terminal.
+    queue: Arc<OnceLock<LogQueue>>,
+    /// Why a result could not be written.
+    lost: Arc<OnceLock<String>>,
 }
 
 /// Text with its control characters written out, but for those that `keep`.
@@ -40,7 +51,7 @@ impl Terminal {
     /// Sends the logs that `RUST_LOG` asks for to standard error, and all spans to `trace`, which is whole once the
     /// guard has been dropped.
     pub(crate) fn start(trace: Option<File>) -> (Self, Option<FlushGuard>) {
-        let terminal = Self { bars: MultiProgress::new() };
+        let terminal = Self { bars: MultiProgress::new(), queue: Arc::default(), lost: Arc::default() };
         let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "warn,dflash=info".into());
         let writer = terminal.clone();
         let logs =
@@ -67,22 +78,50 @@ impl Terminal {
 
     /// A line on standard output. A reader that has gone away is no reason to fail.
     pub(crate) fn result(&self, text: &str) {
-        let _ = self.bars.suspend(|| writeln!(io::stdout(), "{}", inert(text)));
+        self.drain();
+        let written = self.bars.suspend(|| writeln!(io::stdout(), "{}", inert(text)));
+        if let Some(error) = written.err().filter(|error| error.kind() != io::ErrorKind::BrokenPipe) {
+            self.lost.get_or_init(|| format!("cannot write to standard output: {error}"));
+        }
+    }
+
+    /// An error if a result has been lost.
+    pub(crate) fn confirm(&self) -> Result<(), String> {
+        self.lost.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// From now on no line waits for its reader.
+    pub(crate) fn never_block(&self) {
+        if !io::stderr().is_terminal() {
+            self.queue.get_or_init(LogQueue::start);
+        }
+    }
+
+    /// Gives queued lines some time to be read.
+    pub(crate) fn drain(&self) {
+        self.queue.get().iter().for_each(|queue| queue.flush(PATIENCE));
+    }
+
+    fn log(&self, bytes: Vec<u8>) {
+        match self.queue.get() {
+            Some(queue) => queue.push(bytes),
+            None => drop(self.bars.suspend(|| io::stderr().write_all(&bytes))),
+        }
     }
 
     /// A line on standard error.
     pub(crate) fn note(&self, text: &str) {
-        let _ = self.bars.suspend(|| writeln!(io::stderr(), "{}", inert(text)));
+        self.log((inert(text) + "\n").into());
     }
 }
 
 impl Write for Terminal {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let _ = self.bars.suspend(|| io::stderr().write_all(bytes));
+        self.log(bytes.into());
         Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        io::stderr().flush()
+        Ok(())
     }
 }

@@ -1,6 +1,8 @@
 //! A tiny model with a tokenizer, some rows, and the program run on them.
 #![allow(dead_code)]
 
+pub mod runs;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -1,0 +1,153 @@
+//! What one stage, rank or run hands to another is checked by its reader.
+
+mod support;
+
+use serde_json::json;
+use support::runs::*;
+use support::*;
+
+fn whole(project: &Project, output: &str, settings: &[&str]) -> std::process::Command {
+    project.pipeline("dflash.yaml", output, &[&["max_new_tokens=12", "eval_tokens=12", "steps=4"], settings].concat())
+}
+
+fn zero_middle(project: &Project, name: &str) {
+    let mut bytes = project.read(name);
+    let length = bytes.len();
+    bytes[length / 2..length * 3 / 4].fill(0);
+    project.write(name, bytes);
+}
+
+#[test]
+fn answers_that_have_lost_lines_are_refused() {
+    let project = Project::new(24);
+    Ran::of(&mut whole(&project, "out", &[])).succeeded();
+    let half: String =
+        project.lines("out/regenerate/answers.jsonl")[..12].iter().map(|line| format!("{line}\n")).collect();
+    project.write("out/regenerate/answers.jsonl", half);
+    Ran::of(&mut whole(&project, "out", &["steps=8"]))
+        .failed(1, &["answers.jsonl", "has changed since its stage wrote it"]);
+}
+
+#[test]
+fn a_damaged_feature_shard_is_refused() {
+    let project = Project::new(16);
+    Ran::of(&mut project.pipeline("offline.yaml", "out", &["epochs=1"])).succeeded();
+    let shard = "0000002-0-0000-0-train.safetensors";
+    zero_middle(&project, &format!("out/features/{shard}"));
+    Ran::of(&mut project.pipeline("offline.yaml", "out", &["epochs=2"])).failed(1, &[shard, "checksum"]);
+}
+
+#[test]
+fn a_fault_in_a_later_stage_is_found_before_any_row_is_answered() {
+    let project = Project::new(24);
+    for (setting, part) in
+        [("target.taps=[99]", "99"), ("drafter.devices=[cuda:63]", "cuda:63"), ("drafter.init=./absent", "absent")]
+    {
+        let ran = Ran::of(&mut whole(&project, "out", &[setting]));
+        assert!(ran.status != 0 && ran.err.contains(part), "{}", ran.err);
+        assert!(!project.path("out/regenerate").exists(), "{setting}");
+    }
+}
+
+#[test]
+fn regenerate_counts_the_tokens_that_it_generates() {
+    let project = Project::new(24);
+    Ran::of(&mut whole(&project, "out", &[])).succeeded();
+    let answers = project.lines("out/regenerate/answers.jsonl");
+    let generated: u64 =
+        answers.iter().flat_map(|row| row["loss_mask"].as_array().unwrap()).map(|is| is.as_u64().unwrap()).sum();
+    assert_eq!(project.json("out/summary.json")["stages"][0]["tokens"], generated);
+}
+
+#[test]
+fn an_export_is_checked_against_its_target_and_for_zeros() {
+    let project = Project::new(10);
+    project.run("out", &[]).succeeded();
+    let check = || Ran::of(&mut project.program(&["check", "out/drafter", "--model", "model"])).succeeded().out;
+    let mut config = project.json("out/drafter/config.json");
+    config["dflash_config"]["block_size"] = config.as_object_mut().unwrap().remove("block_size").unwrap();
+    project.write("out/drafter/config.json", config.to_string());
+    assert!(check().contains("fits model"));
+    project.configure(json!({"rms_norm_eps": 0.5}));
+    assert!(check().contains("trained for another target"), "{}", check());
+    zero_middle(&project, "out/drafter/model.safetensors");
+    Ran::of(&mut project.program(&[
+        "eval",
+        "--drafter",
+        "out/drafter",
+        "--model",
+        "model",
+        "--data",
+        "rows.jsonl",
+        "--device",
+        "cpu",
+    ]))
+    .failed(1, &["is all zeros"]);
+}
+
+#[test]
+fn a_drafters_causal_key_outlives_fine_tuning() {
+    let project = Project::new(10);
+    project.run("first", &[]).succeeded();
+    let mut config = project.json("first/drafter/config.json");
+    project.run("plain", &["drafter.init=first/drafter"]).succeeded();
+    config["dflash_config"]["causal"] = json!(true);
+    project.write("first/drafter/config.json", config.to_string());
+    project.run("causal", &["drafter.init=first/drafter"]).succeeded();
+    assert_eq!(project.json("causal/drafter/config.json")["is_causal"], true);
+    assert_ne!(project.metric("causal", "loss")[0], project.metric("plain", "loss")[0]);
+    config["hidden_act"] = json!("gelu");
+    project.write("first/drafter/config.json", config.to_string());
+    project.run("refused", &["drafter.init=first/drafter"]).failed(1, &["hidden_act"]);
+}
+
+#[test]
+fn a_stored_lm_head_counts_though_the_config_ties_it() {
+    let project = Project::new(10);
+    project.untie();
+    project.run("untied", &[]).succeeded();
+    project.configure(json!({}));
+    project.run("tied", &[]).succeeded();
+    assert_eq!(project.metric("tied", "loss"), project.metric("untied", "loss"));
+}
+
+#[test]
+fn two_ranks_evaluate_every_row() {
+    let project = Project::new(24);
+    Ran::of(&mut whole(&project, "alone", &[])).succeeded();
+    Project::as_ranks(2, || whole(&project, "out", &[])).succeeded();
+    let rows = |output: &str| {
+        let measured = project.json(&format!("{output}/evaluate/eval.json"));
+        measured["prompts"].as_array().unwrap().iter().map(|trial| trial["row"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(rows("out"), rows("alone"));
+}
+
+#[test]
+fn ranks_with_other_rows_at_one_path_are_refused() {
+    let projects = [Project::new(20), Project::new(0)];
+    projects[1].write_rows(&(0..20).rev().map(|number| chat(number).to_string()).collect::<Vec<_>>());
+    let output = projects[0].path("out");
+    let ranks = [0, 1].map(|rank| {
+        let place = [("RANK", rank), ("WORLD_SIZE", 2), ("DFLASH_FLOW_TEST_COLLECTIVE", 1)];
+        let mut command = projects[rank].command(output.to_str().unwrap(), &[]);
+        command.envs(place.map(|(name, value)| (name, value.to_string())));
+        std::thread::spawn(move || Ran::of(&mut command))
+    });
+    ranks.into_iter().for_each(|rank| rank.join().unwrap().failed(1, &["data", "give every rank the same files"]));
+}
+
+#[test]
+fn a_second_job_on_the_folder_leaves_the_first_alone() {
+    let project = Project::new(10);
+    let job = || Project::as_ranks(2, || project.command("out", &["steps=1500"]));
+    std::thread::scope(|scope| {
+        let first = scope.spawn(job);
+        while steps_logged(&project, "out") < 3 && !first.is_finished() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        job().failed(1, &["is in use by a run that is still going"]);
+        first.join().unwrap().succeeded();
+    });
+    assert_eq!(steps_logged(&project, "out"), 1500);
+}
