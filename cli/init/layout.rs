@@ -41,21 +41,29 @@ pub(super) fn suit(
     let placed = changes.iter().find(|change| change.node == "evaluate" && change.key == "devices");
     let replicas = placed.and_then(|change| change.value.as_array()).map_or(1, Vec::len) as u64;
     let mut chosen = (variable("eval_tokens"), Vec::new());
-    for (rows, most) in EVALUATIONS {
-        let tokens = most.min(variable("eval_tokens"));
-        let rows = rows.min(variable("holdout").div_ceil(replicas));
+    let attempt = |rows: u64, tokens: u64| {
         // A step is one micro-batch, which one device's thread has in flight at once.
         let own = vec![
             Change::new("evaluate", "rows", rows),
             Change::new("held-out", "batch_size", rows),
             Change::new("held-out", "micro_batch_tokens", rows * variable("max_length")),
         ];
-        let stage = planner
-            .stage(EVALUATION, &[&changes[..], &own, &[Change::new("evaluate", "max_new_tokens", tokens)]].concat())?;
-        if stage.fits() {
-            chosen = (tokens, own);
+        let all = [&changes[..], &own, &[Change::new("evaluate", "max_new_tokens", tokens)]].concat();
+        planner.stage(EVALUATION, &all).map(|stage| stage.fits().then_some((stage.seconds, own)))
+    };
+    let mut fitting = 1;
+    for (rows, most) in EVALUATIONS {
+        let tokens = most.min(variable("eval_tokens"));
+        let rows = rows.min(variable("holdout").div_ceil(replicas));
+        let mut planned = attempt(rows, tokens)?;
+        if planned.is_some() {
+            fitting = rows;
+        } else {
+            planned = attempt(fitting, tokens)?;
         }
-        if stage.seconds <= allowed {
+        let Some((seconds, own)) = planned else { continue };
+        chosen = (tokens, own);
+        if seconds <= allowed {
             break;
         }
     }
