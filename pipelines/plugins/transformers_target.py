@@ -38,13 +38,16 @@ def stored_name(model: Any, weight: torch.Tensor, stored: list[str]) -> str:
 
 
 def sizes(config: Any) -> dict[str, Any]:
-    """What the drafter's defaults come from, under the keys of a Llama's config."""
+    """What the drafter's defaults come from, under the keys of a Llama's config, and what changes the logits."""
+    # Where layers differ in their sizes, as Gemma 4's do, those of the first one count.
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
     given = {
         key: getattr(config, key, None)
         for key in (
             *("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "head_dim"),
             *("num_key_value_heads", "vocab_size", "max_position_embeddings", "rms_norm_eps"),
             *("bos_token_id", "eos_token_id", "pad_token_id"),
+            *("final_logit_softcapping", "logit_scale", "logits_scaling"),
         )
     }
     rope = getattr(config, "rope_parameters", None) or {}

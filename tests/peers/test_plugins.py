@@ -66,6 +66,24 @@ def test_the_transformers_target_gives_the_native_losses(model, settings, tmp_pa
     assert found == pytest.approx(native, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("granite", {"logits_scaling": 4.0}),
+        ("gemma4_text", {"final_logit_softcapping": 2.0, "head_dim": 16, "global_head_dim": 32}),
+    ],
+)
+def test_the_transformers_target_distils_from_scaled_and_capped_logits(family, config, settings, tmp_path):
+    small = {"hidden_size_per_layer_input": 0} if family == "gemma4_text" else {}
+    settings |= {"model": tiny.target(tmp_path / family, family, **config, **small), "drafter.loss": "kl"}
+    # A family has a drafter shape of its own, so both start from one export.
+    ours.train(tmp_path / "first", settings)
+    settings |= {"drafter.init": tmp_path / "first" / "drafter"}
+    native = losses(ours.train(tmp_path / "native", settings))
+    found = losses(ours.train(tmp_path / "plugin", settings, "transformers-target.yaml"))
+    assert found == pytest.approx(native, abs=1e-4)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "olmoe"])
 def test_z_lab_decodes_with_a_drafter_for_an_architecture_that_we_lack(family, settings, tmp_path):
     sizes = {"num_experts": 4, "num_experts_per_tok": 2} if "moe" in family else {}

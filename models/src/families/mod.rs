@@ -10,6 +10,7 @@ pub(crate) use decoder::{Biases, Decoder};
 use serde_json::Value;
 
 use crate::hub::{ADAPTER_CONFIG, read_json};
+use crate::keys::positive;
 use crate::spec::{DrafterDefaults, ModelSpec};
 use crate::weights::check_adapter;
 use crate::{Error, Result, Source};
@@ -114,7 +115,10 @@ impl ModelSpec {
     pub(crate) fn from_sizes(sizes: &Value) -> Result<Self, String> {
         let mut keys = sizes.as_object().cloned().ok_or("it must be an object")?;
         keys.retain(|key, _| !key.contains("expert") && !["quantization_config", "hidden_act"].contains(&key.as_str()));
-        let spec = llama::describe(Config::new(&keys.into()))?;
+        let mut spec = llama::describe(Config::new(&keys.into()))?;
+        let cap = "final_logit_softcapping";
+        spec.logits.cap = (!sizes[cap].is_null()).then(|| positive(sizes, cap, 1.0)).transpose()?;
+        spec.logits.scale = positive(sizes, "logit_scale", 1.0)? / positive(sizes, "logits_scaling", 1.0)?;
         Ok(spec.of_type(sizes["model_type"].as_str().unwrap_or_default()))
     }
 
