@@ -21,6 +21,10 @@ use crate::{Error, Result, Source};
 
 const TEMPLATE: &str = "chat_template.jinja";
 const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
+/// What opens and closes reasoning: for most models, for Mistral's and for Gemma 4.
+const REASONING: [[&str; 2]; 3] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]];
+/// A header opens reasoning within this many tokens of its end.
+const HEADER_TOKENS: usize = 8;
 const TIKTOKEN: &str = "tiktoken.model";
 
 /// A row's tokens, and which of them the model would generate.
@@ -232,6 +236,19 @@ impl Chat {
         Ok(
             json!({"role": "assistant", "content": self.channels.as_ref().map_or(&*text, |channels| channels.answer(&text))}),
         )
+    }
+
+    /// Whether a reply was cut short inside its reasoning, which the end of its prompt may have opened.
+    pub fn ends_in_reasoning(&self, prompt: &[u32], reply: &[u32]) -> Result<bool> {
+        if reply.last().is_some_and(|last| self.ends.contains(last)) {
+            return Ok(false);
+        }
+        let header = prompt.rsplit(|token| self.ends.contains(token)).next().unwrap_or_default();
+        let text = self.decode(&[&header[header.len().saturating_sub(HEADER_TOKENS)..], reply].concat())?;
+        Ok(match &self.channels {
+            Some(channels) => channels.answer(&text).is_empty(),
+            None => REASONING.iter().any(|[open, close]| text.rfind(open) > text.rfind(close)),
+        })
     }
 
     /// The tokens that end a reply.
