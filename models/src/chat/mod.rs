@@ -189,7 +189,12 @@ impl Chat {
         let supervised = |&(start, end): &(usize, usize)| {
             replies.get(replies.partition_point(|reply| reply.end <= start)).is_some_and(|reply| end > reply.start)
         };
-        Ok(Tokens { ids: encoding.get_ids().into(), mask: encoding.get_offsets().iter().map(supervised).collect() })
+        let mask: Vec<_> = encoding.get_offsets().iter().map(supervised).collect();
+        let calls = |message: &Value| message.get("tool_calls").is_some() && message["weight"] != 0;
+        if messages.iter().any(calls) && !mask.windows(2).any(|pair| pair == [true; 2]) {
+            return Err(Error::Row("the chat template drops its tool calls, and it has no other reply".into()));
+        }
+        Ok(Tokens { ids: encoding.get_ids().into(), mask })
     }
 
     fn template(&self, tools: &Value) -> Result<&Template> {

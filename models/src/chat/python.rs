@@ -7,6 +7,8 @@ use minijinja::{Environment, Error, ErrorKind};
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 
+const WIDEST_MARGIN: usize = 1024;
+
 struct Python {
     indent: Option<usize>,
     comma: String,
@@ -121,8 +123,26 @@ fn quoted(text: &str) -> String {
     format!("{quote}{}{quote}", text.chars().map(spell).collect::<String>())
 }
 
+/// Jinja2's, which keeps a last line break.
+fn indent(
+    text: &str,
+    width: Option<usize>,
+    first: Option<bool>,
+    blank: Option<bool>,
+    named: Kwargs,
+) -> Result<String, Error> {
+    let margin = " ".repeat(width.or(named.get("width")?).unwrap_or(4).min(WIDEST_MARGIN));
+    let [first, blank] = [first.or(named.get("first")?), blank.or(named.get("blank")?)].map(|is| is == Some(true));
+    let line = |(number, line): (usize, &str)| {
+        let is_indented = if number == 0 { first } else { blank || !line.is_empty() };
+        format!("{}{line}", if is_indented { &margin } else { "" })
+    };
+    Ok(format!("{text}\n").lines().enumerate().map(line).collect::<Vec<_>>().join("\n"))
+}
+
 pub(super) fn install(environment: &mut Environment<'_>) {
     environment.add_filter("tojson", tojson);
+    environment.add_filter("indent", indent);
     environment.add_filter("string", |value: &Value| python_str(value).unwrap_or_else(|| value.to_string()));
     environment.set_formatter(|out, state, value| {
         minijinja::escape_formatter(out, state, python_str(value).map(Value::from).as_ref().unwrap_or(value))

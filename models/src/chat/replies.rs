@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use std::ops::Range;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Error, Result};
 
@@ -27,6 +27,22 @@ pub(super) struct Vocabulary<'a> {
 
 fn is_reply(message: &Value) -> bool {
     message["role"] == "assistant"
+}
+
+fn counts(message: &Value) -> bool {
+    message["weight"].as_f64() != Some(0.0)
+}
+
+fn content(message: &Value) -> &str {
+    message["content"].as_str().unwrap_or_default().trim()
+}
+
+/// Where a header holds an earlier reply's text, with its end-of-turn token. It stands last, after the results.
+fn moved_text(said: &str, header: &str, vocabulary: &Vocabulary<'_>) -> Option<Range<usize>> {
+    let header = header.trim_end();
+    let open = vocabulary.terminators.iter().find_map(|end| header.strip_suffix(end)).unwrap_or(header).trim_end();
+    let before = open.strip_suffix(said).filter(|before| before.ends_with("<tool_response|>"))?;
+    Some(before.len()..header.len())
 }
 
 /// Puts flags `2i` and `2i + 1` into message `i`, and returns the text after the second. They go inside white space
@@ -69,7 +85,7 @@ pub(super) fn find(
         || Error::Row("its replies cannot be told from the rest of the template's text; is a message empty?".into());
     // Only a message beside a reply bounds it. A flag in another, if that is empty, could change what the template does.
     let is_beside_reply = |i: usize| messages[i.saturating_sub(1)..messages.len().min(i + 2)].iter().any(is_reply);
-    let is_blank = |i: usize| messages[i]["content"].as_str().is_none_or(|text| text.trim().is_empty());
+    let is_blank = |i: usize| content(&messages[i]).is_empty();
     let needs_flags = |i: usize| !is_reply(&messages[i]) && (is_beside_reply(i) || !is_blank(i));
     let mut flagged = messages.to_vec();
     let tails: Vec<_> =
@@ -78,6 +94,17 @@ pub(super) fn find(
     if stripped != text {
         return Err(lost());
     }
+    // What opens a reply to a user, once the user's turn is closed.
+    let opening = || {
+        let mut probe = [json!({"role": "user", "content": "?"})];
+        flag(&mut probe[0], 0);
+        let prompt = render(&probe, true)?;
+        let added = prompt.strip_prefix(&render(&probe, false)?).filter(|added| !added.trim().is_empty());
+        let header = added.or(prompt.rsplit_once(CLOSE).map(|(_, rest)| rest)).ok_or_else(lost)?;
+        let closed = vocabulary.terminators.iter().find_map(|end| header.trim_start().strip_prefix(end));
+        let closed = closed.filter(|_| added.is_none());
+        Ok::<_, Error>(closed.unwrap_or(header).trim_start().to_owned())
+    };
     let mut replies = Vec::new();
     let mut headers = HashMap::new();
     let mut next = 0;
@@ -89,29 +116,45 @@ pub(super) fn find(
             continue;
         }
         let before = first.checked_sub(1);
-        let place =
-            |places: &HashMap<_, usize>| before.map_or(Some(0), |i| places.get(&(2 * i + 1)).copied()).ok_or_else(lost);
-        // All that the template writes between the message before and a reply. It depends on that message's role.
-        let kind = before.map(|i| (messages[i]["role"].as_str(), &tails[i]));
-        let header = &match headers.get(&kind) {
-            Some(known) => String::clone(known),
-            None => {
-                let (prompt, places) = strip(&render(&flagged[..first], true)?);
-                let header = prompt[place(&places)?..].to_owned();
-                // One that quotes the message, as Mistral's quotes a call's id, serves no other.
-                let mut quotable = before
-                    .into_iter()
-                    .flat_map(|i| ["tool_call_id", "name"].map(|key| messages[i][key].as_str()))
-                    .flatten();
-                if !quotable.any(|text| header.contains(text)) {
-                    headers.insert(kind, header.clone());
-                }
-                header
-            }
+        let place = |places: &HashMap<_, usize>| {
+            let dropped = || Error::Row(format!("the chat template drops message {first}"));
+            before.map_or(Some(0), |i| places.get(&(2 * i + 1)).copied()).ok_or_else(dropped)
         };
         let from = place(&places)?;
+        // Gemma 4 puts what was said beside a call after the call's results.
+        let beside_call = messages[..first].iter().rfind(|message| message["role"] != "tool");
+        let beside_call = beside_call.filter(|message| is_reply(message)).map(content).filter(|said| !said.is_empty());
+        // All that the template writes between the message before and a reply. It depends on that message's role.
+        let kind = before.map(|i| (messages[i]["role"].as_str(), &tails[i], beside_call.is_some()));
+        let header = &match headers.get(&kind) {
+            Some(known) => String::clone(known),
+            // Some templates open no reply before a user has spoken.
+            None => match render(&flagged[..first], true) {
+                Err(error) if messages[..first].iter().any(|message| message["role"] == "user") => return Err(error),
+                Err(_) => {
+                    let opening = opening()?;
+                    let at = text[from..].find(opening.lines().next().unwrap_or_default()).ok_or_else(lost)?;
+                    format!("{}{opening}", &text[from..from + at])
+                }
+                Ok(prompt) => {
+                    let (prompt, places) = strip(&prompt);
+                    let header = prompt[place(&places)?..].to_owned();
+                    // One that quotes a message, as Mistral's quotes a call's id, serves no other.
+                    let quotable =
+                        before.into_iter().flat_map(|i| ["tool_call_id", "name"].map(|key| messages[i][key].as_str()));
+                    if !quotable.flatten().chain(beside_call).any(|text| header.contains(text)) {
+                        headers.insert(kind, header.clone());
+                    }
+                    header
+                }
+            },
+        };
         let until = (end..messages.len()).find_map(|i| places.get(&(2 * i)).copied().filter(|&place| place > from));
         let mut start = from + shared_tokens(header, &text[from..], vocabulary)?;
+        let moved = beside_call.and_then(|said| moved_text(said, &text[from..start], vocabulary));
+        if messages[..first].iter().rfind(|message| is_reply(message)).is_some_and(counts) {
+            replies.extend(moved.map(|moved| from + moved.start..from + moved.end));
+        }
         let region = text.get(start..until.unwrap_or(text.len())).ok_or_else(lost)?;
         let ends = vocabulary
             .terminators
@@ -119,7 +162,12 @@ pub(super) fn find(
             .flat_map(|end| region.match_indices(end).map(|(at, end)| start + at + end.len()));
         let mut ends: Vec<_> = ends.collect();
         ends.sort_unstable();
-        let last = ends.pop().unwrap_or(start + region.len());
+        // A template may leave the chat's last reply open.
+        let said = content(&run[run.len() - 1]);
+        let is_open = |&last: &usize| {
+            ends.len() < run.len() && !said.is_empty() && text[last..start + region.len()].contains(said)
+        };
+        let last = if ends.last().is_some_and(is_open) { None } else { ends.pop() }.unwrap_or(start + region.len());
         // Replies that follow each other have a separator and a header between them.
         let closed = vocabulary
             .terminators
@@ -133,7 +181,10 @@ pub(super) fn find(
             start = end + closed.map_or(Ok(0), |header| shared_tokens(header, &text[end..], vocabulary))?;
         }
         own.push(start..last);
-        let counts = |message: &Value| message["weight"].as_f64() != Some(0.0);
+        // Only after a user is a template sure to open a reply as it opens one for generation.
+        if run.len() > 1 || before.is_none_or(|i| messages[i]["role"] != "user") {
+            own = without_headers(own, run, text, &opening().unwrap_or_default(), vocabulary)?;
+        }
         if own.len() == run.len() {
             replies.extend(own.into_iter().zip(run).filter(|(_, message)| counts(message)).map(|(range, _)| range));
         } else if run.iter().all(counts) {
@@ -143,6 +194,40 @@ pub(super) fn find(
         }
     }
     Ok(replies)
+}
+
+/// Takes `opening` off the start of each range, and cuts ranges at it until each reply of the run has its own.
+fn without_headers(
+    ranges: Vec<Range<usize>>,
+    run: &[Value],
+    text: &str,
+    opening: &str,
+    vocabulary: &Vocabulary<'_>,
+) -> Result<Vec<Range<usize>>> {
+    // The speaker's name, without the reasoning block that only a last reply may have.
+    let name = opening.lines().next().unwrap_or_default().split("<think>").next().unwrap_or_default();
+    let name = name.split("</think>").next().unwrap_or_default();
+    if name.is_empty() || run.iter().any(|message| content(message).contains(name)) {
+        return Ok(ranges);
+    }
+    // Between the parts of one reply, the model writes a header itself.
+    let has_parts = |message: &Value| ["tool_calls", "thinking"].iter().any(|key| message.get(key).is_some());
+    let mut joined = run.len().saturating_sub(if run.iter().any(has_parts) { ranges.len() } else { 1 });
+    let mut cut = Vec::new();
+    for Range { mut start, end } in ranges {
+        while let Some(at) = text[start..end].find(name).map(|at| start + at) {
+            let ahead = text[start..at].trim();
+            if !ahead.is_empty() && joined > 0 {
+                joined -= 1;
+                cut.push(start..at);
+            } else if !ahead.is_empty() && !vocabulary.terminators.iter().any(|end| end == ahead) {
+                break;
+            }
+            start = end.min(at + shared_tokens(opening, &text[at..], vocabulary)?.max(name.len()));
+        }
+        cut.push(start..end);
+    }
+    Ok(cut)
 }
 
 /// How many bytes of whole tokens of `header` start `text`. A header may go on to open a reasoning block that an
