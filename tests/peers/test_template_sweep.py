@@ -8,7 +8,7 @@ import tokenizers
 import transformers
 
 import ours
-import published_templates
+import source_packages
 from test_chat import supervised
 
 PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "It"}}, "required": ["x"]}
@@ -39,8 +39,6 @@ def result(text="FOUND one", number=0):
     return {"role": "tool", "name": "look", "tool_call_id": f"abcdef12{number}", "content": text}
 
 
-# Adding text to Jinja2's `safe` text escapes it as HTML. minijinja's `+` does not, so our ids differ for its tools.
-ESCAPES = "meetkai-functionary-medium-v3.1"
 THOUGHT = {"reasoning_content": "THOUGHT one", "thinking": "THOUGHT one"}
 NUMBERS = {"x": "CALLED one", "a": 1e-05, "b": [2.0, True], "c": {"d": "é > 1"}}
 CHATS = {
@@ -60,7 +58,9 @@ CHATS = {
     "tools, unused": [user(), reply()],
     "tools, a call last": [user(), call()],
     "tools, a result": [user(), call(), result(), reply()],
-    "tools, a result that is an object": [user(), call(), result('{"y": "FOUND one"}'), reply()],
+    "tools, a result that is JSON text": [user(), call(), result('{"y": "FOUND one"}'), reply()],
+    "tools, a result that is an object": [user(), call(), result({"n": 1.5, "y": "FOUND one"}), reply()],
+    "tools, an object without text": [user(), call(), result({"FOUND one": [1, 2]}), reply()],
     "tools, numbers": [user(), call("", NUMBERS), result(), reply()],
     "tools, text beside a call": [user(), call("SAID zero"), result(), reply()],
     "tools, two calls": [
@@ -119,11 +119,11 @@ def fault(tokenizer, header, row, text, found):
     return None
 
 
-@pytest.mark.parametrize("package", published_templates.PACKAGES)
+@pytest.mark.parametrize("package", source_packages.PACKAGES)
 def test_published_templates(package, tmp_path):
     rows = [{"messages": chat} | ({"tools": [TOOL]} if "tools" in kind else {}) for kind, chat in CHATS.items()]
     faults, pairs = [], 0
-    for path in published_templates.templates(package):
+    for path in source_packages.templates(package):
         tokenizer = byte_tokenizer(path.read_text())
         texts = [rendered(tokenizer, row) for row in rows]
         if not any(texts):
@@ -137,5 +137,4 @@ def test_published_templates(package, tmp_path):
             if text is not None and (wrong := fault(tokenizer, header, row, text, found)):
                 faults.append(f"{path.stem} | {kind} | {wrong}")
     print(f"{pairs} pairs", *faults, sep="\n")
-    known = [f"{ESCAPES} | {kind} | other ids" for kind in CHATS if "tools" in kind and package == "llama_cpp_python"]
-    assert pairs > 1000 and faults == known
+    assert pairs > 1000 and faults == []

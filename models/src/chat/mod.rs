@@ -1,8 +1,11 @@
 //! A model's own tokenizer and chat template: from messages to token ids and the mask of what is supervised.
 
 mod channels;
+mod growth;
+mod markup;
 mod python;
 mod replies;
+mod rewrite;
 mod template;
 mod tiktoken;
 mod tokenizer;
@@ -25,6 +28,9 @@ const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 const REASONING: [[&str; 2]; 3] = [["<think>", "</think>"], ["[THINK]", "[/THINK]"], ["<|channel>", "<channel|>"]];
 /// A header opens reasoning within this many tokens of its end.
 const HEADER_TOKENS: usize = 8;
+/// Of a text that will be cut, at least so many bytes are tokenised, and so many tokens past the cut.
+const LEAST_BYTES: usize = 256 << 10;
+const MARGIN_TOKENS: usize = 256;
 const TIKTOKEN: &str = "tiktoken.model";
 
 /// A row's tokens, and which of them the model would generate.
@@ -63,6 +69,7 @@ pub struct Chat {
     /// All their ids, with the start and padding tokens.
     structural: Vec<u32>,
     unknown: Option<u32>,
+    variables: Map<String, Value>,
     identity: Value,
 }
 
@@ -132,6 +139,7 @@ impl Chat {
             ends: vec![],
             structural: vec![],
             unknown,
+            variables: options.variables.clone(),
             identity,
         };
         ends.extend(chat.probe_terminators());
@@ -171,6 +179,25 @@ impl Chat {
         self.tokenizer.encode(text, false).map_err(refused)
     }
 
+    /// Tokenises no more of a long text than its first `most` tokens need. With them comes the length of the whole,
+    /// which is then an estimate.
+    fn split_start(&self, text: &str, most: usize, adds_tokens: bool) -> Result<(Encoding, usize)> {
+        let mut bytes = most.saturating_mul(8).max(LEAST_BYTES);
+        loop {
+            let start = &text[..text.floor_char_boundary(bytes)];
+            let start = start
+                .rsplit_once(' ')
+                .filter(|(words, _)| start.len() < text.len() && words.len() > bytes / 2)
+                .map_or(start, |(words, _)| words);
+            let encoding = self.tokenizer.encode(start, adds_tokens).map_err(refused)?;
+            if start.len() == text.len() || encoding.len() >= most.saturating_add(MARGIN_TOKENS) {
+                let length = encoding.len() * text.len().max(1) / start.len().max(1);
+                return Ok((encoding, length));
+            }
+            bytes *= 2;
+        }
+    }
+
     /// The ids of a whole chat, masked to each reply from after its header through its end-of-turn token.
     /// [`Error::Row`] means that only this chat is at fault.
     pub fn encode(&self, messages: &[Value], tools: &Value) -> Result<Tokens> {
@@ -179,22 +206,33 @@ impl Chat {
 
     /// The same with variables for the template, such as a row's `chat_template_kwargs`.
     pub fn encode_with(&self, messages: &[Value], tools: &Value, variables: &Map<String, Value>) -> Result<Tokens> {
+        Ok(self.encode_within(messages, tools, variables, usize::MAX)?.0)
+    }
+
+    /// The same, where only the first `most` tokens count, with the length of all. That of a very long chat is estimated.
+    pub fn encode_within(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        variables: &Map<String, Value>,
+        most: usize,
+    ) -> Result<(Tokens, usize)> {
         let template = self.template(tools)?;
         let render = &|messages: &[Value], opens_reply| template.render_with(messages, tools, opens_reply, variables);
         let text = render(messages, false)?;
         let token_starts = &|text: &str| Ok(self.split(text)?.get_offsets().iter().map(|offsets| offsets.0).collect());
         let vocabulary = replies::Vocabulary { terminators: &self.terminators, token_starts };
         let replies = replies::find(&text, messages, render, &vocabulary)?;
-        let encoding = self.split(&text)?;
+        let (encoding, length) = self.split_start(&text, most, false)?;
         let supervised = |&(start, end): &(usize, usize)| {
             replies.get(replies.partition_point(|reply| reply.end <= start)).is_some_and(|reply| end > reply.start)
         };
         let mask: Vec<_> = encoding.get_offsets().iter().map(supervised).collect();
         let calls = |message: &Value| message.get("tool_calls").is_some() && message["weight"] != 0;
-        if messages.iter().any(calls) && !mask.windows(2).any(|pair| pair == [true; 2]) {
+        if length <= most && messages.iter().any(calls) && !mask.windows(2).any(|pair| pair == [true; 2]) {
             return Err(Error::Row("the chat template drops its tool calls, and it has no other reply".into()));
         }
-        Ok(Tokens { ids: encoding.get_ids().into(), mask })
+        Ok((Tokens { ids: encoding.get_ids().into(), mask }, length))
     }
 
     fn template(&self, tools: &Value) -> Result<&Template> {
@@ -217,16 +255,43 @@ impl Chat {
         tools: &Value,
         variables: &Map<String, Value>,
     ) -> Result<Vec<u32>> {
-        Ok(self.split(&self.template(tools)?.render_with(messages, tools, true, variables)?)?.get_ids().into())
+        self.encode_prompt_within(messages, tools, variables, usize::MAX)
+    }
+
+    /// The same, where a prompt of over `most` tokens may lack its end.
+    pub fn encode_prompt_within(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        variables: &Map<String, Value>,
+        most: usize,
+    ) -> Result<Vec<u32>> {
+        let text = self.template(tools)?.render_with(messages, tools, true, variables)?;
+        Ok(self.split_start(&text, most, false)?.0.get_ids().into())
     }
 
     /// The ids of a plain text, with what the tokenizer puts around one. A start token in the text is not doubled.
     pub fn encode_text(&self, text: &str) -> Result<Vec<u32>> {
-        let encoding = self.tokenizer.encode(text, true).map_err(refused)?;
+        Ok(self.encode_text_within(text, usize::MAX)?.0)
+    }
+
+    /// The same as [`Chat::encode_within`] is for a chat.
+    pub fn encode_text_within(&self, text: &str, most: usize) -> Result<(Vec<u32>, usize)> {
+        let (encoding, length) = self.split_start(text, most, true)?;
         let ids = encoding.get_ids();
         let added = encoding.get_special_tokens_mask();
         let is_doubled = added.first() == Some(&1) && ids.get(1) == ids.first();
-        Ok(ids[usize::from(is_doubled)..].into())
+        Ok((ids[usize::from(is_doubled)..].into(), length - usize::from(is_doubled)))
+    }
+
+    /// The ids of a text alone.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.split(text)?.get_ids().into())
+    }
+
+    /// A token as the vocabulary spells it.
+    pub(crate) fn token(&self, id: u32) -> Option<String> {
+        self.tokenizer.id_to_token(id)
     }
 
     /// The text of some ids, special tokens included.
@@ -254,6 +319,11 @@ impl Chat {
             Some(channels) => channels.answer(&text).is_empty(),
             None => REASONING.iter().any(|[open, close]| text.rfind(open) > text.rfind(close)),
         })
+    }
+
+    /// The variables that its options gave the template.
+    pub fn variables(&self) -> &Map<String, Value> {
+        &self.variables
     }
 
     /// The tokens that end a reply.

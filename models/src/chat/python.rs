@@ -145,6 +145,7 @@ pub(super) fn install(environment: &mut Environment<'_>) {
     environment.add_filter("indent", indent);
     environment.add_filter("string", |value: &Value| python_str(value).unwrap_or_else(|| value.to_string()));
     environment.set_formatter(|out, state, value| {
+        super::growth::check(value)?;
         minijinja::escape_formatter(out, state, python_str(value).map(Value::from).as_ref().unwrap_or(value))
     });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());

@@ -46,8 +46,20 @@ fn moved_text(said: &str, header: &str, vocabulary: &Vocabulary<'_>) -> Option<R
 }
 
 /// Puts flags `2i` and `2i + 1` into message `i`, and returns the text after the second. They go inside white space
-/// and inside an enclosing tag, since templates trim messages and test them for `<tool_response>`.
+/// and inside an enclosing tag, since templates trim messages and test them for `<tool_response>`. In an object
+/// both precede every key, which keeps the keys' order, and its rest counts as a part of the next header.
 fn flag(message: &mut Value, index: usize) -> String {
+    if let Some(object) = message.get_mut("content").filter(|content| content.is_object()) {
+        let flags = format!("{OPEN}{}{CLOSE}{OPEN}{}{CLOSE}", 2 * index, 2 * index + 1);
+        let whole = object.to_string();
+        *object = object
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (format!("{flags}{key}"), value.clone()))
+            .collect();
+        return whole;
+    }
     let text = message["content"].as_str().unwrap_or_default().to_owned();
     let mut inner = text.trim();
     if let Some(tagged) = inner.strip_prefix("<tool_response>").and_then(|rest| rest.strip_suffix("</tool_response>")) {
@@ -61,14 +73,22 @@ fn flag(message: &mut Value, index: usize) -> String {
     after.into()
 }
 
-/// The text without its flags, and where each stood.
-fn strip(flagged: &str) -> (String, HashMap<usize, usize>) {
+/// The text without its flags, and where each stood. An object starts at the bracket before its first key.
+fn strip(flagged: &str, messages: &[Value]) -> (String, HashMap<usize, usize>) {
     let mut pieces = flagged.split(OPEN);
     let mut text = pieces.next().unwrap_or_default().to_owned();
     let mut places = HashMap::new();
     for piece in pieces {
         let (number, rest) = piece.split_once(CLOSE).unwrap_or(("", piece));
-        places.extend(number.parse().ok().map(|number| (number, text.len())));
+        let opens_object = |number: usize| {
+            number.is_multiple_of(2) && messages.get(number / 2).is_some_and(|m| m["content"].is_object())
+        };
+        match number.parse() {
+            Ok(number) if opens_object(number) => {
+                places.entry(number).or_insert(text.trim_end_matches(['{', '"', '\'', ' ', '\n']).len());
+            }
+            number => places.extend(number.ok().map(|number| (number, text.len()))),
+        }
         text += rest;
     }
     (text, places)
@@ -85,12 +105,12 @@ pub(super) fn find(
         || Error::Row("its replies cannot be told from the rest of the template's text; is a message empty?".into());
     // Only a message beside a reply bounds it. A flag in another, if that is empty, could change what the template does.
     let is_beside_reply = |i: usize| messages[i.saturating_sub(1)..messages.len().min(i + 2)].iter().any(is_reply);
-    let is_blank = |i: usize| content(&messages[i]).is_empty();
+    let is_blank = |i: usize| content(&messages[i]).is_empty() && !messages[i]["content"].is_object();
     let needs_flags = |i: usize| !is_reply(&messages[i]) && (is_beside_reply(i) || !is_blank(i));
     let mut flagged = messages.to_vec();
     let tails: Vec<_> =
         flagged.iter_mut().enumerate().map(|(i, m)| if needs_flags(i) { flag(m, i) } else { String::new() }).collect();
-    let (stripped, places) = strip(&render(&flagged, false)?);
+    let (stripped, places) = strip(&render(&flagged, false)?, messages);
     if stripped != text {
         return Err(lost());
     }
@@ -117,7 +137,9 @@ pub(super) fn find(
         }
         let before = first.checked_sub(1);
         let place = |places: &HashMap<_, usize>| {
-            let dropped = || Error::Row(format!("the chat template drops message {first}"));
+            let is_object = before.is_some_and(|i| messages[i]["content"].is_object());
+            let cure = if is_object { "; store that result as JSON text" } else { "" };
+            let dropped = || Error::Row(format!("the chat template drops message {first}{cure}"));
             before.map_or(Some(0), |i| places.get(&(2 * i + 1)).copied()).ok_or_else(dropped)
         };
         let from = place(&places)?;
@@ -137,7 +159,7 @@ pub(super) fn find(
                     format!("{}{opening}", &text[from..from + at])
                 }
                 Ok(prompt) => {
-                    let (prompt, places) = strip(&prompt);
+                    let (prompt, places) = strip(&prompt, messages);
                     let header = prompt[place(&places)?..].to_owned();
                     // One that quotes a message, as Mistral's quotes a call's id, serves no other.
                     let quotable =

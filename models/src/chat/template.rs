@@ -8,12 +8,12 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 
+use super::growth::{self, LONGEST_TEXT};
 use crate::{Error, Result};
 
 /// The most instructions that one rendering may take; chats of thousands of turns stay far below.
 const FUEL: u64 = 20_000_000;
-/// The most bytes that it may write, and that a template may have.
-const LONGEST_TEXT: usize = 64 << 20;
+/// The most bytes that a template may have.
 const LONGEST_SOURCE: usize = 1 << 20;
 
 /// A compiled template with the variables that every rendering gets.
@@ -37,7 +37,10 @@ impl Template {
             return Err(minijinja::Error::new(ErrorKind::InvalidOperation, "a chat template has at most 1 MiB"));
         }
         let mut environment = Environment::new();
-        environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        environment.set_syntax(syntax.clone());
+        growth::install(&mut environment);
+        super::markup::install(&mut environment);
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         super::python::install(&mut environment);
@@ -48,8 +51,13 @@ impl Template {
             jiff::fmt::strtime::format(format, &now).map_err(|error| refuse(error.to_string()))
         });
         variables.iter().for_each(|(name, value)| environment.add_global(name.clone(), Serde(value)));
-        environment.add_template_owned("chat", without_generation_tags(source))?;
+        environment.add_template_owned("chat", super::rewrite::rewritten(source, syntax))?;
         let mut template = Self { environment, quotes_arguments: false, knows_developer: true };
+        // Every row would take as long to fail.
+        let greeting = template.attempt(&calling()[..1], &Value::Null, true, &Map::new());
+        if let Some(limit) = greeting.as_ref().err().and_then(limit_passed) {
+            return Err(minijinja::Error::new(ErrorKind::InvalidOperation, limit));
+        }
         let refuses_call = |template: &Self| template.render(&calling(), &Value::Null, false).is_err();
         template.quotes_arguments = refuses_call(&template);
         template.quotes_arguments &= !refuses_call(&template);
@@ -86,25 +94,45 @@ impl Template {
                 *arguments = super::python::dumps(arguments).into();
             }
         }
+        let is_object = |message: &Value| message["content"].is_object();
+        let mut rendered = self.attempt(&messages, tools, add_generation_prompt, variables);
+        // Many templates can take a tool's result only as text.
+        if rendered.is_err() && messages.iter().any(is_object) {
+            let results = messages.to_mut().iter_mut().filter(|message| is_object(message));
+            results.for_each(|message| message["content"] = message["content"].to_string().into());
+            rendered = self.attempt(&messages, tools, add_generation_prompt, variables);
+        }
+        rendered.map_err(|error| {
+            let cause = limit_passed(&error).unwrap_or_else(|| error.detail().map_or(error.to_string(), String::from));
+            Error::Row(format!("the chat template refuses it: {cause}"))
+        })
+    }
+
+    fn attempt(
+        &self,
+        messages: &[Value],
+        tools: &Value,
+        add_generation_prompt: bool,
+        variables: &Map<String, Value>,
+    ) -> Result<String, minijinja::Error> {
         let variables = minijinja::context! {
-            messages => Serde(&messages),
+            messages => Serde(messages),
             tools => Serde(tools),
             documents => (),
             add_generation_prompt,
             ..minijinja::Value::from(Serde(variables))
         };
-        let template = self.environment.get_template("chat");
         let mut text = Bounded(Vec::new());
-        let rendered = template.and_then(|template| template.render_captured_to(variables, &mut text).map(drop));
-        rendered.map_err(|error| {
-            let cause = match error.kind() {
-                ErrorKind::OutOfFuel => format!("it takes over {FUEL} instructions"),
-                ErrorKind::WriteFailure => "its text would pass 64 MiB".into(),
-                _ => error.detail().map_or(error.to_string(), String::from),
-            };
-            Error::Row(format!("the chat template refuses it: {cause}"))
-        })?;
+        self.environment.get_template("chat")?.render_captured_to(variables, &mut text)?;
         Ok(String::from_utf8(text.0).expect("a template writes whole strings"))
+    }
+}
+
+fn limit_passed(error: &minijinja::Error) -> Option<String> {
+    match error.kind() {
+        ErrorKind::OutOfFuel => Some(format!("it takes over {FUEL} instructions")),
+        ErrorKind::WriteFailure => Some("its text would pass 64 MiB, or a list a million entries".into()),
+        _ => None,
     }
 }
 
@@ -128,14 +156,4 @@ impl io::Write for Bounded {
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
-}
-
-/// `{% generation %}` only marks text for transformers' own masks, so a block that always runs takes its place.
-fn without_generation_tags(source: &str) -> String {
-    let rewrite = |piece: &str| match piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+', ' '])) {
-        Some("generation") => piece.replacen("generation", "if true", 1),
-        Some("endgeneration") => piece.replacen("endgeneration", "endif", 1),
-        _ => piece.to_owned(),
-    };
-    source.split("{%").map(rewrite).collect::<Vec<_>>().join("{%")
 }
