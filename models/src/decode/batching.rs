@@ -15,6 +15,12 @@ use crate::{Error, Result};
 /// While rows are decoding, new ones wait until this share of the slots is free, since each prefill reads all weights.
 const REFILL_ONE_IN: usize = 16;
 
+/// About so many tokens are prefilled in the time of one decoding pass over few rows.
+const GPU_PREFILL_GAIN: usize = 256;
+const CPU_PREFILL_GAIN: usize = 16;
+/// And so many for each row of a full one.
+const LEAST_PREFILL_GAIN: usize = 3;
+
 /// A prompt to answer.
 pub struct Request<T> {
     /// Its ids, fewer than `max_length`.
@@ -42,12 +48,21 @@ struct Row<T> {
     slot: usize,
     /// Its part of the KV cache.
     room: Range<usize>,
+    /// The tokens at the end of its prompt that the target has yet to see.
+    unseen: usize,
+}
+
+/// A row that has just finished, whose part of the KV cache is still as it left it.
+struct Vacated {
+    seen: Vec<u32>,
+    slot: usize,
+    room: Range<usize>,
 }
 
 impl<T> Row<T> {
-    /// The position of the last token picked, which the target has yet to see.
+    /// The position of the first token that the target has yet to see.
     fn position(&self) -> usize {
-        self.answer.request.prompt.len() + self.answer.reply.len() - 1
+        self.answer.request.prompt.len() + self.answer.reply.len() - self.unseen.max(1)
     }
 
     fn left(&self) -> usize {
@@ -63,8 +78,11 @@ impl<T> Row<T> {
 pub struct Decoder<T> {
     config: DecoderConfig,
     passes: Passes,
-    waiting: VecDeque<Request<T>>,
+    /// Each with the tokens of KV cache that it is to get.
+    waiting: VecDeque<(Request<T>, usize)>,
     active: Vec<Row<T>>,
+    vacated: Vec<Vacated>,
+    prefill_gain: usize,
     /// Whether the drafter is used, if there is one. It may change only while no row is in flight.
     pub drafts: bool,
 }
@@ -79,11 +97,16 @@ impl<T> Decoder<T> {
             passes,
             waiting: VecDeque::new(),
             active: Vec::new(),
+            vacated: Vec::new(),
+            prefill_gain: if stream.device().is_gpu() { GPU_PREFILL_GAIN } else { CPU_PREFILL_GAIN },
             drafts: config.drafter.is_some(),
         })
     }
 
     /// Queues a request. [`Error::Row`] says that it leaves no room for a reply.
+    ///
+    /// One that goes on from an answer of the last [`Decoder::advance`] takes over its KV cache, if decoding its new
+    /// tokens is cheaper than prefilling all.
     pub fn submit(&mut self, mut request: Request<T>) -> Result<()> {
         let length = request.prompt.len();
         let limit = self.config.max_length;
@@ -91,7 +114,19 @@ impl<T> Decoder<T> {
         if length == 0 || request.most == 0 {
             return Err(Error::Row(format!("a prompt of {length} tokens leaves no room for a reply within {limit}")));
         }
-        self.waiting.push_back(request);
+        let needed = length + request.most;
+        let goes_on = |old: &Vacated| old.seen.len() < length && request.prompt.starts_with(&old.seen);
+        let gain = (self.prefill_gain / (self.active.len() + 1)).max(LEAST_PREFILL_GAIN);
+        let kept = self.vacated.iter().position(|old| goes_on(old) && (length - old.seen.len()) * gain <= length);
+        match kept.map(|index| self.vacated.swap_remove(index)) {
+            Some(Vacated { seen, slot, room }) if room.len() >= needed => {
+                let answer = Answer { request, reply: Vec::new(), rounds: Vec::new() };
+                self.admit(Row { answer, slot, room, unseen: length - seen.len() });
+            }
+            // With twice the room, a chat of any length is prefilled only a few times.
+            Some(_) => self.waiting.push_back((request, (2 * needed).min(limit))),
+            None => self.waiting.push_back((request, needed)),
+        }
         Ok(())
     }
 
@@ -109,11 +144,12 @@ impl<T> Decoder<T> {
     pub fn will_prefill(&self) -> bool {
         let free = self.config.rows - self.active.len();
         let is_worthwhile = free >= self.waiting.len().min(self.config.rows / REFILL_ONE_IN);
-        is_worthwhile && self.waiting.front().is_some_and(|next| self.place_for(next).is_some())
+        is_worthwhile && self.waiting.front().is_some_and(|&(_, length)| self.place_for(length).is_some())
     }
 
     /// Makes one pass, or one round of drafting and verifying, and returns the requests that it has finished.
     pub fn advance(&mut self, stream: &Stream) -> Result<Vec<Answer<T>>> {
+        self.vacated.clear();
         if self.will_prefill() {
             self.prefill(stream)?;
         } else if !self.active.is_empty() {
@@ -122,18 +158,30 @@ impl<T> Decoder<T> {
         let ends = &self.config.end_tokens;
         let is_done =
             |row: &mut Row<T>| row.left() == 0 || row.answer.reply.last().is_some_and(|last| ends.contains(last));
-        Ok(self.active.extract_if(.., is_done).map(|row| row.answer).collect())
+        let done: Vec<_> = self.active.extract_if(.., is_done).collect();
+        // `evaluate` compares and times answers, which must not depend on each other.
+        for Row { answer: Answer { request, reply, .. }, slot, room, .. } in
+            done.iter().filter(|_| self.config.drafter.is_none())
+        {
+            let seen = [&request.prompt, &reply[..reply.len() - 1]].concat();
+            self.vacated.push(Vacated { seen, slot: *slot, room: room.clone() });
+        }
+        Ok(done.into_iter().map(|row| row.answer).collect())
     }
 
-    /// The target's logits after these tokens. No row may be in flight.
+    /// The target's logits after these tokens. No row may be in flight, and none may go on from an earlier one after it.
     pub fn logits_after(&self, ids: &[u32], stream: &Stream) -> Result<Vec<f32>> {
         assert!(self.active.is_empty(), "the first slot is in use");
         self.passes.logits_after(ids, stream)
     }
 
-    /// A free slot, and the first gap in the KV cache that holds the request. Rows are kept in the order of their gaps.
-    fn place_for(&self, request: &Request<T>) -> Option<(usize, Range<usize>)> {
-        let length = request.prompt.len() + request.most;
+    /// Rows are kept in the order of their parts of the KV cache.
+    fn admit(&mut self, row: Row<T>) {
+        self.active.insert(self.active.partition_point(|other| other.room.start < row.room.start), row);
+    }
+
+    /// A free slot, and the first gap in the KV cache that holds so many tokens.
+    fn place_for(&self, length: usize) -> Option<(usize, Range<usize>)> {
         let mut is_taken = vec![false; self.config.rows];
         self.active.iter().for_each(|row| is_taken[row.slot] = true);
         let starts = [0].into_iter().chain(self.active.iter().map(|row| row.room.end));
@@ -144,17 +192,17 @@ impl<T> Decoder<T> {
 
     fn prefill(&mut self, stream: &Stream) -> Result<()> {
         let mut batch = HostBatch::default();
-        while let Some((slot, room)) = self.waiting.front().and_then(|next| self.place_for(next))
-            && let Some(request) = self
+        while let Some((slot, room)) = self.waiting.front().and_then(|&(_, length)| self.place_for(length))
+            && let Some((request, _)) = self
                 .waiting
-                .pop_front_if(|next| batch.ids.is_empty() || batch.ids.len() + next.prompt.len() <= PREFILL_TOKENS)
+                .pop_front_if(|(next, _)| batch.ids.is_empty() || batch.ids.len() + next.prompt.len() <= PREFILL_TOKENS)
         {
             let count = request.prompt.len();
             batch.runs.push(Run { first: batch.ids.len(), count, position: 0, base: room.start, slot });
             batch.ids.extend(&request.prompt);
-            let row = Row { answer: Answer { request, reply: Vec::new(), rounds: Vec::new() }, slot, room };
+            let row = Row { answer: Answer { request, reply: Vec::new(), rounds: Vec::new() }, slot, room, unseen: 0 };
             batch.seeds.push(row.seed_after(count - 1));
-            self.active.insert(self.active.partition_point(|other| other.room.start < row.room.start), row);
+            self.admit(row);
         }
         for (run, token) in batch.runs.iter().zip(self.passes.target(Phase::Prefill, &batch, self.drafts, stream)?) {
             self.active.iter_mut().filter(|row| row.slot == run.slot).for_each(|row| row.answer.reply.push(token));
@@ -171,7 +219,8 @@ impl<T> Decoder<T> {
             let position = row.position();
             let count = block.min(row.left() + 1);
             batch.runs.push(Run { first: batch.ids.len(), count, position, base: row.room.start, slot: row.slot });
-            batch.ids.extend(row.answer.reply.last().into_iter().chain(std::iter::repeat_n(&mask_token, count - 1)));
+            let next = row.answer.reply.last().or(row.answer.request.prompt.get(position));
+            batch.ids.extend(next.into_iter().chain(std::iter::repeat_n(&mask_token, count - 1)));
             batch.seeds.extend((position..position + count).map(|position| row.seed_after(position)));
         }
         if drafter.is_some() {
@@ -186,9 +235,51 @@ impl<T> Decoder<T> {
             let picked = &picked[run.first..][..run.count];
             let goes_on = |(draft, token): &(&u32, &u32)| draft == token && !self.config.end_tokens.contains(token);
             run.count = (1 + drafted.iter().zip(picked).take_while(goes_on).count()).min(row.left());
-            row.answer.reply.extend(&picked[..run.count]);
-            row.answer.rounds.push(run.count);
+            if row.unseen <= 1 {
+                row.answer.reply.extend(&picked[..run.count]);
+                row.answer.rounds.extend((row.unseen == 0).then_some(run.count));
+            }
+            row.unseen = row.unseen.saturating_sub(1);
         }
         if phase == Phase::Verify { self.passes.commit(&batch.runs, batch.ids.len(), stream) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Precision;
+    use crate::testing::Fixture;
+
+    #[test]
+    fn a_chats_kv_cache_is_kept_between_its_turns_and_changes_no_answer() {
+        for family in ["qwen3", "qwen3_5_text"] {
+            let fixture = Fixture::new(family);
+            let stream = fixture.work().stream;
+            let mut config = DecoderConfig::new(fixture.model.clone(), Precision::Native, 1200, Vec::new());
+            config.rows = 2;
+            config.sampling.temperature = 1.0;
+            config.shrink_to(stream.device(), 1).unwrap();
+            let load = || Decoder::load(&config, 64 << 20, stream).unwrap();
+            let mut decoder = load();
+            let mut prefilled = 0;
+            let mut chat = vec![1, 2, 3];
+            for turn in 0..150 {
+                let request = || Request { prompt: chat.clone(), most: 4, seed: turn, tag: () };
+                let reply = |decoder: &mut Decoder<()>| {
+                    decoder.submit(request()).unwrap();
+                    let prefills = decoder.will_prefill();
+                    let mut passes = std::iter::repeat_with(|| decoder.advance(stream).unwrap());
+                    (passes.find_map(|mut done| done.pop()).unwrap().reply, prefills)
+                };
+                let (said, prefills) = reply(&mut decoder);
+                prefilled += if prefills { chat.len() } else { 0 };
+                if turn % 15 == 14 {
+                    assert_eq!(said, reply(&mut load()).0, "{family}, turn {turn}");
+                }
+                chat.extend(said.into_iter().chain([turn as u32 % 16, 5]));
+            }
+            assert!(prefilled < 3 * chat.len(), "{prefilled} tokens were prefilled for a chat of {}", chat.len());
+        }
     }
 }
