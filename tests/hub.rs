@@ -21,6 +21,8 @@ enum Fault {
     Garbled(&'static str),
     /// Its download takes longer than hf-hub waits for a lock.
     Slow(&'static str),
+    /// Every download of it breaks off after 500 bytes.
+    Cut(&'static str),
     /// Every request gets 503.
     Down,
 }
@@ -84,7 +86,15 @@ impl Hub {
         let mut body = body.unwrap_or_default();
         let tag = hex::encode(Sha256::digest(&body));
         let fault = *self.fault.lock().unwrap();
+        let from = head
+            .iter()
+            .find_map(|line| line.to_lowercase().strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
+        if let Some(from) = from {
+            (status, body) = (206, body.split_off(from));
+        }
+        let mut sent = usize::MAX;
         match fault {
+            Some(Fault::Cut(name)) if is_asked(name) => sent = 500,
             Some(Fault::Down) => status = 503,
             Some(Fault::Status(name, code)) if method == "GET" && is_asked(name) => {
                 (status, body) = (code, "Try later".into())
@@ -99,8 +109,11 @@ impl Hub {
         let (length, commit) = (body.len(), "a".repeat(40));
         let headers =
             format!("Content-Length: {length}\r\nETag: \"{tag}\"\r\nX-Repo-Commit: {commit}\r\nConnection: close");
-        let _ =
-            write!(stream, "HTTP/1.1 {status} Mock\r\n{headers}\r\n\r\n{}", if method == "HEAD" { "" } else { &body });
+        let _ = write!(
+            stream,
+            "HTTP/1.1 {status} Mock\r\n{headers}\r\n\r\n{}",
+            if method == "HEAD" { "" } else { &body[..sent.min(length)] }
+        );
     }
 
     fn read(&self, project: &Project, model: &str, data: &str, offline: bool) -> Ran {
@@ -167,6 +180,25 @@ fn wrong_bytes_are_fetched_again_whether_they_arrive_or_lie_in_the_cache() {
     project.write(&format!("hf/hub/models--some--model/snapshots/{}/config.json", "a".repeat(40)), "Too many requests");
     hub.read(&project, "some/model", "some/chats", true).failed(1, &["config.json is damaged"]);
     assert_eq!(hub.read(&project, "some/model", "some/chats", false).succeeded().out, clean(&project));
+}
+
+#[test]
+fn a_download_that_keeps_breaking_off_goes_on_from_where_it_was() {
+    let project = Project::new(15);
+    let hub = Hub::of(&project);
+    assert!(project.read("model/tokenizer.json").len() > 1000);
+    hub.fail(Some(Fault::Cut("tokenizer.json")));
+    assert_eq!(hub.read(&project, "some/model", "some/chats", false).succeeded().out, clean(&project));
+}
+
+#[test]
+fn a_refusal_of_too_many_requests_is_not_kept_as_the_config() {
+    let project = Project::new(15);
+    let hub = Hub::of(&project);
+    hub.fail(Some(Fault::Status("config.json", 429)));
+    hub.read(&project, "some/model", "rows.jsonl", false).failed(1, &["config.json"]);
+    hub.fail(None);
+    assert_eq!(hub.read(&project, "some/model", "rows.jsonl", false).succeeded().out, clean(&project));
 }
 
 #[test]

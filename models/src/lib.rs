@@ -31,7 +31,7 @@ mod weights;
 mod workspace;
 
 pub use error::{Error, Result};
-pub use hub::{Dataset, Progress, Source};
+pub use hub::{Dataset, Progress, Source, upload};
 pub use layers::Rope;
 pub use shape::Shape;
 pub use weights::{Checkpoint, Precision, View, write_tensors};

@@ -1,6 +1,6 @@
-//! Every download from the Hub: verified, retried, and safe between processes.
+//! Every download from the Hub: verified, retried, resumed, and safe between processes.
 //!
-//! hf-hub keeps the cache's layout, but stores whatever a server answers, and gives up on another process's lock.
+//! hf-hub keeps the cache's layout, but stores whatever a server answers, starts a cut file again, and gives up on another process's lock.
 
 use std::fs::{self, File};
 use std::io::{self, Read};
@@ -9,15 +9,19 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::repository::{RepoTreeEntry, RepoType};
+use hf_hub::repository::{FileMetadataInfo, RepoTreeEntry, RepoType};
 use hf_hub::{HFClientSync, HFError, HFRepositorySync, HFResult};
+use reqwest::header::RANGE;
+use reqwest::{Method, StatusCode};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+use super::http::Hub;
 use crate::Progress;
 
 /// The pauses before each further try. hf-hub repeats each request too.
-const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+pub(super) const PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(4)];
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// A cached file up to this size is hashed at every use, and a larger one when it arrives.
 const ALWAYS_HASHED: u64 = 32 << 20;
 
@@ -50,7 +54,7 @@ impl ProgressHandler for Download {
     }
 }
 
-fn is_set_offline() -> bool {
+pub(super) fn is_set_offline() -> bool {
     std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.to_lowercase().as_str()))
 }
@@ -78,7 +82,7 @@ fn retried<R>(mut attempt: impl FnMut() -> HFResult<R>) -> HFResult<R> {
     attempt()
 }
 
-fn digest<D: Digest>(prefix: &str, path: &Path) -> io::Result<String> {
+pub(super) fn digest<D: Digest>(prefix: &str, path: &Path) -> io::Result<String> {
     let (mut hash, mut file, mut buffer) = (D::new_with_prefix(prefix), File::open(path)?, vec![0; 1 << 20]);
     while let count @ 1.. = file.read(&mut buffer)? {
         hash.update(&buffer[..count]);
@@ -156,6 +160,57 @@ impl<T: RepoType> Repository<T> {
         Ok(discard(&path).map(|()| None)?)
     }
 
+    fn has_cut_file(&self) -> bool {
+        let blobs = self.folder.join("blobs").read_dir().into_iter().flatten().flatten();
+        blobs.into_iter().any(|blob| blob.path().extension().is_some_and(|extension| extension == "incomplete"))
+    }
+
+    /// Fetches the rest of a download that was cut, also one of Python's. The whole is checked like any other.
+    fn resume(&self, file: &str, found: &FileMetadataInfo, progress: &Progress) -> HFResult<()> {
+        let blob = self.folder.join("blobs").join(&found.etag);
+        let partial = blob.with_added_extension("incomplete");
+        let mut done = partial.metadata().map_or(0, |partial| partial.len());
+        // Python holds this lock while it writes the file.
+        let lock = self.folder.with_file_name(".locks").join(self.folder.file_name().unwrap_or_default());
+        let lock = File::options().append(true).create(true).open(lock.join(format!("{}.lock", found.etag)));
+        if done == 0
+            || done >= found.file_size
+            || hex::decode(&found.etag).is_err()
+            || !lock.as_ref().is_ok_and(|lock| lock.try_lock().is_ok())
+        {
+            return Ok(());
+        }
+        let failed =
+            |error: &dyn std::fmt::Display| HFError::Other(format!("the rest of {file} did not arrive: {error}"));
+        let hub = Hub::new(READ_TIMEOUT).map_err(|error| failed(&error))?;
+        let mut url = reqwest::Url::parse(&format!(
+            "{}/{}{}/resolve",
+            hub.endpoint,
+            self.remote.repo_type().url_prefix(),
+            self.remote.repo_path()
+        ))
+        .map_err(|error| failed(&error))?;
+        url.path_segments_mut()
+            .into_iter()
+            .for_each(|mut path| _ = path.push(&found.commit_hash).extend(file.split('/')));
+        let request = hub.request(Method::GET, url.as_str()).header(RANGE, format!("bytes={done}-"));
+        let mut rest = request.send().map_err(|error| failed(&error.without_url()))?;
+        if rest.status().is_server_error() || rest.status() == StatusCode::TOO_MANY_REQUESTS {
+            return Err(failed(&rest.status()));
+        } else if rest.status() != StatusCode::PARTIAL_CONTENT {
+            return Ok(());
+        }
+        let mut out = File::options().append(true).open(&partial)?;
+        while done < found.file_size {
+            match io::copy(&mut rest.by_ref().take(1 << 20), &mut out).map_err(|error| failed(&error))? {
+                0 => return Err(failed(&"the connection was closed")),
+                count => done += count,
+            }
+            progress(&format!("downloading {file}"), done, found.file_size);
+        }
+        Ok(fs::rename(partial, blob)?)
+    }
+
     /// The path of a file, fetched if need be; `None` if there is no such file.
     pub(super) fn fetch(&self, file: &str, progress: &Progress) -> HFResult<Option<PathBuf>> {
         let metadata = || self.remote.get_file_metadata().filepath(file).revision(&self.revision).send();
@@ -178,6 +233,9 @@ impl<T: RepoType> Repository<T> {
         }
         let verified = cached.and_then(|path| path.canonicalize().ok());
         let download = || {
+            if let Some(found) = self.has_cut_file().then(metadata).and_then(Result::ok) {
+                self.resume(file, &found, progress)?;
+            }
             let request = self.remote.download_file().filename(file).revision(self.revision.clone());
             let path = request.progress(Download(format!("downloading {file}"), progress.clone())).send()?;
             if Some(path.canonicalize()?) == verified {
