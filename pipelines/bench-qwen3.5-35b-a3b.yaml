@@ -1,45 +1,9 @@
 # The workload W35 of docs/performance.md: Qwen3.5-35B-A3B's shapes with random weights.
-version: 1
+extends: bench-qwen3-30b-a3b.yaml
 vars:
   model: Qwen/Qwen3.5-35B-A3B
-  device: cuda:0
-  steps: 12
-  precision: auto # or fp8
 output: runs/bench-qwen3.5-35b-a3b
-seed: 0
-checkpoint: {every: never}
 
 nodes:
-  loader:
-    kind: loader
-    params:
-      model: ${model}
-      synthetic: 4096
-      batch_size: 8
-      steps: ${steps}
   target:
-    kind: target-forward
-    devices: ["${device}"]
-    params:
-      model: ${model}
-      precision: ${precision}
-      taps: [1, 10, 19, 28, 37]
-      weights: random
-  pack:
-    kind: pack
-    params: {block_size: 16, anchors: 512}
-  drafter:
-    kind: drafter-step
-    devices: ["${device}"]
-    params:
-      precision: ${precision}
-      layers: 5
-      heads: 32
-      kv_heads: 8
-      head_dim: 128
-      intermediate_size: 6144
-
-edges:
-  - {from: loader, to: target}
-  - {from: target, to: pack}
-  - {from: pack, to: drafter}
+    params: {taps: [1, 10, 19, 28, 37]}

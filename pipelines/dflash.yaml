@@ -9,11 +9,15 @@ vars:
   precision: auto # or fp8
   max_length: 1024 # of a prompt with its reply
   max_new_tokens: 96
+  temperature: 0 # as the target will be served
+  thinking: null # true or false, likewise; null leaves it to the chat template
+  server: null # such as http://localhost:8000/v1, to have your own server write the answers
   holdout: 4 # rows kept for the evaluation
   steps: 50 # null for six epochs
+  patience: null # training ends after so many evaluations without a gain
   batch_size: 4
   architecture: dflash # dflash2 accepts more; dflash is what older servers load
-  weighting: decay # dpace gains in longer runs
+  weighting: decay # or dpace, which gains in longer runs
   layers: 2
   block_size: 8
   anchors: 32
@@ -30,6 +34,7 @@ nodes:
       model: ${model}
       data: ${data}
       max_length: ${max_length}
+      template_options: {enable_thinking: "${thinking}"}
   regenerate:
     kind: regenerate
     devices: ["${device}"]
@@ -37,6 +42,8 @@ nodes:
       model: ${model}
       precision: ${precision}
       max_new_tokens: ${max_new_tokens}
+      temperature: ${temperature}
+      server: ${server}
 
   loader:
     kind: loader
@@ -68,6 +75,7 @@ nodes:
       start: echo
       weighting: ${weighting}
       lr: ${lr}
+      patience: ${patience}
       precision: ${precision}
 
   held-out:
@@ -87,6 +95,7 @@ nodes:
       precision: ${precision}
       drafter: {from: drafter}
       max_new_tokens: ${eval_tokens}
+      temperature: ${temperature}
 
 edges:
   - {from: loader, to: target}

@@ -1,46 +1,21 @@
 # The recipe of the DFlash paper (arXiv 2602.06036) for Qwen3-8B. It fits one 80 GB GPU; list more for data parallel.
 # The paper trains on 800K prompts that the target has answered itself.
-version: 1
+extends: train.yaml
 vars:
   model: Qwen/Qwen3-8B
   data: ${here}/data/sample.jsonl # replace it: --set data=my-conversations.jsonl
   devices: [cuda:0]
   precision: auto # or fp8
 output: runs/qwen3-8b
-seed: 0
 
 nodes:
   loader:
-    kind: loader
-    params:
-      model: ${model}
-      data: ${data}
-      batch_size: 32
-      max_length: 4096
-      epochs: 6
+    params: {batch_size: 32, max_length: 4096, epochs: 6, steps: null}
   target:
-    kind: target-forward
     devices: ${devices}
-    params:
-      model: ${model}
-      precision: ${precision}
-      taps: [1, 9, 17, 25, 33]
+    params: {precision: "${precision}", taps: [1, 9, 17, 25, 33]}
   pack:
-    kind: pack
     params: {block_size: 16, anchors: 512}
   drafter:
-    kind: drafter-step
     devices: ${devices}
-    params:
-      precision: ${precision}
-      layers: 5
-      lr: 6.0e-4
-      schedule: cosine
-      warmup: 0.04
-      clip: 1.0
-      gamma: 7
-
-edges:
-  - {from: loader, to: target}
-  - {from: target, to: pack}
-  - {from: pack, to: drafter}
+    params: {precision: "${precision}", layers: 5, lr: 6.0e-4, schedule: cosine, warmup: 0.04, clip: 1.0, gamma: 7}

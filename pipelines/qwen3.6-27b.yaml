@@ -1,43 +1,11 @@
 # Qwen3.6-27B on four GPUs of 80 GB or more: two pairs of a target and a drafter, with a queue in host memory.
-version: 1
-vars:
-  model: Qwen/Qwen3.6-27B
-  data: ${here}/data/sample.jsonl # replace it: --set data=my-conversations.jsonl
-  precision: auto # or fp8
+extends: qwen3.6-27b-shared.yaml
 output: runs/qwen3.6-27b
-seed: 0
 
 nodes:
-  loader:
-    kind: loader
-    params:
-      model: ${model}
-      data: ${data}
-      batch_size: 32
-      max_length: 4096
-      epochs: 6
-  target:
-    kind: target-forward
-    devices: [cuda:0, cuda:1]
-    params:
-      model: ${model}
-      precision: ${precision}
-      taps: [1, 16, 31, 46, 61]
-  pack:
-    kind: pack
-    devices: [cpu] # features wait in pinned host memory
-    params: {block_size: 16, anchors: 512}
-  drafter:
-    kind: drafter-step
-    devices: [cuda:2, cuda:3]
-    params:
-      precision: ${precision}
-      layers: 5
-      lr: 6.0e-4
-      schedule: cosine
-      warmup: 0.04
-      clip: 1.0
-      gamma: 7
+  target: {devices: [cuda:0, cuda:1]}
+  pack: {devices: [cpu]} # features wait in pinned host memory
+  drafter: {devices: [cuda:2, cuda:3]}
 
 edges:
   - {from: loader, to: target}

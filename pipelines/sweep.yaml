@@ -1,33 +1,18 @@
 # Several recipes from one pass of the target. `dflash-flow report runs/sweep` ranks them on held-out rows, with each
 # one's share of the time. To add a recipe, add a drafter and its edge; another block size needs its own pack.
-version: 1
+extends: train.yaml
 vars:
-  model: HuggingFaceTB/SmolLM2-135M-Instruct
   data: ${here}/data/sample.jsonl # best of all the target's own answers, as dflash.yaml writes them
-  device: auto
   steps: 30
   holdout: 4
 output: runs/sweep
-seed: 0
 
 nodes:
   loader:
-    kind: loader
-    params:
-      model: ${model}
-      data: ${data}
-      batch_size: 4
-      max_length: 1024
-      steps: ${steps}
-      holdout: ${holdout}
-  target:
-    kind: target-forward
-    devices: ["${device}"]
-    params:
-      model: ${model}
+    params: {holdout: "${holdout}"}
   pack:
-    kind: pack
-    params: {block_size: 4, anchors: 32}
+    params: {block_size: 4}
+  drafter: null
   plain:
     kind: drafter-step
     devices: ["${device}"]

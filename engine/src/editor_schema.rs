@@ -36,12 +36,25 @@ fn with_references(mut schema: Value, kind: &Kind) -> Value {
     });
     for &(key, _) in kind.reads {
         let takes_list = kind.parameters.iter().any(|p| p.name == key && p.types.iter().any(|name| name == "array"));
-        let list = json!({"type": "array", "items": {"anyOf": [{"type": "string"}, reference]}});
+        let path = json!({"anyOf": [{"type": "string"}, reference]});
+        let entry = json!({"type": "object", "properties": {"path": path}, "required": ["path"]});
+        let list = json!({"type": "array", "items": {"anyOf": [path, entry]}});
         if let Some(forms) = schema["properties"][key]["anyOf"].as_array_mut() {
             forms.extend([reference.clone()].into_iter().chain(takes_list.then_some(list)));
         }
     }
     schema
+}
+
+/// The schema of the nodes, with any key left out and any node null.
+fn without_required(mut nodes: Value) -> Value {
+    let node = &mut nodes["anyOf"][0]["anyOf"][0]["additionalProperties"];
+    node["required"] = json!([]);
+    for kind in node["allOf"].as_array_mut().into_iter().flatten() {
+        kind["then"]["properties"]["params"]["required"] = json!([]);
+    }
+    *node = json!({"anyOf": [node.take(), {"type": "null"}]});
+    nodes
 }
 
 impl Registry {
@@ -64,6 +77,12 @@ impl Registry {
         file["properties"]["checkpoint"]["allOf"] = json!([as_written(of::<Checkpoint>())]);
         let mut file = as_written(file);
         file["patternProperties"]["^x-"] = true.into();
+        // A file that extends another gives only what differs, and the merged pipeline is what must be whole.
+        let whole = file["properties"]["nodes"].take();
+        file["properties"]["nodes"] = json!({"description": whole["description"]});
+        file["if"] = json!({"required": ["extends"]});
+        file["else"] = json!({"properties": {"nodes": whole}});
+        file["then"] = json!({"properties": {"nodes": without_required(whole)}});
         file["title"] = "A dflash-flow pipeline".into();
         file["$schema"] = "http://json-schema.org/draft-07/schema#".into();
         file

@@ -62,6 +62,16 @@ pub enum Error {
 }
 
 impl Error {
+    /// A pipeline file that cannot be read as far as its keys.
+    pub(crate) fn unreadable(path: &std::path::Path, position: Option<(usize, usize)>, message: String) -> Self {
+        Self::Invalid(Faults(vec![Fault {
+            origin: path.display().to_string(),
+            position,
+            path: String::new(),
+            message,
+        }]))
+    }
+
     pub(crate) fn writing(path: impl Into<PathBuf>) -> impl FnOnce(std::io::Error) -> Self {
         move |source| Self::Write { path: path.into(), source }
     }

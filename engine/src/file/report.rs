@@ -2,6 +2,9 @@
 
 use std::fmt;
 
+use serde_json::Value;
+
+use super::extends::Layer;
 use super::yaml;
 use crate::{Error, Fault, Faults};
 
@@ -25,6 +28,18 @@ impl KeyPath {
 
     pub(crate) fn key(&self, key: &str) -> Self {
         self.then(Segment::Key(key.into(), 0))
+    }
+
+    /// How many of its segments a tree has.
+    fn depth_in(&self, tree: &Value) -> usize {
+        let places = self.0.iter().scan(tree, |place, segment| {
+            *place = match segment {
+                Segment::Key(key, _) => place.get(key),
+                Segment::Index(index) => place.get(index),
+            }?;
+            Some(())
+        });
+        places.count()
     }
 
     pub(crate) fn index(&self, index: usize) -> Self {
@@ -69,12 +84,17 @@ impl Report {
         self.faults.is_empty()
     }
 
-    pub(crate) fn into_error(self, file: &str, text: &str) -> Error {
+    /// Each fault is put in the nearest of the files that has the most of its path.
+    pub(crate) fn into_error(self, layers: &[Layer]) -> Error {
         let place = |(path, message): (KeyPath, String)| {
             let set = self.overrides.iter().rev().find(|(place, _)| path.0.starts_with(&place.0));
             let (origin, position) = match set {
                 Some((_, argument)) => (format!("--set {}", argument.escape_debug()), None),
-                None => (file.to_owned(), Some(yaml::locate(text, &path))),
+                None => {
+                    let layer =
+                        layers.iter().rev().max_by_key(|layer| path.depth_in(&layer.tree)).unwrap_or(&layers[0]);
+                    (layer.path.to_string_lossy().into_owned(), Some(yaml::locate(&layer.text, &path)))
+                }
             };
             Fault { origin, position, path: path.to_string(), message }
         };

@@ -16,6 +16,9 @@ pub(crate) struct File {
     /// The version of the file format.
     #[schemars(range(min = 1, max = 1))]
     pub(crate) version: u32,
+    /// Another pipeline file to start from. Maps merge, lists replace, and null removes a node.
+    #[serde(skip_serializing)]
+    pub(crate) extends: Option<String>,
     /// Values for `${name}`.
     #[serde(skip_serializing)]
     vars: Map<String, Value>,
@@ -41,6 +44,7 @@ impl Default for File {
     fn default() -> Self {
         Self {
             version: 1,
+            extends: None,
             vars: Map::new(),
             output: DEFAULT_OUTPUT.into(),
             seed: 0,

@@ -86,6 +86,19 @@ fn escape(text: &str) -> String {
     text.replace("${", "$${")
 }
 
+/// Replaces `${here}` alone, in a file that another extends.
+pub(crate) fn settle_here(value: &mut Value, here: &str) {
+    match value {
+        Value::String(text) => {
+            let parts: Vec<_> = text.split("$${").map(|part| part.replace("${here}", &escape(here))).collect();
+            *text = parts.join("$${");
+        }
+        Value::Array(list) => list.iter_mut().for_each(|value| settle_here(value, here)),
+        Value::Object(map) => map.values_mut().for_each(|value| settle_here(value, here)),
+        _ => {}
+    }
+}
+
 /// Makes a tree expand to itself.
 pub(crate) fn escape_all(value: &mut Value) {
     match value {

@@ -13,9 +13,9 @@ use serde_json::Value;
 
 use crate::file::report::{KeyPath, Report};
 use crate::file::spec::{Checkpoint, EdgeSpec, File, NodeSpec};
-use crate::file::{schema, variables, yaml};
+use crate::file::{extends, schema, variables};
 use crate::registry::{Annotate, Constructor};
-use crate::{Artifact, Bounds, Declaration, Error, Fault, Faults, Placement, Registry};
+use crate::{Artifact, Bounds, Declaration, Error, Placement, Registry};
 
 /// The folder of checkpoints within the output, which no node may be named after.
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -67,6 +67,8 @@ pub struct Pipeline {
     pub(crate) graph: Graph,
     /// The connected parts in the order they run, each with producers before consumers.
     pub(crate) stages: Vec<Vec<NodeIndex>>,
+    /// The stage that starts over, whatever the output folder has of it.
+    pub(crate) redone: Option<usize>,
 }
 
 impl Pipeline {
@@ -81,19 +83,20 @@ impl Pipeline {
         let read = std::fs::File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_string(&mut text));
         match read {
             Ok(length) if length as u64 <= LARGEST_FILE => Ok(text),
-            Ok(_) => Err(unreadable(path, None, "it is larger than 1 MiB; is it really a pipeline file?".into())),
-            Err(error) => Err(unreadable(path, None, format!("cannot read it: {error}"))),
+            Ok(_) => {
+                Err(Error::unreadable(path, None, "it is larger than 1 MiB; is it really a pipeline file?".into()))
+            }
+            Err(error) => Err(Error::unreadable(path, None, format!("cannot read it: {error}"))),
         }
     }
 
     /// Like [`Pipeline::load`], for the text of the file at `path`.
     pub fn parse(text: &str, path: &Path, settings: &[String], registry: &Registry) -> Result<Self, Error> {
-        let text = text.trim_start_matches('\u{feff}');
         let mut report = Report::default();
-        let mut root = yaml::parse(text, &mut report).map_err(|(message, at)| unreadable(path, at, message))?;
+        let layers = extends::chain(text, path, &mut report)?;
+        let mut root = extends::flatten(&layers);
         settings.iter().for_each(|setting| variables::set(&mut root, setting, &mut report));
-        let here = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-        variables::expand(&mut root, &here.to_string_lossy(), &mut report);
+        variables::expand(&mut root, &layers[0].folder().to_string_lossy(), &mut report);
         let pipeline = schema::parse(&root, &KeyPath::default(), &mut report).map(|file: File| {
             check_top(&file, &mut report);
             let place = KeyPath::default().key("checkpoint");
@@ -101,9 +104,17 @@ impl Pipeline {
             let graph = wiring::build(&file, registry, &mut report);
             let stages = order::stages(&graph, &mut report);
             references::check_order(&graph, &stages, &mut report);
-            Self { stages, graph, file, checkpoint }
+            Self { stages, graph, file, checkpoint, redone: None }
         });
-        pipeline.filter(|_| report.is_clean()).ok_or_else(|| report.into_error(&path.to_string_lossy(), text))
+        pipeline.filter(|_| report.is_clean()).ok_or_else(|| report.into_error(&layers))
+    }
+
+    /// Makes its run move aside what this node's stage and all later ones have left, and do those again.
+    pub fn redo(&mut self, node: &str) -> Result<(), String> {
+        let stage = self.stages.iter().position(|nodes| nodes.iter().any(|&index| self.graph[index].name == node));
+        self.redone =
+            Some(stage.ok_or_else(|| schema::unknown("node", node, self.file.nodes.keys().map(String::as_str)))?);
+        Ok(())
     }
 
     /// The folder that the run writes to.
@@ -130,14 +141,13 @@ impl Pipeline {
     }
 }
 
-fn unreadable(path: &Path, position: Option<(usize, usize)>, message: String) -> Error {
-    Error::Invalid(Faults(vec![Fault { origin: path.display().to_string(), position, path: String::new(), message }]))
-}
-
 fn check_top(file: &File, report: &mut Report) {
     let top = KeyPath::default();
     if file.nodes.is_empty() {
         report.add(top.key("nodes"), "a pipeline needs at least one node");
+    }
+    if file.extends.is_some() {
+        report.add(top.key("extends"), "can be given only in a file");
     }
     if file.output.is_empty() {
         report.add(top.key("output"), "must name a folder");

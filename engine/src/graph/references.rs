@@ -18,7 +18,7 @@ pub(super) struct Reference {
     writer: String,
 }
 
-/// Replaces each reference among a node's parameters, alone or in a list, by its path in the output folder.
+/// Replaces each reference among a node's parameters, alone, in a list or as a map's `path`, by its path in the output folder.
 pub(super) fn resolve(
     params: &mut Value,
     path: &KeyPath,
@@ -32,7 +32,11 @@ pub(super) fn resolve(
             Some(Value::Array(list)) => list.iter_mut().enumerate().map(|(i, e)| (path.key(key).index(i), e)).collect(),
             single => Vec::from_iter(single.map(|entry| (path.key(key), entry))),
         };
-        for (path, entry) in entries.into_iter().filter(|(_, entry)| entry.get("from").is_some()) {
+        let entries = entries.into_iter().map(|(path, entry): (KeyPath, &mut Value)| match entry.get("path") {
+            Some(_) => (path.key("path"), &mut entry["path"]),
+            None => (path, entry),
+        });
+        for (path, entry) in entries.filter(|(_, entry)| entry.get("from").is_some()) {
             let name = entry["from"].as_str().filter(|_| entry.as_object().is_some_and(|keys| keys.len() == 1));
             let name = name.ok_or_else(|| "write it as {from: node} or {from: node.artifact}".to_owned());
             match name.and_then(|name| locate(name, content, file, registry)) {
