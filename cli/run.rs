@@ -57,8 +57,9 @@ fn listen(interrupt: Interrupt, terminal: Terminal) -> std::io::Result<Arc<Atomi
     Ok(first)
 }
 
-pub(crate) fn run(file: PipelineText<'_>, fresh: bool, terminal: &Terminal) -> Result<(), Failure> {
-    let pipeline = Pipeline::parse(file.text, file.path, file.settings, file.registry)?;
+pub(crate) fn run(file: PipelineText<'_>, fresh: bool, redo: Option<&str>, terminal: &Terminal) -> Result<(), Failure> {
+    let mut pipeline = Pipeline::parse(file.text, file.path, file.settings, file.registry)?;
+    redo.into_iter().try_for_each(|node| pipeline.redo(node)).map_err(Failure::Usage)?;
     let rank = Rank::from_env()?;
     terminal.never_block();
     if rank == Rank::ALONE {

@@ -148,7 +148,7 @@ fn a_change_that_would_alter_the_result_is_refused_by_name_and_nothing_is_touche
     refused(&["seed=1"], "seed was 0 and is now 1");
     refused(&["loader.batch_size=2"], "loader's batch_size was 4 and is now 2");
     refused(&["target.precision=fp8"], "target's precision was auto and is now fp8");
-    refused(&["steps=5"], "it had 6 steps and now has 5");
+    refused(&["steps=5"], "has done 6 steps, and this one has 5");
     project.write("other.jsonl", String::from_utf8(project.read("rows.jsonl")).unwrap().replacen("w5", "w6", 1));
     refused(&["data=other.jsonl"], "loader's data was 10 rows with the checksum");
     assert!(project.run("out", &["edges.0.capacity=9"]).succeeded().out.contains("has already finished"));

@@ -65,6 +65,8 @@ pub(crate) struct Commons {
     /// When a node last said that its long work is getting on.
     pub(crate) advanced: Mutex<Instant>,
     pub(crate) generated: Mutex<Option<u64>>,
+    /// For each node that learns. See [`Context::set_patience`].
+    pub(crate) patience: Mutex<BTreeMap<String, Option<u64>>>,
 }
 
 impl Commons {
@@ -75,8 +77,14 @@ impl Commons {
             annotators,
             notes: Mutex::default(),
             generated: Mutex::default(),
+            patience: Mutex::default(),
             advanced: Mutex::new(Instant::now()),
         })
+    }
+
+    /// The evaluations until every node that learns has had enough, if there is such a limit.
+    pub(crate) fn patience(&self) -> Option<u64> {
+        self.patience.lock().values().copied().collect::<Option<Vec<_>>>()?.into_iter().max()
     }
 
     pub(crate) fn advance(&self) {
@@ -128,6 +136,18 @@ impl Context {
     /// Counts tokens that the node has generated. They are then its stage's tokens, in place of those that were read.
     pub fn count_generated(&self, tokens: u64) {
         *self.commons.generated.lock().get_or_insert(0) += tokens;
+    }
+
+    /// Says how many more evaluations this node goes on for, unless it says otherwise at one of them. The stage ends when
+    /// none of its nodes that learn has any left. Every rank must say the same.
+    pub fn set_patience(&self, evaluations: u64) {
+        self.commons.patience.lock().insert(self.name.clone(), Some(evaluations));
+    }
+
+    /// The stages that the output folder held when this run began: as their checkpoints have them, newest first, and
+    /// then as the summary has.
+    pub fn earlier_stages(&self) -> &[StageReport] {
+        self.run.earlier.get().map_or(&[], Vec::as_slice)
     }
 
     /// How long another process, or another GPU, may take to answer.
@@ -196,11 +216,17 @@ impl Context {
 
     /// Adds a line to `metrics.jsonl` and to TensorBoard's events: the node, the step and an object's entries.
     pub fn record_metrics(&self, step: u64, figures: &Value) -> NodeResult {
+        self.record_line(step, figures).map(drop)
+    }
+
+    /// The same, and gives the line.
+    pub fn record_line(&self, step: u64, figures: &Value) -> NodeResult<Value> {
         let mut line = json!({"node": self.name, "step": step});
         figures.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
         line["time"] = crate::run::tensorboard::now().into();
         self.notify(Event::Metrics(&line));
-        Ok(self.run.folder.append_metrics(&line)?)
+        self.run.folder.append_metrics(&line)?;
+        Ok(line)
     }
 
     /// Adds a line to `rejected.jsonl`, for a row that `step` would have had.

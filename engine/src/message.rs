@@ -123,6 +123,19 @@ pub struct Mark {
     /// How many envelopes came before it.
     pub(crate) envelopes: usize,
     pub(crate) place: Place,
+    /// Whether the stage ends here if the held-out rows show no gain.
+    pub(crate) may_be_last: bool,
+    pub(crate) attached: Attached,
+}
+
+/// The items on a mark, each with its output.
+#[derive(Clone, Default)]
+pub(crate) struct Attached(pub(crate) Vec<(usize, AnyItem)>);
+
+impl std::fmt::Debug for Attached {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} items", self.0.len())
+    }
 }
 
 impl Mark {
@@ -130,13 +143,21 @@ impl Mark {
         let kind = after.kind;
         let ends_step = after.ends_step;
         let envelopes = after.envelopes.len();
-        Self { step, kind, state: BTreeMap::new(), ends_step, save: None, envelopes, place: Place::default() }
+        let (state, place, attached) = Default::default();
+        Self { step, kind, state, ends_step, save: None, envelopes, place, may_be_last: false, attached }
+    }
+
+    /// Sends an item that is known only now on the output at position `port`. The first replica of each consumer
+    /// processes it just before this mark.
+    pub fn attach<T: Item>(&mut self, port: usize, item: T) {
+        self.attached.0.push((port, Arc::new(item)));
     }
 
     /// Takes in what another mark of its step has gathered.
     pub(crate) fn absorb(&mut self, other: &Self) {
         self.state.extend(other.state.clone());
         self.place.extend(&other.place);
+        self.may_be_last |= other.may_be_last;
         self.envelopes = self.envelopes.max(other.envelopes);
     }
 

@@ -139,6 +139,16 @@ pub trait Node: Sized + Send + Sync + 'static {
         to_json(self.params())
     }
 
+    /// Whether it changes nothing that the run makes, so that a run goes on with it or without.
+    fn only_watches(&self) -> bool {
+        false
+    }
+
+    /// What to change if it limits its stage, where that depends on its settings.
+    fn advice(&self) -> String {
+        Self::ADVICE.into()
+    }
+
     /// Whether what it left when its stage finished is still there. If not, the stage goes on from its last checkpoint.
     fn has_results(&self) -> bool {
         true

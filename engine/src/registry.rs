@@ -18,6 +18,8 @@ pub(crate) trait AnyNode: Send + Sync {
     fn settings(&self) -> NodeResult<(Value, Option<Vec<DeviceName>>)>;
     fn plan(&mut self) -> NodeResult;
     fn identity(&self) -> NodeResult<Value>;
+    fn only_watches(&self) -> bool;
+    fn advice(&self) -> String;
     fn has_results(&self) -> bool;
     fn warm_up(&self, replica: usize) -> NodeResult;
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>>;
@@ -38,6 +40,14 @@ impl<N: Node> AnyNode for N {
 
     fn identity(&self) -> NodeResult<Value> {
         Node::identity(self)
+    }
+
+    fn only_watches(&self) -> bool {
+        Node::only_watches(self)
+    }
+
+    fn advice(&self) -> String {
+        Node::advice(self)
     }
 
     fn has_results(&self) -> bool {

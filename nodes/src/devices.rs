@@ -171,3 +171,13 @@ pub(crate) fn buffers_for(outlets: &[Outlet], bytes: usize, replicas: usize) -> 
     };
     outlets.iter().map(on_edge).sum::<usize>().div_ceil(replicas).max(HELD_PER_REPLICA)
 }
+
+/// What would speed up a node on these devices, with a remedy of its `own` last. FP8 is no gain on a CPU.
+pub(crate) fn advice(devices: &[Device], precision: Precision, own: &str) -> String {
+    let first = match devices[0].is_gpu() {
+        false => "run it on a GPU,",
+        true if precision == Precision::Fp8 => "list more devices for it,",
+        true => "list more devices for it, set its precision to fp8,",
+    };
+    format!("{first} or {own}")
+}

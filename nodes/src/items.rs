@@ -18,6 +18,8 @@ pub mod need {
     pub const FINAL_STATE: &str = "final_state";
     /// Slots in a block.
     pub const BLOCK_SIZE: &str = "block_size";
+    /// Slots in a block, unless the node that lays out blocks has its own setting.
+    pub(crate) const USUAL_BLOCK_SIZE: &str = "the block_size";
     /// The number of token ids that the target knows.
     pub const VOCABULARY: &str = "vocabulary";
     /// Whether rows are prompts to be answered, and not rows to learn from.
@@ -85,6 +87,26 @@ pub struct RowsInfo {
     pub most_tokens: usize,
     /// The most rows in one.
     pub most_rows: usize,
+}
+
+/// Whether a loader sends held-out rows between its steps.
+#[derive(Clone, Copy)]
+pub(crate) struct HasHeldOutRows(pub(crate) bool);
+
+/// A line of `metrics.jsonl`.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Metrics {
+    /// Its figures, with `node` and `step`.
+    pub line: serde_json::Value,
+}
+
+impl Item for Metrics {
+    const TYPE: &'static str = "metrics";
+
+    fn bytes(&self) -> usize {
+        0
+    }
 }
 
 /// A micro-batch with the target's features.

@@ -81,7 +81,19 @@ impl Node for Pack {
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
         self.params.block_size.iter().try_for_each(|size| needs.require(need::BLOCK_SIZE, size))?;
-        self.blocks.block_size = *self.params.block_size.insert(needs.take(need::BLOCK_SIZE)?.unwrap_or(16));
+        let mut usual = needs.take_all::<(String, usize)>(need::USUAL_BLOCK_SIZE)?;
+        usual.dedup_by_key(|(_, size)| *size);
+        let size = match (needs.take(need::BLOCK_SIZE)?, &usual[..]) {
+            (Some(size), _) | (None, &[(_, size)]) => size,
+            (None, []) => 16,
+            (None, [(one, first), (other, second), ..]) => {
+                return Err(format!(
+                    "the init of {one} has blocks of {first}, and that of {other} of {second}; set block_size"
+                )
+                .into());
+            }
+        };
+        self.blocks.block_size = *self.params.block_size.insert(size);
         let may_stay_on_card = self.destinations.is_empty() || self.destinations.iter().any(Device::is_gpu);
         if may_stay_on_card { needs.add(need::OUTLETS, &self.context.outlets) } else { Ok(()) }
     }

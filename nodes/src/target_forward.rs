@@ -182,6 +182,10 @@ impl Node for TargetForward {
         crate::identity(&self.params, &["model", "weights", "keep_4bit"], target)
     }
 
+    fn advice(&self) -> String {
+        devices::advice(&self.target.devices, self.params.precision, "draw more anchors from each of its passes")
+    }
+
     fn warm_up(&self, replica: usize) -> NodeResult {
         self.dry_runs[replica].warm_up(&self.context)
     }

@@ -17,7 +17,7 @@ pub(crate) mod summary;
 pub(crate) mod tensorboard;
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime};
 
 use checkpoint::{CheckpointDir, Saved};
@@ -25,12 +25,12 @@ use control::{Control, guarded};
 use folder::Folder;
 use parking_lot::Mutex;
 use ranks::Peers;
-use resume::Course;
+use resume::{Course, Redo};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Error, Interrupt, Observer, Pipeline, Rank, Status, Summary};
+use crate::{Error, Interrupt, Observer, Pipeline, Rank, StageReport, Status, Summary};
 
 /// How to run a pipeline.
 pub struct RunOptions {
@@ -68,6 +68,8 @@ pub(crate) struct Run {
     pub(crate) peers: Option<Arc<Peers>>,
     pub(crate) timeout: Duration,
     pub(crate) started: Mutex<SystemTime>,
+    /// See [`Context::earlier_stages`](crate::Context::earlier_stages).
+    pub(crate) earlier: OnceLock<Vec<StageReport>>,
     /// No items will flow.
     pub(crate) is_dry: bool,
 }
@@ -99,7 +101,17 @@ impl Pipeline {
             .then(|| Peers::start(rank, self.output(), timeout, self.settings(), control.clone()))
             .transpose()?;
         let started = Mutex::new(SystemTime::now());
-        let run = Arc::new(Run { folder, control, observer, rank, peers, timeout, started, is_dry: false });
+        let run = Arc::new(Run {
+            folder,
+            control,
+            observer,
+            rank,
+            peers,
+            timeout,
+            started,
+            earlier: OnceLock::new(),
+            is_dry: false,
+        });
         let mut summary = Summary { settings: self.settings(), ..Summary::default() };
         // A wait that was cut short reports what cut it.
         let ran = self.run_stages(&run, fresh, &mut summary).or_else(|error| run.control.conclude().and(Err(error)));
@@ -154,8 +166,16 @@ impl Pipeline {
             peers: None,
             timeout: self.file.rank_timeout.0,
             started,
+            earlier: OnceLock::new(),
             is_dry: true,
         })
+    }
+
+    fn earlier_stages(&self, summary: &Summary) -> Vec<StageReport> {
+        let folders = (0..self.stages.len()).map(|number| CheckpointDir(self.output().join(self.checkpoints(number))));
+        let saved =
+            folders.flat_map(|folder| folder.steps().into_iter().filter_map(move |step| folder.read(step).ok()));
+        saved.map(|saved| saved.stage).chain(summary.stages.iter().cloned()).collect()
     }
 
     /// Returns whether there was anything left to run.
@@ -169,8 +189,11 @@ impl Pipeline {
                 Some(old) if !old.stages.is_empty() || old.status == Status::Running => *summary = old,
                 _ => run.folder.open(summary, |_, _| false)?,
             }
-            Ok::<_, Error>(summary.status == Status::Finished && summary.settings == settings)
+            Ok::<_, Error>(summary.status == Status::Finished && summary.settings == settings && self.redone.is_none())
         })?;
+        let earlier = run.broadcast("earlier stages", || Ok::<_, Error>(self.earlier_stages(summary)))?;
+        run.earlier.get_or_init(|| earlier);
+        let given_before = summary.settings.clone();
         summary.graph = self.outline();
         for (number, nodes) in self.stages.iter().enumerate() {
             // Rank 0 comes here only when the stage before has left all its files.
@@ -189,6 +212,12 @@ impl Pipeline {
             };
             for (index, node) in &prepared.nodes {
                 let name = &self.graph[*index].name;
+                summary
+                    .graph
+                    .nodes
+                    .iter_mut()
+                    .filter(|own| own.name == *name)
+                    .for_each(|own| own.advice = node.advice());
                 let (mut params, devices) = guarded(name, || node.settings())?;
                 params.as_object_mut().into_iter().for_each(|params| params.retain(|_, value| *value != Value::Null));
                 as_run["nodes"][name]["params"] = params;
@@ -203,7 +232,14 @@ impl Pipeline {
                 if !(was_finished && has_results && !ran) {
                     artifacts::verify(self, &summary.stages[..number.min(summary.stages.len())])?;
                 }
-                resume::settle(&run.folder, summary, number, &stage, &settings, has_results)
+                let is_edited =
+                    |name: &String| given_before["nodes"][name]["params"] != settings["nodes"][name]["params"];
+                let redo = match self.redone {
+                    Some(redone) if redone == number => Redo::Always,
+                    _ if number > 0 && stage.nodes.iter().any(is_edited) => Redo::IfChanged,
+                    _ => Redo::Never,
+                };
+                resume::settle(&run.folder, summary, (number, &stage), &settings, has_results, redo)
             };
             let Course::After(step) = run.broadcast(&format!("course of {number}"), settle)? else {
                 run.control.conclude()?;

@@ -15,7 +15,7 @@ use super::summary::StageReport;
 use crate::context::Commons;
 use crate::file::spec::Every;
 use crate::registry::AnyNode;
-use crate::{Context, Description, DeviceName, Error, Needs, Outlet, Pipeline, Steps};
+use crate::{Context, Description, DeviceName, Error, Needs, Outlet, Pipeline, Placement, Steps};
 
 /// A stage's nodes, described and planned.
 pub(super) struct Prepared {
@@ -29,7 +29,7 @@ impl Prepared {
     pub(super) fn report(&self, pipeline: &Pipeline, number: usize) -> Result<StageReport, Error> {
         let graph = &pipeline.graph;
         let mut identity = BTreeMap::from([("seed".into(), json!(pipeline.file.seed))]);
-        for (index, node) in &self.nodes {
+        for (index, node) in self.nodes.iter().filter(|(_, node)| !node.only_watches()) {
             let name = &graph[*index].name;
             let own = guarded(&graph[*index].name, || node.identity())?;
             let mut inputs: Vec<_> = graph.edges_directed(*index, Incoming).map(|edge| edge.weight()).collect();
@@ -58,6 +58,8 @@ pub(super) fn prepare(
         Commons::new(resources, graph.node_weights().map(|node| (node.name.clone(), node.annotate)).collect());
     let count = |name: &DeviceName| if let DeviceName::Cuda(number) = name { number.saturating_add(1) } else { 1 };
     let gpus_named = graph.node_weights().flat_map(|node| &node.spec.devices.all).map(count).max().unwrap_or(1);
+    let learners = stage.iter().filter(|&&index| graph[index].declaration.placement == Placement::DataParallel);
+    commons.patience.lock().extend(learners.map(|&index| (graph[index].name.clone(), None)));
     let mut nodes = Vec::new();
     for &index in stage {
         let vertex = &graph[index];

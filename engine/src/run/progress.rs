@@ -83,7 +83,19 @@ impl Progress {
             saved.stage.seconds += std::mem::replace(last, Instant::now()).elapsed().as_secs_f64();
             (self.run.observer)(Event::Step(&saved.stage));
             self.saves.completed(mark.step, || Saved { stage: self.with_notes(&saved.stage), ..saved.clone() });
+            self.arrived.notify_all();
         }
+    }
+
+    /// The evaluations that the stage has left after this step, if they are limited. Then it waits for the step's end,
+    /// so that where a stage ends does not depend on how far its sources have run ahead.
+    pub(super) fn patience_after(&self, step: u64) -> Result<Option<u64>, Stopped> {
+        if self.commons.patience().is_none() {
+            return Ok(None);
+        }
+        let mut reached = self.reached.lock();
+        self.arrived.wait_while(&mut reached, |reached| !reached.stopped && reached.saved.stage.steps < step);
+        if reached.stopped { Err(Stopped) } else { Ok(self.commons.patience()) }
     }
 
     fn with_notes(&self, stage: &StageReport) -> StageReport {

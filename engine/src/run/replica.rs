@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::edge::{Edge, Stopped};
 use super::meter::{Activity, Meter};
-use super::saves::Saves;
+use super::progress::Progress;
 use crate::message::{Envelope, Message};
-use crate::{Mark, NodeResult, Outputs, Port, Work, Worker};
+use crate::{Mark, MarkKind, NodeResult, Outputs, Port, Work, Worker};
 
 /// The first index from `sent` on that falls to replica `number` of `of`.
 fn first_index(sent: u64, number: usize, of: usize) -> u64 {
@@ -56,7 +56,11 @@ impl Inlet {
             Message::Mark(mark) => InletState::AtMark(mark),
             Message::End => InletState::Ended,
         };
-        (0..edge.producers).filter(|&other| other != producer).try_for_each(|other| receive(other).map(drop))?;
+        for other in (0..edge.producers).filter(|&other| other != producer) {
+            if let (Message::Mark(theirs), InletState::AtMark(mark)) = (receive(other)?, &mut self.state) {
+                mark.attached.0.extend(theirs.attached.0);
+            }
+        }
         Ok(None)
     }
 
@@ -78,38 +82,51 @@ pub(super) struct Replica {
     /// For each output, its edges.
     pub(super) outlets: Vec<(Port, Vec<Link>)>,
     pub(super) meter: Arc<Meter>,
+    /// Whether it takes part in checkpoints though it feeds an edge.
+    pub(super) learns: bool,
 }
 
 impl Replica {
-    /// Runs from `step` to the end of the inputs, calling `passed` with each mark that ends a step.
+    /// Runs from `step` to the end of the inputs, or of the stage's patience. `place` is its own in the stage.
     pub(super) fn run(
         &mut self,
         worker: &mut dyn Worker,
         mut step: u64,
-        saves: &Saves,
-        passed: &dyn Fn(&Mark),
+        progress: &Progress,
+        place: usize,
     ) -> NodeResult {
         worker.start();
-        let is_end = self.outlets.iter().all(|(_, links)| links.is_empty());
-        loop {
-            let mark = if self.inlets.is_empty() { self.produce(worker, step)? } else { self.consume(worker)? };
+        let is_source = self.inlets.is_empty();
+        let saves = self.learns || self.outlets.iter().all(|(_, links)| links.is_empty());
+        let mut patience = if is_source { progress.patience_after(step - 1)? } else { None };
+        while patience != Some(0) {
+            let mark = if is_source { self.produce(worker, step)? } else { self.consume(worker)? };
             let Some(mut mark) = mark else { break };
+            let is_evaluation = mark.kind == MarkKind::Eval && mark.ends_step;
             self.sent += mark.envelopes as u64;
             mark.place.sent.insert(self.node.clone(), self.sent);
-            if is_end && mark.ends_step {
+            mark.may_be_last |= is_evaluation && patience == Some(1);
+            if saves && mark.ends_step {
                 let _waiting = self.meter.begin(Activity::Saving);
-                mark.save = saves.enter(mark.step)?;
+                mark.save = progress.saves.enter(mark.step, mark.may_be_last)?;
             }
             self.working(tracing::trace_span!("mark", step = mark.step), || worker.mark(&mut mark))?;
+            let marked = mark.step;
+            let has_saved = mark.save.take().is_some();
             if mark.ends_step {
-                passed(&mark);
+                progress.passed(place, Some(&mark));
                 step += 1;
             }
-            if mark.save.take().is_some() {
-                let _waiting = self.meter.begin(Activity::Saving);
-                saves.leave(mark.step)?;
-            }
+            // A checkpoint is whole only when the mark has come to every node.
             self.broadcast(&Message::Mark(mark))?;
+            if has_saved {
+                let _waiting = self.meter.begin(Activity::Saving);
+                progress.saves.leave(marked)?;
+            }
+            if is_evaluation && patience.is_some() {
+                let _waiting = self.meter.begin(Activity::Saving);
+                patience = progress.patience_after(marked)?;
+            }
         }
         self.working(tracing::trace_span!("finish"), || worker.finish())?;
         self.broadcast(&Message::End)?;
@@ -145,7 +162,21 @@ impl Replica {
             drop(work);
             self.answer(reply, outputs)?;
         }
-        self.inlets.iter_mut().filter_map(Inlet::take_mark).map(Ok).reduce(|all, mark| all?.merge(mark?)).transpose()
+        let mut marks: Vec<_> = self.inlets.iter_mut().map(Inlet::take_mark).collect();
+        let items = |mark: &mut Option<Mark>| {
+            mark.iter_mut().flat_map(|mark| mark.attached.0.drain(..)).map(|(_, item)| item).collect()
+        };
+        let inputs: Vec<Vec<_>> = marks.iter_mut().map(items).collect();
+        let mut merged = marks.into_iter().flatten().map(Ok).reduce(|all, mark| all?.merge(mark?)).transpose()?;
+        if let Some(mark) = merged.as_mut().filter(|_| self.number == 0 && inputs.iter().any(|items| !items.is_empty()))
+        {
+            let work = Work { step: mark.step, kind: mark.kind, position: mark.envelopes, is_last: true, inputs };
+            let outputs = self.working(tracing::trace_span!("work", step = mark.step), || worker.process(&work))?;
+            mark.attached.0.extend(
+                outputs.items.into_iter().flat_map(|(port, items)| items.into_iter().map(move |item| (port, item))),
+            );
+        }
+        Ok(merged)
     }
 
     /// Sends one envelope on every output.
@@ -172,8 +203,16 @@ impl Replica {
     }
 
     fn broadcast(&self, message: &Message) -> Result<(), Stopped> {
-        let mut links = self.outlets.iter().flat_map(|(_, links)| links);
-        links.try_for_each(|link| (0..link.0.consumers).try_for_each(|consumer| self.send(link, consumer, message)))
+        for (port, (_, links)) in self.outlets.iter().enumerate() {
+            let mut message = message.clone();
+            if let Message::Mark(mark) = &mut message {
+                mark.attached.0.retain(|(of, _)| *of == port);
+            }
+            links.iter().try_for_each(|link| {
+                (0..link.0.consumers).try_for_each(|consumer| self.send(link, consumer, &message))
+            })?;
+        }
+        Ok(())
     }
 
     fn send(&self, (edge, first): &Link, consumer: usize, message: &Message) -> Result<(), Stopped> {

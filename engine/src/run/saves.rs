@@ -128,14 +128,14 @@ impl Saves {
     }
 
     /// Called at the end of the graph before a step's last mark. Gives the checkpoint, if one is due there.
-    pub(super) fn enter(&self, step: u64) -> Result<Option<Arc<Save>>, Stopped> {
+    pub(super) fn enter(&self, step: u64, may_be_last: bool) -> Result<Option<Arc<Save>>, Stopped> {
         let mut schedule = self.schedule.lock();
         self.changed.wait_while(&mut schedule, |s| !s.stopped && s.held.is_some_and(|held| step >= held));
         schedule.reached = schedule.reached.max(step);
         let is_regular = match self.policy.every {
             Every::Never => false,
             Every::Steps(every) if step.is_multiple_of(every) => true,
-            _ => Some(step) == self.total,
+            _ => may_be_last || Some(step) == self.total,
         };
         if !is_regular && !schedule.planned.contains(&step) {
             return Ok(None);

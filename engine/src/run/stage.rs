@@ -22,7 +22,7 @@ use super::summary::{Measurements, NodeReport, StageReport};
 use crate::context::Commons;
 use crate::graph::Graph;
 use crate::registry::AnyNode;
-use crate::{Error, Event, Pipeline, Resume};
+use crate::{Error, Event, Pipeline, Placement, Resume};
 
 /// After a failure, a replica that is stuck in a library for this long is left behind.
 const GRACE: Duration = Duration::from_secs(20);
@@ -80,6 +80,7 @@ impl<'a> Wiring<'a> {
             inlets: inlets.collect(),
             outlets: vertex.declaration.outputs.iter().zip(0..).map(|(port, i)| (port.clone(), leaving(i))).collect(),
             meter: self.meters[self.places[&index] + number].clone(),
+            learns: vertex.declaration.placement == Placement::DataParallel,
         }
     }
 
@@ -213,7 +214,7 @@ impl Life {
             }
             drop(loading);
             progress.barrier(2)?;
-            replica.run(&mut **worker, resume.step + 1, &progress.saves, &|mark| progress.passed(place, Some(mark)))?;
+            replica.run(&mut **worker, resume.step + 1, &progress, place)?;
             progress.passed(place, None);
             // No worker is dropped until all, on every rank, are done: freeing a GPU's memory, or closing a
             // connection, can hang an all-reduce that another replica is still in.

@@ -122,6 +122,11 @@ impl DrafterSpec {
         self.check().map_err(Error::Settings).map(|()| self)
     }
 
+    /// The same drafter with blocks of another size, on which no weight depends.
+    pub fn with_block_size(self, block_size: usize) -> Result<Self> {
+        Self { block_size, ..self }.grown_to(None)
+    }
+
     /// Which kind of drafter it is.
     pub fn architecture(&self) -> ArchitectureKind {
         self.architecture.kind()

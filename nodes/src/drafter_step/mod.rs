@@ -2,6 +2,7 @@
 
 mod exporter;
 mod params;
+mod rate;
 mod replica;
 
 use std::path::Path;
@@ -20,7 +21,7 @@ use serde_json::{Value, json};
 
 use crate::devices::{self, DryRun, HELD_PER_REPLICA};
 use crate::forecast::{Assumptions, Forecast};
-use crate::items::{Blocks, BlocksInfo, FeaturesInfo, RowsInfo, content, need};
+use crate::items::{Blocks, BlocksInfo, FeaturesInfo, HasHeldOutRows, Metrics, RowsInfo, content, need};
 use crate::model_card::ModelCard;
 
 /// What is settled once the nodes upstream have described themselves.
@@ -99,7 +100,7 @@ impl Node for DrafterStep {
             kind: "drafter-step",
             about: "Trains the drafter, with an update at each mark, and exports it. Replicas are data parallel.",
             inputs: vec![Port::of::<Blocks>("blocks")],
-            outputs: vec![],
+            outputs: vec![Port::of::<Metrics>("metrics")],
             placement: Placement::DataParallel,
         }
     }
@@ -136,7 +137,7 @@ impl Node for DrafterStep {
         let Some(given) = &self.given else { return Ok(()) };
         needs.require(need::BASELINE, true)?;
         needs.require(need::TAPS, &given.taps)?;
-        needs.require(need::BLOCK_SIZE, given.block_size)
+        needs.add(need::USUAL_BLOCK_SIZE, (&self.context.name, given.block_size))
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
@@ -149,13 +150,16 @@ impl Node for DrafterStep {
         if self.params.loss.distils() && !features.tapped.final_state {
             return Err("its loss needs the target's final hidden state, which its features do not have; set loss to ce, or set final_state on the node that stores or makes them".into());
         }
+        if self.params.patience.is_some() && inputs[0].get().is_ok_and(|&HasHeldOutRows(has)| !has) {
+            return Err("patience needs held-out rows; set the loader's holdout".into());
+        }
         if let Some(source) = self.start.source() {
             self.given = Some(DrafterSpec::load(source, Some(target))?);
         }
         let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id).or(rows.mask_token);
         let mask_token = target.mask_token(wanted, rows.chat.as_deref())?;
         let config = match &self.given {
-            Some(given) => self.warm_config(given)?,
+            Some(given) => self.warm_config(given)?.with_block_size(block_size)?,
             None => DrafterSpec::for_target(target, &features.tapped.taps, block_size, mask_token, &overrides)?,
         };
         if let (Start::From(source), Some(given)) = (&self.start, &self.given)
@@ -169,7 +173,7 @@ impl Node for DrafterStep {
         let Params { loss, weighting, optimizer, weight_decay, .. } = self.params;
         let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip, weight_decay };
         let run = json!({"taps": config.taps, "anchors": anchors, "batch_size": rows.most_rows, "steps": steps, "seed": self.context.seed});
-        let mut facts = crate::identity(&self.params, &["max_skipped", "shard", "offload"], [run])?
+        let mut facts = crate::identity(&self.params, &["max_skipped", "shard", "offload", "patience"], [run])?
             .as_object()
             .cloned()
             .unwrap_or_default();
@@ -185,7 +189,7 @@ impl Node for DrafterStep {
             most_blocks,
             steps,
         });
-        Ok(Description::default())
+        Ok(Description::default().with(Steps(steps)))
     }
 
     fn params(&self) -> &Params {
@@ -258,6 +262,10 @@ impl Node for DrafterStep {
         )
     }
 
+    fn advice(&self) -> String {
+        devices::advice(&self.devices, self.params.precision, "lower the anchors of the pack node")
+    }
+
     fn has_results(&self) -> bool {
         let export = self.context.output().join(&self.context.name);
         ["model.safetensors", "config.json"].iter().all(|file| export.join(file).is_file())
@@ -280,6 +288,10 @@ impl Node for DrafterStep {
         card.target_identity = setup.features.model.identity(0)?;
         let exporter = Arc::new(Exporter::new(self.context.output().join(&self.context.name), card));
         let copies = (replica == 0 && self.context.rank.index == 0).then(|| device.stream()).transpose()?;
+        self.params.patience.into_iter().for_each(|evaluations| self.context.set_patience(evaluations));
+        if copies.is_some() {
+            setup.card.warn_of_servers(&self.context.name);
+        }
         let keeper = copies.map(|stream| Keeper { exporter, stream: Arc::new(stream) });
         Ok(Box::new(Replica {
             stream,

@@ -56,7 +56,10 @@ pub struct Params {
     /// A step whose loss or gradient is not finite is skipped. This many in a row stop the run.
     #[schemars(range(min = 1))]
     pub(super) max_skipped: u64,
-    /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps, block size and mask token apply.
+    /// Training ends after this many held-out evaluations in a row without a better acceptance.
+    #[schemars(range(min = 1))]
+    pub(super) patience: Option<u64>,
+    /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps and mask token apply, and its block size unless pack has one.
     pub(super) init: Option<String>,
     /// The first weights without init: noise (random), or noise arranged to pass the target's last tap on to the LM head (echo).
     pub(super) start: Fresh,
@@ -99,6 +102,7 @@ impl Default for Params {
             shard: true,
             offload: false,
             max_skipped: 5,
+            patience: None,
             init: None,
             start: Fresh::Random,
             mask_token_id: None,
@@ -134,6 +138,7 @@ impl Params {
     pub(super) fn free(&self) -> Vec<&'static str> {
         let keys = [
             ("max_skipped", true),
+            ("patience", true),
             ("shard", true),
             ("offload", true),
             ("architecture", self.architecture == Some(ArchitectureKind::PLAIN)),

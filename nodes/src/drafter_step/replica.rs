@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::Instant;
 
-use dflash_engine::{Event, Mark, MarkKind, NodeResult, Outputs, Resume, Save, Work, Worker};
+use dflash_engine::{Event, Mark, MarkKind, NodeResult, Outputs, Resume, Save, StageReport, Work, Worker};
 use dflash_kernels::{Arena, DeviceCopier, Stream};
 use dflash_models::drafter::{StepMetrics, Trainer};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::exporter::{Exporter, Standing};
+use super::rate::Rate;
 use super::{DrafterStep, Setup};
-use crate::items::Blocks;
+use crate::items::{Blocks, Metrics};
 
 /// What the drafter knows besides its tensors. All replicas have the same, and it travels on every mark.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,6 +28,12 @@ pub(super) struct History {
     /// The last and the best, each with its step.
     last: Option<(u64, f64)>,
     best: Option<(u64, f64)>,
+    /// The evaluations since the best.
+    #[serde(default)]
+    stale: u64,
+    /// `None` until the first update, and in the checkpoints of releases that could not shorten a run.
+    #[serde(default)]
+    rate: Option<Rate>,
 }
 
 /// What the first replica of the first rank has, since it writes for all.
@@ -70,7 +77,7 @@ impl Replica<'_> {
     fn update(&mut self, step: u64) -> NodeResult {
         let params = &self.node.params;
         let progress = &mut self.progress;
-        let lr = params.lr * params.schedule.factor(step, self.setup.steps, params.warmup);
+        let lr = params.lr * progress.history.rate.get_or_insert(Rate::over(self.setup.steps)).factor(step, params);
         if let Some(copying) = progress.copying.take() {
             let _ = tracing::debug_span!("waiting for the checkpoint's copy").in_scope(|| copying.recv());
         }
@@ -95,7 +102,7 @@ impl Replica<'_> {
         self.note(json!({
             "loss": loss, "accuracy": accuracy, "acceptance": acceptance, "lr": lr, "grad_norm": grad_norm,
             "rows": rows, "tokens": tokens, "tokens_per_s": tokens as f64 / seconds, "seconds": seconds,
-            "skipped": skipped, "slot_accuracy": slot_accuracy,
+            "skipped": skipped, "slot_accuracy": slot_accuracy, "cross_entropy": self.trainer.cross_entropy(),
         }));
         Ok(())
     }
@@ -113,14 +120,23 @@ impl Replica<'_> {
             return Ok(());
         }
         history.last = Some((mark.step, acceptance));
+        history.stale += 1;
         if history.best.is_none_or(|(_, best)| acceptance > best) {
             history.best = history.last;
+            history.stale = 0;
             self.export(true)?;
         }
+        self.report_patience();
         self.note(json!({
             "eval_loss": loss, "eval_accuracy": accuracy, "eval_acceptance": acceptance, "eval_slot_accuracy": slot_accuracy,
+            "eval_cross_entropy": self.trainer.cross_entropy(),
         }));
         Ok(())
+    }
+
+    fn report_patience(&self) {
+        let left = self.node.params.patience.map(|patience| patience.saturating_sub(self.progress.history.stale));
+        left.into_iter().for_each(|left| self.node.context.set_patience(left));
     }
 
     /// Every replica takes part, since each may hold some of the weights.
@@ -163,7 +179,7 @@ impl Replica<'_> {
 
     /// What the run has to say of its acceptance.
     fn verdict(&self) -> String {
-        let History { initial, last, best, trained, skipped, .. } = &self.progress.history;
+        let History { initial, last, best, trained, skipped, stale, .. } = &self.progress.history;
         let name = &self.node.context.name;
         let mut lines = Vec::new();
         match (initial, last, trained) {
@@ -180,6 +196,13 @@ impl Replica<'_> {
         if let Some((step, best)) = best.filter(|best| Some(*best) != *last) {
             lines.push(format!("{name}/best holds step {step}, whose held-out acceptance was {best:.2}"));
         }
+        if self.progress.step < self.setup.steps && self.node.params.patience.is_some_and(|patience| *stale >= patience)
+        {
+            lines.push(format!(
+                "{name}: ended at step {}, after {stale} evaluations without a gain",
+                self.progress.step
+            ));
+        }
         if *skipped > 0 {
             lines.push(format!("{name}: {skipped} steps were skipped, since their loss or gradient was not finite"));
         }
@@ -190,6 +213,12 @@ impl Replica<'_> {
 impl Worker for Replica<'_> {
     fn resume(&mut self, from: &Resume) -> NodeResult {
         (self.progress.history, self.progress.step) = (History::deserialize(&from.state)?, from.step);
+        let DrafterStep { context, params, .. } = self.node;
+        let is_own = |stage: &&StageReport| stage.steps == from.step && stage.nodes.contains(&context.name);
+        let total = context.earlier_stages().iter().find(is_own).and_then(|stage| stage.total);
+        let rate = self.progress.history.rate.or(total.map(Rate::over));
+        self.progress.history.rate = rate.map(|rate| rate.resumed(from.step + 1, self.setup.steps, params));
+        self.report_patience();
         Ok(self.trainer.restore(&from.folder, self.progress.history.updates, &self.stream)?)
     }
 
@@ -227,7 +256,7 @@ impl Worker for Replica<'_> {
         }
         let line = std::mem::take(&mut self.progress.line);
         if self.keeper.is_some() {
-            context.record_metrics(step, &line.into())?;
+            mark.attach(0, Metrics { line: context.record_line(step, &line.into())? });
             context.note(&format!("{}'s skipped steps", context.name), self.progress.history.skipped.into());
         }
         let streak = self.progress.skipped_in_a_row;
