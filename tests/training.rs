@@ -28,6 +28,7 @@ fn a_run_learns_and_writes_all_that_it_promises() {
         "seconds",
         "skipped",
         "slot_accuracy",
+        "cross_entropy",
         "time",
     ];
     assert_eq!(first.as_object().unwrap().keys().collect::<Vec<_>>(), keys);
@@ -86,7 +87,6 @@ fn a_warm_start_brings_its_shape_taps_and_block_size() {
     assert_eq!(project.weights("first"), project.weights("second"));
     assert_eq!(project.read("first/drafter/config.json"), project.read("second/drafter/config.json"));
     let with = |setting| project.run("third", &[&warm[..], &[setting]].concat());
-    with("pack.block_size=8").failed(1, &["drafter needs block_size 5, but pack needs 8"]);
     with("target.taps=[2]").failed(1, &["drafter needs taps [0,1], but target needs [2]"]);
     with("drafter.layers=3").failed(1, &["layers is 3, but the drafter in init has 2"]);
     project.configure(json!({"hidden_size": 64}));

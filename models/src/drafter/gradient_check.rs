@@ -1,6 +1,6 @@
 //! The backward pass against finite differences of the forward pass, for every architecture, loss and weighting.
 
-use dflash_kernels::ops::{Fill, Outcome, Totals};
+use dflash_kernels::ops::{Fill, Outcome};
 use dflash_kernels::{Dtype, Tensor};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
@@ -80,7 +80,7 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
     let recipe = Recipe { objective, optimizer: Optimizer::Adamw, clip: 1.0, weight_decay: 0.0 };
     let mut trainer = Trainer::new(drafter, recipe, None, stream).unwrap();
     trainer.accumulate(pass, features, false, stream, work.arena).unwrap();
-    let totals = &stream.alloc(1, Totals::WIDTH, Dtype::F32).unwrap();
+    let totals = &stream.alloc(1, super::losses::TOTALS_WIDTH, Dtype::F32).unwrap();
     let outcomes = || -> Vec<Outcome> {
         let scored =
             work.scope(|| Ok(stream.read(&trainer.drafter().score(pass, features, objective, totals, work)?)?));

@@ -3,6 +3,7 @@
 use dflash_kernels::ops::{Clipping, Fill, SumSquares, Totals};
 use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
 
+use super::losses::TOTALS_WIDTH;
 use super::model::Sinks;
 use super::optimizers::{Step, Update};
 use super::parameters::{Gradients, Parameter};
@@ -13,7 +14,7 @@ use crate::Result;
 use crate::workspace::Workspace;
 
 /// The totals stand before the gradients in one row, so that one all-reduce sums both. They keep its alignment.
-pub(super) const TOTALS_ROOM: usize = 128;
+pub(super) const TOTALS_ROOM: usize = 256;
 
 /// The settings that stay the same over a run.
 #[derive(Clone, Copy, Debug)]
@@ -70,6 +71,7 @@ pub struct Trainer {
     pub(super) member: Option<Member>,
     /// The part of `sums` before this has not been given to the all-reduce yet.
     unsent: usize,
+    cross_entropy: f64,
 }
 
 impl Trainer {
@@ -88,6 +90,7 @@ impl Trainer {
             state,
             partials: row(SumSquares::PARTIALS)?,
             updates: 0,
+            cross_entropy: f64::NAN,
             layer_starts: backbone.layer_starts().map(|start| TOTALS_ROOM + start).collect(),
             unsent: sums.cols(),
             drafter,
@@ -179,6 +182,11 @@ impl Trainer {
         Ok(metrics)
     }
 
+    /// The labels' mean cross-entropy in the last update or scores, with no weights and no further terms.
+    pub fn cross_entropy(&self) -> f64 {
+        self.cross_entropy
+    }
+
     /// How many steps have changed the weights.
     pub fn updates(&self) -> u64 {
         self.updates
@@ -200,8 +208,9 @@ impl Trainer {
     }
 
     /// Reads the totals, and clears them.
-    fn take_totals(&self, stream: &Stream) -> Result<(Totals, StepMetrics)> {
-        let totals: Totals = bytemuck::cast_slice(&stream.read(&self.totals())?)[0];
+    fn take_totals(&mut self, stream: &Stream) -> Result<(Totals, StepMetrics)> {
+        let [totals, of_labels, log_sums]: [Totals; 3] = bytemuck::cast_slice(&stream.read(&self.totals())?)[0];
+        self.cross_entropy = (f64::from(log_sums.weight) - f64::from(of_labels.weight)) / f64::from(totals.counted);
         self.member.iter().try_for_each(Member::confirm)?;
         stream.run(Fill::constant(&self.totals(), 0.0))?;
         let ratio = |a: f32, b: f32| f64::from(a) / f64::from(b);
@@ -219,7 +228,7 @@ impl Trainer {
     }
 
     fn totals(&self) -> Tensor {
-        self.sums.slice_cols(0..Totals::WIDTH)
+        self.sums.slice_cols(0..TOTALS_WIDTH)
     }
 
     fn flat_gradients(&self) -> Tensor {

@@ -3,8 +3,10 @@
 mod distillation;
 mod objective;
 
+use std::mem::offset_of;
+
 use dflash_kernels::ops::{
-    CrossEntropy, CrossEntropyQuantise, DpaceWeights, Fp8, Outcome, Quantised, ScoredSlots, TallyMetrics,
+    CrossEntropy, CrossEntropyQuantise, DpaceWeights, Fp8, Outcome, Quantised, ScoredSlots, TallyMetrics, Totals,
 };
 use dflash_kernels::{Dtype, Tensor};
 pub(super) use distillation::Teacher;
@@ -20,6 +22,9 @@ use crate::{Precision, Result};
 /// teacher's may take as much again.
 const GPU_LOGITS: usize = 1280 << 20;
 const CPU_LOGITS: usize = 256 << 20;
+
+/// The tallies of the loss, of the labels' logits and of the logsumexps, side by side.
+pub(super) const TOTALS_WIDTH: usize = 3 * Totals::WIDTH;
 
 /// The loss of one pass.
 pub(super) struct Scoring<'a> {
@@ -79,7 +84,16 @@ impl Scoring<'_> {
         if let Some((d_normed, gradients)) = learns {
             head.backward(weights, d_normed, gradients)?;
         }
-        work.run(TallyMetrics::new(scored, pass.data, is_dpace, totals)).map(|()| outcomes.clone())
+        let tally = |number: usize| totals.slice_cols(number * Totals::WIDTH..(number + 1) * Totals::WIDTH);
+        work.run(TallyMetrics::new(scored, pass.data, is_dpace, &tally(0)))?;
+        // A tally sums its weights, and the plain cross-entropy is the difference of these two sums.
+        for (number, offset) in [(1, offset_of!(Outcome, of_label)), (2, offset_of!(Outcome, log_sum))] {
+            let column = offset / size_of::<f32>();
+            let terms = &outcomes.slice_cols(column..column + 1);
+            let slots = ScoredSlots::new(outcomes, terms, self.slot_rows, pass.block_size);
+            work.run(TallyMetrics::new(slots, pass.data, false, &tally(number)))?;
+        }
+        Ok(outcomes.clone())
     }
 
     /// The slots whose logits exist at once.
