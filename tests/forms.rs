@@ -178,7 +178,8 @@ fn the_command_marks_what_is_supervised_and_counts() {
     assert_eq!(ran.err, "rejected rows.jsonl, row 2: it is not a JSON object\n");
     let expected = "rows.jsonl, row 1 (16 tokens)\n<s> <user> w0 w1 w2 <end> <assistant>⟦w3 w4 w5 w6 w7 w8 w9 w10 <end>⟧\n\n\
                     4 rows: 3 usable, 1 rejected, 1 truncated to 18 tokens\n51 tokens, of which 30 (59%) are supervised\n\
-                    lengths: shortest 16, median 17, 90% up to 22, 99% up to 22, longest 22\n";
+                    lengths: shortest 16, median 17, 90% up to 22, 99% up to 22, longest 22\n\
+                    1 like rows.jsonl, row 2, because it is not a JSON object\n";
     assert_eq!(ran.out, expected);
 }
 

@@ -5,9 +5,6 @@ use serde_json::Value;
 use crate::Failure;
 use crate::plan::{Change, Planner, Search, Stage};
 
-/// The places of the first pipeline's stages.
-const TRAINING: usize = 1;
-const EVALUATION: usize = 2;
 /// Decoding the held-out rows, and scoring them during training, each take at most this share of a run.
 const EVALUATION_SHARE: f64 = 0.05;
 /// How often a loader scores its held-out rows by default.
@@ -22,6 +19,8 @@ pub(super) fn suit(
     planner: &Planner<'_>,
     mut stages: Vec<Stage>,
 ) -> Result<Vec<String>, Failure> {
+    // Its last two stages train and evaluate.
+    let evaluation = stages.len() - 1;
     let mut changes = Vec::new();
     let mut notes = Vec::new();
     let searches = Search::all(planner, &stages)?;
@@ -32,12 +31,12 @@ pub(super) fn suit(
         stages[search.number] = layout.stage;
     }
     let variable = |name: &str| pipeline["vars"][name].as_u64().unwrap_or(1);
-    let Stage { steps, rows_per_step, .. } = stages[TRAINING];
+    let Stage { steps, rows_per_step, .. } = stages[evaluation - 1];
     // A scored row costs less than a trained one.
     let scorings = (EVALUATION_SHARE * (steps * rows_per_step as u64) as f64) as u64 / variable("holdout");
     changes.extend((scorings < SCORINGS).then(|| Change::new("loader", "eval_every", steps.div_ceil(scorings.max(1)))));
 
-    let allowed = EVALUATION_SHARE * stages[..EVALUATION].iter().map(|stage| stage.seconds).sum::<f64>();
+    let allowed = EVALUATION_SHARE * stages[..evaluation].iter().map(|stage| stage.seconds).sum::<f64>();
     let placed = changes.iter().find(|change| change.node == "evaluate" && change.key == "devices");
     let replicas = placed.and_then(|change| change.value.as_array()).map_or(1, Vec::len) as u64;
     let mut chosen = (variable("eval_tokens"), Vec::new());
@@ -49,7 +48,7 @@ pub(super) fn suit(
             Change::new("held-out", "micro_batch_tokens", rows * variable("max_length")),
         ];
         let all = [&changes[..], &own, &[Change::new("evaluate", "max_new_tokens", tokens)]].concat();
-        planner.stage(EVALUATION, &all).map(|stage| stage.fits().then_some((stage.seconds, own)))
+        planner.stage(evaluation, &all).map(|stage| stage.fits().then_some((stage.seconds, own)))
     };
     let mut fitting = 1;
     for (rows, most) in EVALUATIONS {

@@ -1,5 +1,6 @@
 //! `init`: a first pipeline file that suits a model and this machine.
 
+mod data;
 mod layout;
 
 use std::fs::{self, File};
@@ -14,30 +15,16 @@ use dflash_models::target::ModelSpec;
 use serde_json::{Value, json};
 
 use crate::Failure;
+use crate::data::Reading;
 use crate::plan::{PipelineText, Planner};
 use crate::terminal::Terminal;
 
 const FIRST_RUN: &str = include_str!("../../pipelines/dflash.yaml");
 const SAMPLE: &str = include_str!("../../pipelines/data/sample.jsonl");
-const HEADER: &str = "\
-# From a model and prompts to a proven drafter: the target answers the prompts, a drafter learns from those answers,
-# and its export is measured by real speculative decoding of rows that it never saw.
-";
-const ABOUT_SAMPLE: &str =
-    "# The sample prompts are model-written and few, so their drafter shows that everything works and no more.\n";
+const ABOUT_KEPT_REPLIES: &str = "# A drafter learns from the data's own replies, and is measured by real speculative decoding of rows that it never saw.\n";
 /// What is planned for, as (prompts, tokens in each): with the samples, and where the data cannot be read.
 const SAMPLE_ROWS: (usize, usize) = (40, 48);
 const USUAL_ROWS: (usize, usize) = (10_000, 256);
-/// The comments beside variables.
-const HINTS: [(&str, &str); 6] = [
-    ("precision", "auto or fp8"),
-    ("max_length", "of a prompt with its reply"),
-    ("holdout", "rows kept for the evaluation"),
-    ("steps", "null for six epochs"),
-    ("architecture", "dflash2 accepts more; dflash is what older servers load"),
-    ("weighting", "decay, or dpace, which gains in longer runs"),
-];
-
 /// The recipe for the user's own data.
 fn own_data() -> Value {
     json!({"steps": null, "architecture": "dflash2", "weighting": "dpace"})
@@ -61,7 +48,12 @@ pub(crate) struct InitCommand {
     model: Option<String>,
     /// The prompts: a file, a folder, a glob or a Hugging Face dataset id. By default 40 samples, written beside it
     #[arg(long, value_name = "FILE")]
-    data: Option<String>,
+    data: Vec<String>,
+    /// Train on the replies that the data has, as suits logs of this very target, and write no new ones
+    #[arg(long)]
+    keep_replies: bool,
+    #[command(flatten)]
+    reading: Reading,
     /// Suit these GPUs, as in 4xH100, and not this machine's
     #[arg(long, value_name = "NxMODEL", value_parser = crate::plan::parse_gpus)]
     gpus: Option<(usize, GpuModel)>,
@@ -69,8 +61,22 @@ pub(crate) struct InitCommand {
 
 fn set_variables(pipeline: &mut Value, values: Value) {
     for (name, value) in values.as_object().into_iter().flatten() {
-        pipeline["vars"][name] = value.clone();
+        pipeline["vars"].get_mut(name).into_iter().for_each(|variable| *variable = value.clone());
     }
+}
+
+/// Takes out the stage that answers the prompts.
+fn keep_replies(pipeline: &mut Value) {
+    let remove = |map: &mut Value, keys: &[&str]| {
+        map.as_object_mut().map(|map| map.retain(|key, _| !keys.contains(&key.as_str())))
+    };
+    remove(&mut pipeline["vars"], &["max_new_tokens", "server"]);
+    remove(&mut pipeline["nodes"], &["prompts", "regenerate"]);
+    remove(&mut pipeline["nodes"]["loader"], &["after"]);
+    ["loader", "held-out"]
+        .into_iter()
+        .for_each(|loader| pipeline["nodes"][loader]["params"]["data"] = "${data}".into());
+    pipeline["edges"].as_array_mut().into_iter().for_each(|edges| edges.retain(|edge| edge["to"] != "regenerate"));
 }
 
 /// A name that means the same from any working directory, and in which nothing is a variable.
@@ -80,11 +86,12 @@ fn literal(name: &str) -> String {
     path.map_or(name.into(), |path| path.display().to_string()).replace("${", "$${")
 }
 
-/// The pipeline as YAML, with the hints beside its variables.
+/// The pipeline as YAML, with the shipped one's comments beside its variables.
 fn with_hints(pipeline: &Value) -> String {
     let variable = |(name, value): (&String, &Value)| {
-        let line = format!("  {name}: {value}");
-        HINTS.iter().find(|(of, _)| of == name).map_or(format!("{line}\n"), |(_, hint)| format!("{line} # {hint}\n"))
+        let shipped = FIRST_RUN.lines().find(|line| line.starts_with(&format!("  {name}: ")));
+        let hint = shipped.and_then(|line| line.find(" # ").map(|at| &line[at..]));
+        format!("  {name}: {value}{}\n", hint.unwrap_or_default())
     };
     let section = |(key, value): (&String, &Value)| match value.as_object().filter(|_| key == "vars") {
         // JSON is YAML, and keeps each value on its line.
@@ -103,7 +110,7 @@ impl InitCommand {
     pub(crate) fn execute(&self, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
         let path = self.dir.join("dflash.yaml");
         let sample = self.dir.join("data/sample.jsonl");
-        let writes_sample = self.data.is_none() && fs::read_to_string(&sample).map_or(true, |text| text != SAMPLE);
+        let writes_sample = self.data.is_empty() && fs::read_to_string(&sample).map_or(true, |text| text != SAMPLE);
         if let Some(taken) = [&path].into_iter().chain(writes_sample.then_some(&sample)).find(|path| path.exists()) {
             return Err(Failure::Other(
                 format!("{} is there already; move it, or name another folder", taken.display()).into(),
@@ -115,17 +122,28 @@ impl InitCommand {
             ModelSpec::load(&Source::new(model)?)?;
             pipeline["vars"]["model"] = literal(model).into();
         }
-        if let Some(data) = &self.data {
-            pipeline["vars"]["data"] = literal(data).into();
+        if self.keep_replies {
+            keep_replies(&mut pipeline);
+        }
+        if !self.data.is_empty() {
+            let names: Vec<_> = self.data.iter().map(|name| literal(name)).collect();
+            pipeline["vars"]["data"] = if let [name] = &names[..] { json!(name) } else { json!(names) };
             set_variables(&mut pipeline, own_data());
             if gpus > 0 {
                 set_variables(&mut pipeline, paper_sizes());
             }
         }
+        self.pass_on_reading(&mut pipeline)?;
+        if !self.data.is_empty() {
+            self.check_data(&pipeline, terminal)?;
+        }
         if self.model.is_some() {
             self.suit(&mut pipeline, registry, terminal)?;
         }
-        let text = [HEADER, if self.data.is_none() { ABOUT_SAMPLE } else { "" }, &with_hints(&pipeline)].concat();
+        let mut header: Vec<_> = FIRST_RUN.split_inclusive('\n').take_while(|line| line.starts_with('#')).collect();
+        let about_sample = header.pop().filter(|_| self.data.is_empty()).unwrap_or_default();
+        let about = if self.keep_replies { ABOUT_KEPT_REPLIES } else { &header.concat() };
+        let text = [about, about_sample, &with_hints(&pipeline)].concat();
         if writes_sample {
             create(&sample, SAMPLE)?;
         }
@@ -136,11 +154,11 @@ impl InitCommand {
         Ok(())
     }
 
-    /// Suits the pipeline to the devices. Data that cannot be read yet does not stop that.
+    /// Suits the pipeline to the devices. Data that cannot be tokenised yet does not stop that.
     fn suit(&self, pipeline: &mut Value, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
         let text = &to_yaml(pipeline);
         let file = PipelineText { text, path: Path::new(""), settings: &[], registry };
-        let mut planner = Planner::new(file, self.gpus, self.data.is_none().then_some(SAMPLE_ROWS));
+        let mut planner = Planner::new(file, self.gpus, self.data.is_empty().then_some(SAMPLE_ROWS));
         let stages = planner.stages().or_else(|fault| {
             planner = Planner::new(file, self.gpus, Some(USUAL_ROWS));
             let (rows, tokens) = USUAL_ROWS;

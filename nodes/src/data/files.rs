@@ -1,5 +1,6 @@
 //! Data files, indexed once so that rows can be read in any order without holding them in memory.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::FileExt;
@@ -7,8 +8,10 @@ use std::path::{Path, PathBuf};
 
 use dflash_models::Progress;
 
+use super::batches::{self, Half, Joined};
+use super::mix::{Label, Listed, Mix};
 use super::records::{LONGEST_ROW, Record, split};
-use super::{DataError, Forms, paths};
+use super::{DataError, Forms, Verdict, paths};
 
 /// Progress is reported after this many rows.
 const REPORT_EVERY: usize = 1 << 14;
@@ -16,7 +19,11 @@ const REPORT_EVERY: usize = 1 << 14;
 const MOST_EMPTY_ROWS: usize = 100_000;
 const SHORTEST_ROW: usize = r#"{"a":1}"#.len();
 
+#[derive(Clone, Copy)]
 struct Entry {
+    /// Its place among the files, and its row there.
+    file: u32,
+    row: u32,
     offset: u64,
     length: u32,
     /// 0 outside JSON Lines.
@@ -44,9 +51,14 @@ impl std::fmt::Display for Origin<'_> {
 
 /// The rows of some files.
 pub struct Files {
-    /// Each with the index of its first row.
+    /// Each with its place in `listed`.
     files: Vec<(PathBuf, usize)>,
+    listed: Vec<Listed>,
     entries: Vec<Entry>,
+    /// By the index of a batch's input, its output; `None` if that cannot be told from others.
+    outputs: HashMap<usize, Option<Entry>>,
+    /// The sources of all rows but those that are listed as held out, which come last.
+    pub(crate) mix: Mix,
     /// The rows that cannot be read where they are. The file has no name, so it goes when the process does.
     spool: Option<BufWriter<File>>,
     spooled: u64,
@@ -55,40 +67,93 @@ pub struct Files {
 impl Files {
     /// Indexes the files that paths, folders, glob patterns and dataset ids name, in the order given and then by name.
     pub fn index(names: &[String], forms: &Forms, progress: &Progress) -> Result<Self, DataError> {
-        let mut all = Self { files: Vec::new(), entries: Vec::new(), spool: None, spooled: 0 };
-        for path in names.iter().map(|name| paths::expand(name, progress)).collect::<Result<Vec<_>, _>>()?.concat() {
+        let listed = names.iter().map(|name| Listed { path: name.clone(), ..Listed::default() });
+        Self::index_listed([listed.collect(), Vec::new()], forms, progress)
+    }
+
+    /// The same for a loader's `data`, and its `holdout_data`.
+    pub(crate) fn index_listed(
+        listed: [Vec<Listed>; 2],
+        forms: &Forms,
+        progress: &Progress,
+    ) -> Result<Self, DataError> {
+        let trained = listed[0].len();
+        let listed = listed.concat();
+        let mut files = Vec::new();
+        for (number, entry) in listed.iter().enumerate() {
+            files.extend(paths::expand(&entry.path, progress)?.into_iter().map(|path| (path, number)));
+        }
+        let (entries, outputs, mix) = Default::default();
+        let mut all =
+            Self { files: files.clone(), listed: listed.clone(), entries, outputs, mix, spool: None, spooled: 0 };
+        let mut halves = Vec::new();
+        let mut labels = Vec::new();
+        let mut folders = HashMap::new();
+        for (file, (path, number)) in (0..).zip(files) {
             if let Some(extension) = paths::unsupported(&path) {
                 return Err(DataError::Form { path, extension });
             }
-            all.files.push((path.clone(), all.entries.len()));
+            let known = folders.len();
+            let folder = *folders.entry(path.parent().map(Path::to_owned)).or_insert(known);
+            let first = all.entries.len();
             let mut bytes = 0;
             let mut empty = 0;
             let mut add = |record: Record<'_>| {
+                let index = all.entries.len();
                 bytes += record.text.len() as u64;
                 empty += usize::from(record.text.len() < SHORTEST_ROW);
                 if empty > MOST_EMPTY_ROWS {
                     return Err(io::Error::other(format!("over {MOST_EMPTY_ROWS} of its rows are empty")));
                 }
-                let reports = (all.entries.len() + 1).is_multiple_of(REPORT_EVERY);
-                if reports && !progress("indexing the data", bytes, 0) {
+                if (index + 1).is_multiple_of(REPORT_EVERY) && !progress("indexing the data", bytes, 0) {
                     return Err(io::Error::other("the run is stopping"));
                 }
-                all.add(&record)
+                halves.extend(Half::of(record.text, index, [number, folder]));
+                labels.push((number, Label::of(record.text)));
+                all.add(&record, file, (index - first + 1) as u32)
             };
+            let forms = listed[number].forms.as_ref().unwrap_or(forms);
             let read = split(&path, &|column| forms.reads(column), &mut add);
             read.map_err(|source| DataError::Read { path, source })?;
         }
         let flushed = all.spool.iter_mut().try_for_each(Write::flush).map_err(spool_error);
-        flushed.map_err(|source| DataError::Read { path: names.join(", ").into(), source })?;
-        if all.entries.is_empty() { Err(DataError::Empty) } else { Ok(all) }
+        flushed.map_err(|source| DataError::Read { path: std::env::temp_dir(), source })?;
+        all.join(&batches::join(&halves), &mut labels);
+        all.mix = Mix::of(&labels[..labels.partition_point(|(number, _)| *number < trained)], &listed);
+        if all.mix.count() == 0 { Err(DataError::Empty) } else { Ok(all) }
     }
 
-    fn add(&mut self, &Record { text, offset, line }: &Record<'_>) -> io::Result<()> {
+    /// Makes each output of a batch a part of its input's row, also in a list that goes `beside` the rows.
+    fn join<T>(&mut self, joined: &HashMap<usize, Joined>, beside: &mut Vec<T>) {
+        let is_row = |index: &usize| !matches!(joined.get(index), Some(Joined::Taken));
+        let mut rows = Vec::new();
+        for index in (0..self.entries.len()).filter(is_row) {
+            match joined.get(&index) {
+                Some(&Joined::With(output)) => self.outputs.insert(rows.len(), Some(self.entries[output])),
+                Some(_) => self.outputs.insert(rows.len(), None),
+                None => None,
+            };
+            rows.push(self.entries[index]);
+        }
+        self.entries = rows;
+        let mut indices = 0..;
+        beside.retain(|_| indices.next().is_some_and(|index| is_row(&index)));
+    }
+
+    fn add(&mut self, &Record { text, offset, line }: &Record<'_>, file: u32, row: u32) -> io::Result<()> {
         let length = text.len().min(LONGEST_ROW + 1) as u32;
         let checksum = crc32fast::hash(text);
         let is_spooled = offset.is_none();
         let line = line.unwrap_or_default();
-        self.entries.push(Entry { offset: offset.unwrap_or(self.spooled), length, line, checksum, is_spooled });
+        self.entries.push(Entry {
+            file,
+            row,
+            offset: offset.unwrap_or(self.spooled),
+            length,
+            line,
+            checksum,
+            is_spooled,
+        });
         if is_spooled && text.len() <= LONGEST_ROW {
             let spool = match &mut self.spool {
                 Some(spool) => spool,
@@ -107,28 +172,52 @@ impl Files {
         self.entries.len()
     }
 
+    fn parts(&self, index: usize) -> impl Iterator<Item = &Entry> {
+        [&self.entries[index]].into_iter().chain(self.outputs.get(&index).into_iter().flatten())
+    }
+
+    /// The forms of a row's own source, if that has any.
+    pub(super) fn forms(&self, index: usize) -> Option<&Forms> {
+        self.listed[self.files[self.entries[index].file as usize].1].forms.as_ref()
+    }
+
     /// The size of a row's text.
     pub(crate) fn bytes(&self, index: usize) -> usize {
-        self.entries[index].length as usize
+        self.parts(index).map(|entry| entry.length as usize).sum()
     }
 
     /// What tells these rows from others, wherever their files lie.
     pub(crate) fn identity(&self) -> String {
         let mut hash = crc32fast::Hasher::new();
-        self.entries.iter().for_each(|entry| hash.update(&entry.checksum.to_le_bytes()));
+        (0..self.count())
+            .flat_map(|index| self.parts(index))
+            .for_each(|entry| hash.update(&entry.checksum.to_le_bytes()));
         format!("{} rows with the checksum {:08x}", self.count(), hash.finalize())
     }
 
     /// Where the row with this index over all files stands.
     pub fn origin(&self, index: usize) -> Origin<'_> {
-        let (file, first) = &self.files[self.files.partition_point(|(_, first)| *first <= index) - 1];
-        Origin { file, row: (index - first + 1) as u64, line: self.entries[index].line }
+        let Entry { file, row, line, .. } = self.entries[index];
+        Origin { file: &self.files[file as usize].0, row: row.into(), line }
     }
 
-    /// A row's bytes; `None` if it is longer than the limit.
-    pub(super) fn read(&self, index: usize) -> Result<Option<Vec<u8>>, DataError> {
-        let &Entry { offset, length, checksum, is_spooled, .. } = &self.entries[index];
-        let path = self.origin(index).file;
+    /// A row's bytes, and those of its output if it is a batch's input.
+    pub(super) fn read(&self, index: usize) -> Verdict<(Vec<u8>, Option<Vec<u8>>)> {
+        if let Some(None) = self.outputs.get(&index) {
+            return Ok(Err(
+                "several calls have its custom_id; give each batch its own folder or its own entry in data".into(),
+            ));
+        }
+        let texts = self.parts(index).map(|entry| self.text(entry)).collect::<Result<Option<Vec<_>>, _>>()?;
+        Ok(texts.map(|mut texts| (texts.remove(0), texts.pop())).ok_or_else(|| "it is longer than 16 MiB".into()))
+    }
+
+    /// `None` if it is longer than the limit.
+    fn text(
+        &self,
+        &Entry { file, offset, length, checksum, is_spooled, .. }: &Entry,
+    ) -> Result<Option<Vec<u8>>, DataError> {
+        let path = &self.files[file as usize].0;
         if length as usize > LONGEST_ROW {
             return Ok(None);
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::messages::{self, ROLES, decoded, text};
-use super::reject;
+use super::{calls, reject};
 
 /// A prompt's key, and those that its reply may have.
 const PAIRS: [(&str, &[&str]); 3] = [
@@ -17,7 +17,8 @@ const PAIRS: [(&str, &[&str]); 3] = [
     ("instruction", &["output", "response"]),
 ];
 /// The keys that say which form a row has.
-const DECIDING: [&str; 12] = [
+const DECIDING: [&str; 13] = [
+    "request",
     "input_ids",
     "messages",
     "conversations",
@@ -32,7 +33,10 @@ const DECIDING: [&str; 12] = [
     "text",
 ];
 /// The keys that add to a form.
-const ADDING: [&str; 10] = [
+const ADDING: [&str; 13] = [
+    "custom_id",
+    "body",
+    "error",
     "loss_mask",
     "labels",
     "history",
@@ -49,7 +53,13 @@ const ADDING: [&str; 10] = [
 pub(super) enum Sample {
     Tokens(Vec<u32>, Option<Vec<bool>>),
     Text(String),
-    Chat { messages: Vec<Value>, tools: Value, variables: Map<String, Value> },
+    /// The last reply `is_cut` if the model never ended it.
+    Chat {
+        messages: Vec<Value>,
+        tools: Value,
+        variables: Map<String, Value>,
+        is_cut: bool,
+    },
 }
 
 /// How rows name their fields and roles, where they do not use the usual names.
@@ -102,7 +112,7 @@ impl Forms {
         let names = |is: &dyn Fn(&str) -> bool| named.keys().any(|key| DECIDING.contains(&key.as_str()) && is(key));
         let names_reply = names(&is_reply);
         let names_form = names(&|key| !is_reply(key));
-        let is_prompt = |key: &str| PAIRS.iter().any(|(prompt, _)| *prompt == key);
+        let is_prompt = |key: &str| key == "request" || PAIRS.iter().any(|(prompt, _)| *prompt == key);
         row.retain(|key, _| match key.as_str() {
             key if !DECIDING.contains(&key) => true,
             key if is_reply(key) => !names_reply,
@@ -112,16 +122,19 @@ impl Forms {
         Ok(row.into())
     }
 
-    /// Reads one row of JSON, and gives its category too. [`dflash_models::Error::Row`] says why it cannot be used.
-    pub(super) fn parse(&self, bytes: &[u8]) -> Result<(Sample, Option<String>)> {
-        let row = match std::str::from_utf8(bytes).map(serde_json::from_str) {
-            Ok(Ok(Value::Object(row))) => self.renamed(row)?,
-            Ok(Ok(_)) => return reject("it is not a JSON object"),
-            Ok(Err(error)) => return reject(format!("it is not JSON: {}", error.to_string().replace("line 1 ", ""))),
-            Err(_) => return reject("it is not UTF-8; save the file in that encoding"),
-        };
+    /// Reads one row of JSON, perhaps with the `output` that a batch gave it, and gives its category too.
+    /// [`dflash_models::Error::Row`] says why it cannot be used.
+    pub(super) fn parse(&self, bytes: &[u8], output: Option<&[u8]>) -> Result<(Sample, Option<String>)> {
+        let mut row = object(bytes)?;
+        row.extend(output.map(object).transpose()?.into_iter().flatten());
+        let row = self.renamed(row)?;
         let category = Some(&row["category"]).and_then(|value| text(value, "").ok()).filter(|name| !name.is_empty());
-        Ok((self.sample(&row)?, category))
+        let Some(call) = calls::read(&row)? else { return Ok((self.sample(&row)?, category)) };
+        let mut sample = self.sample(&call.row)?;
+        if let Sample::Chat { is_cut, .. } = &mut sample {
+            *is_cut = call.is_cut;
+        }
+        Ok((sample, category))
     }
 
     fn sample(&self, row: &Value) -> Result<Sample> {
@@ -149,8 +162,8 @@ impl Forms {
         } else {
             let keys: Vec<_> = row.as_object().into_iter().flat_map(Map::keys).take(8).collect();
             return reject(format!(
-                "its keys are {keys:?}, but a row needs messages, conversations, text, input_ids, or a pair such as \
-                 prompt and completion, and not empty; name other keys in fields"
+                "its keys are {keys:?}, but a row needs messages, conversations, request, text, input_ids, or a pair \
+                 such as prompt and completion, and not empty; name other keys in fields"
             ));
         };
         if has("system") && turns.first().is_none_or(|first| messages::role(first, self).as_deref() != Some("system")) {
@@ -165,6 +178,7 @@ impl Forms {
             messages: messages::normalise(&turns, self)?,
             tools: messages::tools(&row["tools"])?,
             variables,
+            is_cut: false,
         })
     }
 
@@ -190,6 +204,15 @@ impl Forms {
         }
         let reply = pairs.first().map(|(_, reply)| as_messages("assistant", row[reply].clone())).unwrap_or_default();
         Ok(Some([as_messages("user", prompt), reply].concat()))
+    }
+}
+
+fn object(bytes: &[u8]) -> Result<Map<String, Value>> {
+    match std::str::from_utf8(bytes).map(serde_json::from_str) {
+        Ok(Ok(Value::Object(row))) => Ok(row),
+        Ok(Ok(_)) => reject("it is not a JSON object"),
+        Ok(Err(error)) => reject(format!("it is not JSON: {}", error.to_string().replace("line 1 ", ""))),
+        Err(_) => reject("it is not UTF-8; save the file in that encoding"),
     }
 }
 

@@ -29,8 +29,8 @@ pub(super) fn role(message: &Value, forms: &Forms) -> Option<String> {
     Some(mapped.or(usual).unwrap_or(&name)).filter(|name| ROLES.contains(name)).map(String::from)
 }
 
-/// Gives each message a known role, text as content, objects as arguments, and no null fields.
-pub(super) fn normalise(given: &[Value], forms: &Forms) -> Result<Vec<Value>> {
+/// Gives each message a known role, text as content unless it is a tool's object, objects as arguments, and no null fields.
+pub(crate) fn normalise(given: &[Value], forms: &Forms) -> Result<Vec<Value>> {
     let mut messages = Vec::new();
     let mut unanswered = VecDeque::new();
     let mut calls = 0;
@@ -57,7 +57,7 @@ pub(super) fn normalise(given: &[Value], forms: &Forms) -> Result<Vec<Value>> {
             (message["role"], message["content"], message["tool_calls"]) =
                 ("assistant".into(), "".into(), listed.into());
         } else if role == "tool" && content.is_object() {
-            message["content"] = content.to_string().into();
+            message["content"] = if *content == json!({}) { "{}".into() } else { content.clone() };
         } else {
             message["content"] = text(content, &format!("the content of message {number}"))?.into();
         }

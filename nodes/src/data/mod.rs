@@ -1,8 +1,12 @@
 //! Data: files, the rows in them, and the steps that rows are dealt into.
 
+mod batches;
+pub(crate) mod calls;
+mod conversation;
 mod files;
 mod forms;
-mod messages;
+pub(crate) mod messages;
+pub(crate) mod mix;
 mod paths;
 mod prompts;
 mod records;
@@ -12,6 +16,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+pub(crate) use conversation::Conversation;
 use dflash_models::chat::{Chat, Tokens};
 use dflash_models::drafter::can_anchor;
 use dflash_models::{Error, Result};
@@ -45,6 +50,19 @@ fn reject<T>(cause: impl Into<String>) -> Result<T> {
     Err(Error::Row(cause.into()))
 }
 
+fn first_turn(sample: Sample) -> Result<Conversation> {
+    let Sample::Chat { messages, tools, variables, .. } = sample else { return reject("it is no chat") };
+    Conversation::new(messages, tools, variables).map_or_else(|| reject("it has no user message to answer"), Ok)
+}
+
+/// Takes off the end that the template has given to a last reply which the model never ended.
+pub(crate) fn leave_open(Tokens { ids, mask }: &mut Tokens, chat: &Chat) {
+    if let Some(last) = mask.iter().rposition(|&is| is).filter(|&last| chat.end_tokens().contains(&ids[last])) {
+        ids.truncate(last);
+        mask.truncate(last);
+    }
+}
+
 /// A row made ready, or the cause of its rejection. The outer error concerns all rows.
 pub type Verdict<T> = Result<Result<T, String>, DataError>;
 
@@ -72,8 +90,12 @@ pub struct Corpus {
 
 impl Corpus {
     fn with_row<T>(&self, index: usize, make: impl FnOnce(Sample, Option<String>) -> Result<T>) -> Verdict<T> {
-        let Some(text) = self.files.read(index)? else { return Ok(Err("it is longer than 16 MiB".into())) };
-        match self.forms.parse(&text).and_then(|(sample, category)| make(sample, category)) {
+        let (text, output) = match self.files.read(index)? {
+            Ok(texts) => texts,
+            Err(cause) => return Ok(Err(cause)),
+        };
+        let forms = self.files.forms(index).unwrap_or(&self.forms);
+        match forms.parse(&text, output.as_deref()).and_then(|(sample, category)| make(sample, category)) {
             Err(Error::Row(cause)) => Ok(Err(cause)),
             made => Ok(Ok(made?)),
         }
@@ -95,21 +117,28 @@ impl Corpus {
     /// The row with this index, to learn from.
     pub fn row(&self, index: usize) -> Verdict<Usable> {
         self.with_row(index, |sample, _| {
-            let mut tokens = match sample {
-                Sample::Tokens(ids, Some(mask)) => Tokens { ids, mask },
+            let most = self.max_length;
+            let (mut tokens, length) = match sample {
+                Sample::Tokens(ids, Some(mask)) => {
+                    let length = ids.len();
+                    (Tokens { ids, mask }, length)
+                }
                 Sample::Tokens(_, None) => return reject("input_ids needs a loss_mask, a list of 0 and 1"),
                 Sample::Text(text) => {
-                    self.chat()?.encode_text(&text).map(|ids| Tokens { mask: vec![true; ids.len()], ids })?
+                    let (ids, length) = self.chat()?.encode_text_within(&text, most)?;
+                    (Tokens { mask: vec![true; ids.len()], ids }, length)
                 }
                 Sample::Chat { messages, .. } if !messages.iter().any(|message| message["role"] == "assistant") => {
                     return reject("it has no assistant message to learn from; a regenerate node can write one");
                 }
-                Sample::Chat { messages, tools, variables } => {
-                    self.chat()?.encode_with(&messages, &tools, &variables)?
+                Sample::Chat { messages, tools, variables, is_cut } => {
+                    let (mut tokens, length) = self.chat()?.encode_within(&messages, &tools, &variables, most)?;
+                    if is_cut && length == tokens.ids.len() {
+                        leave_open(&mut tokens, self.chat()?);
+                    }
+                    (tokens, length)
                 }
             };
-            let length = tokens.ids.len();
-            let most = self.max_length;
             tokens.ids.truncate(most);
             tokens.mask.truncate(most);
             self.check_ids(&tokens.ids)?;
@@ -119,6 +148,11 @@ impl Corpus {
                 _ => Ok(Usable { tokens, length }),
             }
         })
+    }
+
+    /// The row with this index for a server to answer, with its category. That takes no tokenizer.
+    pub(crate) fn conversation(&self, index: usize) -> Verdict<(Conversation, Option<String>)> {
+        self.with_row(index, |sample, category| Ok((first_turn(sample)?, category)))
     }
 
     /// The row with this index, to be answered.
@@ -131,16 +165,16 @@ impl Corpus {
                     ids.truncate(reply.map_or(usize::MAX, |start| start.max(1)));
                     Prompt::of_tokens(ids, category)
                 }
-                Sample::Text(text) => Prompt::of_tokens(self.chat()?.encode_text(&text)?, category),
-                Sample::Chat { messages, tools, variables } => {
-                    Prompt::of_chat(messages, tools, variables, category, self.chat()?.clone())?
+                Sample::Text(text) => {
+                    Prompt::of_tokens(self.chat()?.encode_text_within(&text, self.max_length)?.0, category)
                 }
+                chat => Prompt::of_chat(first_turn(chat)?, category, self.chat()?.clone(), self.max_length)?,
             };
             self.check_ids(&prompt.ids)?;
             match prompt.ids.len() {
                 0 => reject("its prompt is empty"),
                 length if length >= self.max_length => reject(format!(
-                    "its prompt has {length} tokens, which leaves no room for a reply within max_length {}",
+                    "its prompt has {length} tokens or more, which leaves no room for a reply within max_length {}",
                     self.max_length
                 )),
                 _ => Ok(prompt),

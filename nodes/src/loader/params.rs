@@ -7,12 +7,33 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::data::Forms;
+use crate::data::mix::Listed;
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
-#[serde(untagged, expecting = "must be a path or a list of paths")]
+#[serde(deny_unknown_fields)]
+struct Detailed {
+    path: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    weight: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    fields: Option<BTreeMap<String, String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    roles: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged)]
+enum Entry {
+    Path(String),
+    Detailed(Detailed),
+}
+
+#[derive(Clone, Deserialize, Serialize, JsonSchema)]
+#[serde(untagged, expecting = "must be a path, a map of path, weight, fields and roles, or a list of those")]
 enum Paths {
-    One(String),
-    Many(Vec<String>),
+    // Before the other, since serde would take a list for a struct too.
+    Many(Vec<Entry>),
+    One(Entry),
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
@@ -26,7 +47,7 @@ pub(super) enum Split {
 pub struct Params {
     /// The model whose tokenizer and chat template to use: a folder or a Hugging Face id.
     pub(super) model: String,
-    /// JSON Lines, a JSON array or Parquet: a file, a folder, a glob, a Hugging Face dataset id, or a list of them.
+    /// JSON Lines, a JSON array or Parquet: a file, a folder, a glob, a Hugging Face dataset id, or a list of them. An entry may be {path, weight, fields, roles}.
     data: Option<Paths>,
     /// For a usual field the rows' own name, as in {prompt: query, completion: reply.text}.
     fields: Option<BTreeMap<String, String>>,
@@ -59,8 +80,10 @@ pub struct Params {
     /// Whether each epoch has its own seeded order, or that of the files.
     #[serde(default = "default_shuffle")]
     pub(super) shuffle: bool,
-    /// This many rows at the end of the data, but no more than a fifth of it, are scored and never learned from.
+    /// This many rows from the ends of the data's entries, but no more than a fifth, are scored and never learned from.
     pub(super) holdout: Option<usize>,
+    /// Held-out rows of their own, given like data. holdout then takes only so many of their first.
+    holdout_data: Option<Paths>,
     /// Steps between those scores. By default a tenth of the run. The last step always has one.
     #[schemars(range(min = 1))]
     pub(super) eval_every: Option<u64>,
@@ -73,12 +96,22 @@ pub struct Params {
 }
 
 impl Params {
-    pub(super) fn paths(&self) -> &[String] {
-        match &self.data {
-            Some(Paths::One(path)) => std::slice::from_ref(path),
-            Some(Paths::Many(paths)) => paths,
-            None => &[],
-        }
+    /// The entries of `data`, and of `holdout_data`.
+    pub(super) fn listed(&self) -> [Vec<Listed>; 2] {
+        let listed = |entry: &Entry| match entry.clone() {
+            Entry::Path(path) => Listed { path, ..Listed::default() },
+            Entry::Detailed(Detailed { path, weight, fields, roles }) => {
+                let has_own = fields.is_some() || roles.is_some();
+                let usual = self.forms();
+                let forms = Forms { fields: fields.unwrap_or(usual.fields), roles: roles.unwrap_or(usual.roles) };
+                Listed { path, weight, forms: has_own.then_some(forms) }
+            }
+        };
+        [&self.data, &self.holdout_data].map(|paths| match paths {
+            Some(Paths::One(entry)) => vec![listed(entry)],
+            Some(Paths::Many(entries)) => entries.iter().map(listed).collect(),
+            None => Vec::new(),
+        })
     }
 
     pub(super) fn forms(&self) -> Forms {
@@ -90,7 +123,16 @@ impl Params {
         if self.data.is_none() && self.synthetic.is_none() {
             faults.push(("data", "data is missing: give a file, a folder, a glob or a dataset id".into()));
         }
-        if self.split == Some(Split::Holdout) && self.holdout.unwrap_or_default() == 0 {
+        for (key, entries) in ["data", "holdout_data"].into_iter().zip(self.listed()) {
+            for Listed { path, weight, forms } in entries {
+                let light = weight
+                    .filter(|weight| !(1e-9..=1e9).contains(weight))
+                    .map(|_| "its weight must lie between 1e-9 and 1e9".into());
+                let own = forms.iter().flat_map(Forms::faults).map(|(_, fault)| fault).chain(light);
+                faults.extend(own.map(|fault| (key, format!("{path}: {fault}"))));
+            }
+        }
+        if self.split == Some(Split::Holdout) && self.holdout.unwrap_or_default() == 0 && self.holdout_data.is_none() {
             faults.push(("split", "no row is held out; set holdout as in the loader that trains".into()));
         }
         faults

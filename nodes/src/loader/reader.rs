@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::{Data, Loader};
-use crate::data::steps::{Dealer, balance, share_of};
+use crate::data::steps::{Dealer, Draw, balance, share_of};
 use crate::items::{Row, Rows};
 
 /// This many rejected rows never stop a run, whatever their share.
@@ -57,17 +57,17 @@ impl<'a> Reader<'a> {
         }
     }
 
-    /// The usable ones of this rank's share of these rows. The others are rejected if they are read `for_first_time`.
-    fn read(&self, indices: &[usize], epoch: u64, step: u64, for_first_time: bool) -> NodeResult<(Vec<Row>, Tally)> {
+    /// The usable ones of this rank's share of these rows. The others are rejected at their first draw.
+    fn read(&self, draws: &[Draw], step: u64) -> NodeResult<(Vec<Row>, Tally)> {
         let loader = self.loader;
-        let own = share_of(indices, |index| loader.estimated_tokens(index), loader.context.rank, step);
-        let read = own.into_par_iter().map(|index| Ok((index, loader.row(index, epoch)?)));
+        let own = share_of(draws, |(index, _)| loader.estimated_tokens(index), loader.context.rank, step);
+        let read = own.into_par_iter().map(|(index, pass)| Ok((index, pass, loader.row(index, pass)?)));
         let mut rows = Vec::new();
         let mut tally = Tally::default();
-        for (index, verdict) in read.collect::<NodeResult<Vec<_>>>()? {
+        for (index, pass, verdict) in read.collect::<NodeResult<Vec<_>>>()? {
             match verdict {
                 Ok(row) => rows.push(row),
-                Err(cause) => tally.rejected.extend(for_first_time.then_some((index, cause))),
+                Err(cause) => tally.rejected.extend((pass == 0).then_some((index, cause))),
             }
         }
         tally.rows = rows.len() as u64;
@@ -99,9 +99,8 @@ impl<'a> Reader<'a> {
         let step = self.cursor.steps + 1;
         let last = steps.min(step + if context.rank.count > 1 { LOOKAHEAD } else { 0 });
         for coming in step + self.ahead.len() as u64..=last {
-            let (epoch, indices) = self.dealer.deal(coming - 1);
-            let indices = indices.to_vec();
-            let share = self.read(&indices, epoch, coming, epoch == 0)?;
+            let draws = self.dealer.deal(coming - 1);
+            let share = self.read(&draws, coming)?;
             context.offer(&topic(coming), &share.1);
             self.ahead.push_back(share);
         }
@@ -147,7 +146,7 @@ impl<'a> Reader<'a> {
     fn scores(&mut self, step: u64, ends_step: bool) -> NodeResult<Step> {
         let is_first = !std::mem::replace(&mut self.cursor.has_scored, true);
         // Always as in the first epoch, so that every score is over the same anchors.
-        let (rows, tally) = self.read(&self.loader.scored().collect::<Vec<_>>(), 0, step, is_first)?;
+        let (rows, tally) = self.read(&self.loader.split[1].rows().map(|row| (row, 0)).collect::<Vec<_>>(), step)?;
         if is_first {
             self.reject(&self.loader.context.all_gather("the held-out rows", tally)?, step)?;
         }
@@ -165,7 +164,7 @@ impl Worker for Reader<'_> {
         let loader = self.loader;
         let done = self.cursor.steps;
         let steps = loader.params.steps.unwrap_or_default();
-        let scores = !loader.scored().is_empty();
+        let scores = loader.scores();
         if std::mem::take(&mut self.owes_scores) {
             return self.scores(done, true).map(Some);
         } else if done == steps {
