@@ -1,22 +1,25 @@
-//! `eval` and `check`: a drafter held against its target.
+//! `eval`: real speculative decoding, here or by a server.
 
 use std::sync::Arc;
 
 use clap::Args;
 use dflash_engine::{DeviceName, Event, NodeResult, Outline};
 use dflash_kernels::{DeviceOptions, Devices};
-use dflash_models::chat::{Chat, ChatOptions};
 use dflash_models::decode::DecoderConfig;
-use dflash_models::drafter::{DrafterSpec, Findings, Start};
-use dflash_models::target::{ModelSpec, TargetModel};
+use dflash_models::drafter::{DrafterSpec, Start};
+use dflash_models::target::TargetModel;
 use dflash_models::{Precision, Progress, Source};
 use dflash_nodes::SamplingParams;
-use dflash_nodes::evaluate::{Examiner, Score, Trials};
+use dflash_nodes::evaluate::{Examiner, Score, ServerScore, ServerTest, Trials};
+use serde_json::json;
 
 use crate::Failure;
 use crate::data::Reading;
 use crate::terminal::{Terminal, one_line};
 use crate::watch::Watch;
+
+/// A server whose acceptance is further than this from ours may be set up wrongly.
+const WIDEST_GAP: f64 = 0.05;
 
 fn within(range: std::ops::RangeInclusive<f32>) -> impl Clone + Fn(&str) -> Result<f32, String> {
     move |text| text.parse().ok().filter(|value| range.contains(value)).ok_or(format!("must be a number in {range:?}"))
@@ -24,11 +27,23 @@ fn within(range: std::ops::RangeInclusive<f32>) -> impl Clone + Fn(&str) -> Resu
 
 #[derive(Args)]
 pub(crate) struct EvalCommand {
+    /// The target: a folder or a Hugging Face id
+    #[arg(long, required_unless_present = "server")]
+    model: Option<String>,
     #[command(flatten)]
     reading: Reading,
     /// The drafter, in z-lab's layout or speculators': a folder or a Hugging Face id
-    #[arg(long, value_name = "DIR")]
-    drafter: String,
+    #[arg(long, value_name = "DIR", required_unless_present = "server", requires = "model")]
+    drafter: Option<String>,
+    /// Measure a running vLLM, SGLang or llama-server, as in http://localhost:8000/v1. The key comes from OPENAI_API_KEY
+    #[arg(long, value_name = "URL")]
+    server: Option<String>,
+    /// The model's name there, if it has several
+    #[arg(long, value_name = "NAME", requires = "server")]
+    server_model: Option<String>,
+    /// Draft blocks of this size, and not of the drafter's own
+    #[arg(long, value_name = "N", requires = "drafter", value_parser = clap::value_parser!(u8).range(2..=32))]
+    block_size: Option<u8>,
     /// The prompts: a file, a folder, a glob or a Hugging Face dataset id
     #[arg(long, value_name = "FILE", required = true)]
     data: Vec<String>,
@@ -67,21 +82,68 @@ pub(crate) struct EvalCommand {
 impl EvalCommand {
     pub(crate) fn execute(&self, terminal: &Terminal) -> Result<(), Failure> {
         let watch = Watch::new(terminal, Outline::default());
-        let score = self.measure(&watch, terminal);
+        let served = self.server.as_ref().map(|url| self.measure_server(url, &watch, terminal)).transpose();
+        let pair = self.model.as_deref().zip(self.drafter.as_deref()).filter(|_| served.is_ok());
+        let own = pair.map(|pair| self.measure(pair, &watch, terminal)).transpose();
         watch.clear();
-        let score = score?;
-        terminal.result(&if self.json { serde_json::json!(score).to_string() } else { score.to_string() });
+        terminal.result(&match (own?, served?) {
+            (Some(own), Some(served)) if self.json => {
+                let mut both = json!(own);
+                both["server"] = json!(served);
+                both.to_string()
+            }
+            (Some(own), Some(served)) => {
+                let gap = served.overall.acceptance / own.overall.acceptance - 1.0;
+                let doubt = if gap.abs() > WIDEST_GAP {
+                    "; check its drafter, its block size and its chat template"
+                } else {
+                    ""
+                };
+                format!("{own}\n{served}\n  {:+.1}% against the acceptance here{doubt}", 100.0 * gap)
+            }
+            (own, served) if self.json => own.map_or(json!(served), |own| json!(own)).to_string(),
+            (own, served) => {
+                own.map(|own| own.to_string()).or(served.map(|served| served.to_string())).unwrap_or_default()
+            }
+        });
         Ok(())
     }
 
-    fn measure(&self, watch: &Arc<Watch>, terminal: &Terminal) -> NodeResult<Score> {
+    fn sampling(&self) -> SamplingParams {
+        SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }
+    }
+
+    fn measure_server(&self, url: &str, watch: &Arc<Watch>, terminal: &Terminal) -> Result<ServerScore, Failure> {
+        let corpus = self.reading.index(&self.data, &watch.progress())?;
+        let rows = corpus.files.count().min(self.limit.unwrap_or(usize::MAX));
+        let mut test = ServerTest::default();
+        test.url = url.into();
+        test.names = [self.server_model.clone(), self.model.clone()];
+        test.max_new_tokens = self.max_new_tokens as usize;
+        test.sampling = self.sampling();
+        test.seed = self.seed;
+        test.variables = self.reading.variables();
+        Ok(test.measure(&corpus, rows, &|index, cause| match cause {
+            Some(cause) => terminal.note(&one_line(&format!("rejected {}: {cause}", corpus.files.origin(index)))),
+            None => watch.show(Event::Task {
+                label: "rows on the server",
+                done: index as u64,
+                total: rows as u64,
+                bytes: false,
+            }),
+        })?)
+    }
+
+    fn measure(&self, (model, drafter): (&str, &str), watch: &Arc<Watch>, terminal: &Terminal) -> NodeResult<Score> {
         let progress = watch.progress();
         let count = |label, done, total| watch.show(Event::Task { label, done, total, bytes: false });
         let source = |name| Ok::<_, dflash_models::Error>(Source::new(name)?.with_progress(Progress::clone(&progress)));
-        let model = Arc::new(TargetModel::open(source(&self.reading.model)?, None)?);
-        let drafter = source(&self.drafter)?;
+        let model = Arc::new(TargetModel::open(source(model)?, None)?);
+        let drafter = source(drafter)?;
         let config = DrafterSpec::load(&drafter, Some(&model.spec))?;
-        let corpus = self.reading.open(&self.data, &progress)?;
+        let block_size = self.block_size.map_or(config.block_size, usize::from);
+        let config = config.with_block_size(block_size)?;
+        let corpus = self.reading.open(&self.data, model.source.name(), &progress)?;
         let mut prompts = Vec::new();
         for index in 0..corpus.files.count().min(self.limit.unwrap_or(usize::MAX)) {
             match corpus.prompt(index)? {
@@ -104,7 +166,7 @@ impl EvalCommand {
         let mut setup = DecoderConfig::new(model, precision, corpus.max_length, end_tokens);
         setup.drafter = Some((config, Start::From(drafter)));
         setup.rows = self.rows.into();
-        setup.sampling = SamplingParams { temperature: self.temperature, top_k: self.top_k, top_p: self.top_p }.into();
+        setup.sampling = self.sampling().into();
         let devices = Devices::with_options(DeviceOptions::from_env());
         let split = self
             .device
@@ -130,32 +192,4 @@ impl EvalCommand {
         }
         Ok(Score::of(trials, setup.block_size())?)
     }
-}
-
-pub(crate) fn check(drafter: &str, model: &str, terminal: &Terminal) -> Result<(), Failure> {
-    let (Findings { faults, warnings }, mismatch) = crate::with_progress(terminal, |progress| {
-        let [source, target] =
-            [drafter, model].map(|name| Source::new(name).map(|source| source.with_progress(progress.clone())));
-        let source = source?;
-        let target = target?;
-        let config = ModelSpec::load_for_drafter(&target)?;
-        let chat = Chat::load(&target, &ChatOptions::default())?;
-        Ok::<_, Failure>((
-            dflash_nodes::check_drafter(&source, &config, chat.as_ref()),
-            dflash_nodes::other_target(&source, &target),
-        ))
-    })?;
-    let labelled = faults.iter().map(|text| ("fault", text)).chain(warnings.iter().map(|text| ("warning", text)));
-    labelled.for_each(|(label, text)| terminal.result(&format!("{label}: {}", one_line(text))));
-    if !faults.is_empty() {
-        return Err(Failure::Other(format!("{drafter} would not be served correctly").into()));
-    }
-    terminal.result(&match mismatch {
-        Some(how) => format!(
-            "warning: {drafter} has the sizes of {model}, but {}. Measure it with `dflash-flow eval`.",
-            one_line(&how)
-        ),
-        None => format!("{drafter} fits {model}, in the layout that vLLM, SGLang and z-lab's code read."),
-    });
-    Ok(())
 }

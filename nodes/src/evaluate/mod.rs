@@ -1,6 +1,7 @@
 //! The `evaluate` node, and the measuring that it shares with the `eval` command.
 
 mod score;
+mod served;
 mod trial;
 
 use std::path::Path;
@@ -17,6 +18,7 @@ use schemars::JsonSchema;
 pub use score::{Acceptance, Score};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
+pub use served::{ServerScore, ServerTest};
 pub use trial::{Examiner, Trial, Trials};
 
 use crate::decoding::{self, Planned, SamplingParams};
@@ -35,6 +37,9 @@ pub struct Params {
     drafter: String,
     /// Another drafter to measure on the same prompts, such as the one that training started from.
     baseline: Option<String>,
+    /// Slots in a block, for both drafters. By default each one's own.
+    #[schemars(range(min = 2, max = 32))]
+    block_size: Option<usize>,
     /// The most tokens in a reply.
     #[serde(default = "default_max_new_tokens")]
     #[schemars(range(min = 2))]
@@ -137,6 +142,8 @@ impl Node for Evaluate {
                 let source = devices::source(name, &self.context)?;
                 (DrafterSpec::load(&source, Some(target))?, source)
             };
+            let block_size = self.params.block_size.unwrap_or(config.block_size);
+            let config = config.with_block_size(block_size)?;
             let mut setup = decoding::config(&self.target, rows.unwrap_or(1), sampling, keep_4bit, &self.upstream)?;
             setup.drafter = Some((config, Start::From(source.clone())));
             self.entrants.push(Entrant {

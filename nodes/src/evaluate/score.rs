@@ -28,10 +28,17 @@ pub struct Acceptance {
 
 impl Acceptance {
     fn of<'a>(trials: impl Iterator<Item = &'a Trial>) -> Self {
+        Self::of_rounds(
+            trials.map(|trial| (trial.row, trial.acceptance_lengths.iter().sum(), trial.acceptance_lengths.len())),
+        )
+    }
+
+    /// From each turn's row, tokens and rounds.
+    pub(super) fn of_rounds(turns: impl Iterator<Item = (u64, usize, usize)>) -> Self {
         let mut by_row = BTreeMap::<u64, (usize, usize)>::new();
-        for Trial { row, acceptance_lengths: lengths, .. } in trials {
-            let (tokens, rounds) = by_row.entry(*row).or_default();
-            (*tokens, *rounds) = (*tokens + lengths.iter().sum::<usize>(), *rounds + lengths.len());
+        for (row, tokens, rounds) in turns {
+            let sums = by_row.entry(row).or_default();
+            *sums = (sums.0 + tokens, sums.1 + rounds);
         }
         let rows = by_row.len();
         let (tokens, rounds) = by_row.values().fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1));
@@ -100,6 +107,25 @@ impl Score {
     }
 }
 
+/// What the acceptance by position says of the block size. The target's pass grows with the block once many rows share it.
+fn block_advice(slots: &[f64]) -> Option<String> {
+    let gain = |size: usize| slots[..size - 1].iter().sum::<f64>();
+    let own = slots.len() + 1;
+    let smaller = (2..=own * 3 / 4).find(|&size| gain(size) >= 0.95 * gain(own) && gain(own) > 0.0);
+    match smaller {
+        Some(size) => Some(format!(
+            "a block of {size} would give about {:.2}, for less work on a busy server; try --block-size {size}",
+            1.0 + gain(size)
+        )),
+        None => slots.last().filter(|&&last| last >= 0.15 && own < 32).map(|last| {
+            format!(
+                "{:.0}% of rounds fill the block; a larger one may accept more after fine-tuning at that size",
+                100.0 * last
+            )
+        }),
+    }
+}
+
 impl fmt::Display for Score {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { overall, speedup, tokens_per_s, plain_tokens_per_s, slots, categories, prompts } = self;
@@ -109,6 +135,7 @@ impl fmt::Display for Score {
             "  acceptance by position:{}",
             slots.iter().map(|share| format!(" {:.0}%", 100.0 * share)).collect::<String>()
         )?;
+        block_advice(slots).iter().try_for_each(|advice| writeln!(f, "  {advice}"))?;
         categories.iter().try_for_each(|(name, acceptance)| writeln!(f, "  {}: {acceptance}", name.escape_debug()))?;
         writeln!(
             f,
@@ -118,7 +145,7 @@ impl fmt::Display for Score {
             0 => write!(f, "  all {} replies are the target's own", prompts.len()),
             differing => write!(
                 f,
-                "  {differing} of {} replies differ from plain decoding, as happens where rounding decides a token",
+                "  {differing} of {} replies differ from plain decoding, from a token that rounding decides; the log has each greedy one's gap",
                 prompts.len()
             ),
         }
@@ -127,6 +154,17 @@ impl fmt::Display for Score {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn the_advice_on_blocks_follows_the_last_positions() {
+        assert!(
+            super::block_advice(&[0.5, 0.2, 0.1, 0.0, 0.0, 0.0, 0.0])
+                .unwrap()
+                .starts_with("a block of 4 would give about 1.80")
+        );
+        assert!(super::block_advice(&[0.8, 0.6, 0.4]).unwrap().starts_with("40% of rounds fill the block"));
+        assert_eq!(super::block_advice(&[0.5, 0.2, 0.1]), None);
+    }
+
     #[test]
     fn the_quantiles_are_those_of_the_tables() {
         let found = [1, 2, 5, 30, 1000, 1_000_000].map(|freedom| (super::quantile(freedom) * 1e3).round() / 1e3);

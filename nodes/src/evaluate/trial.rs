@@ -46,6 +46,20 @@ impl Trials {
     }
 }
 
+/// How far apart two tokens' logits are, and how far rounding can move them. A wrong token would lie several deviations
+/// below the right one.
+fn gap_and_rounding(logits: &[f32], tokens: [u32; 2], precision: Precision, dtype: Dtype) -> [f32; 2] {
+    let [ours, theirs] = tokens.map(|token| logits[token as usize]);
+    let mean = logits.iter().sum::<f32>() / logits.len() as f32;
+    let deviation = (logits.iter().map(|logit| (logit - mean).powi(2)).sum::<f32>() / logits.len() as f32).sqrt();
+    let rounding = match (precision, dtype) {
+        (Precision::Fp8, _) => deviation,
+        (_, Dtype::F32) => 1e-3 * deviation,
+        _ => 0.25 * deviation + ours.abs() / 64.0,
+    };
+    [(ours - theirs).abs(), rounding]
+}
+
 /// A target and a drafter under test.
 pub struct Examiner {
     decoder: Decoder<usize>,
@@ -105,24 +119,20 @@ impl Examiner {
             return Ok(false);
         }
         let logits = self.decoder.logits_after(&[&drafted.request.prompt[..], &plain[..at]].concat(), &self.stream)?;
-        let [ours, theirs] = [drafted.reply[at], plain[at]].map(|token| logits[token as usize]);
-        // A wrong token would lie several deviations below the right one.
-        let mean = logits.iter().sum::<f32>() / logits.len() as f32;
-        let deviation = (logits.iter().map(|logit| (logit - mean).powi(2)).sum::<f32>() / logits.len() as f32).sqrt();
-        let rounding = match (self.setup.precision, self.stream.dtype()) {
-            (Precision::Fp8, _) => deviation,
-            (_, Dtype::F32) => 1e-3 * deviation,
-            _ => 0.25 * deviation + ours.abs() / 64.0,
-        };
-        if (ours - theirs).abs() <= rounding {
-            return Ok(false);
+        let tokens = [drafted.reply[at], plain[at]];
+        let [gap, rounding] = gap_and_rounding(&logits, tokens, self.setup.precision, self.stream.dtype());
+        let found = format!(
+            "row {row}: token {at} of the reply is {} with the drafter and {} without, whose logits are {gap:.2e} apart, \
+             where rounding explains {rounding:.2e}",
+            tokens[0], tokens[1]
+        );
+        if gap > rounding {
+            return Err(
+                format!("{found}. Speculative decoding must never change the output; please report this").into()
+            );
         }
-        Err(format!(
-            "row {row}: token {at} of the reply is {} with the drafter and {} without, whose logits are {ours} and \
-             {theirs}. Speculative decoding must never change the output; please report this",
-            drafted.reply[at], plain[at]
-        )
-        .into())
+        tracing::info!("{found}");
+        Ok(false)
     }
 
     /// Takes numbered prompts through all their turns, calling `tick` after every pass.
@@ -170,5 +180,23 @@ impl Examiner {
             }
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_narrow_gap_is_put_down_to_rounding() {
+        let logits: Vec<_> = [20.0, 19.875, 17.0].into_iter().chain((0..997).map(|i| (i % 7) as f32)).collect();
+        let is_rounding = |token, dtype| {
+            let [gap, rounding] = gap_and_rounding(&logits, [token, 0], Precision::Native, dtype);
+            gap <= rounding
+        };
+        assert_eq!(
+            [is_rounding(1, Dtype::Bf16), is_rounding(2, Dtype::Bf16), is_rounding(1, Dtype::F32)],
+            [true, false, false]
+        );
     }
 }

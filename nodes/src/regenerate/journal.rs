@@ -12,6 +12,8 @@ use dflash_models::chat::Tokens;
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::data::mix::Label;
+
 pub(super) const ANSWERS: &str = "answers.jsonl";
 /// At most this much work is lost with the machine. The end of a process loses none that was finished.
 const SYNC_INTERVAL: Duration = Duration::from_secs(10);
@@ -32,13 +34,20 @@ impl Journal {
     }
 
     /// Adds a row as a line for each of its pieces.
-    pub(super) fn append(&mut self, row: u64, category: Option<&str>, pieces: &[Tokens]) -> NodeResult {
+    pub(super) fn append(
+        &mut self,
+        row: u64,
+        category: Option<&str>,
+        label: Option<Label>,
+        pieces: &[Tokens],
+    ) -> NodeResult {
         let line = |Tokens { ids, mask }: &Tokens| {
             let mask: Vec<_> = mask.iter().map(|&is| u8::from(is)).collect();
-            format!(
-                "{}\n",
-                json!({"row": row, "pieces": pieces.len(), "category": category, "input_ids": ids, "loss_mask": mask})
-            )
+            let mut line = label.map_or(json!({}), |label| json!({"mix": label}));
+            let own =
+                json!({"row": row, "pieces": pieces.len(), "category": category, "input_ids": ids, "loss_mask": mask});
+            own.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
+            format!("{line}\n")
         };
         let mut written = self.file.write_all(pieces.iter().map(line).collect::<String>().as_bytes());
         if self.synced.elapsed() > SYNC_INTERVAL {
