@@ -10,6 +10,7 @@ mod kinds;
 mod log_queue;
 mod plan;
 mod preflight;
+mod publish;
 mod report;
 mod run;
 mod terminal;
@@ -47,6 +48,9 @@ enum Command {
         /// Move the run in the output folder aside, and start again
         #[arg(long)]
         fresh: bool,
+        /// Do so only for this node's stage and those after it
+        #[arg(long, value_name = "NODE", conflicts_with = "fresh")]
+        redo: Option<String>,
     },
     /// Report every fault in a pipeline file; needs no GPU, weights, data or network
     Validate(PipelineFile),
@@ -56,14 +60,12 @@ enum Command {
     Init(init::InitCommand),
     /// Measure a drafter by real speculative decoding
     Eval(eval::EvalCommand),
-    /// Say whether vLLM, SGLang and z-lab's code would serve a drafter correctly
-    Check {
-        /// The drafter: a folder or a Hugging Face id
-        dir: String,
-        /// Its target, likewise
-        #[arg(long)]
-        model: String,
-    },
+    /// Say whether a drafter would be served correctly, and by which versions of vLLM, SGLang and llama.cpp
+    Check(publish::Pair),
+    /// Write a drafter for llama.cpp
+    Export(publish::ExportCommand),
+    /// Upload an export to the Hugging Face Hub
+    Push(publish::PushCommand),
     /// Draw a pipeline
     Graph {
         #[command(flatten)]
@@ -80,10 +82,14 @@ enum Command {
     },
     /// Show rows of data as the trainer sees them, and count them
     Data(data::DataCommand),
-    /// Write DIR/report.html for a run
+    /// Write a page about a run, or one that compares several
     Report {
-        /// The run's output folder
-        dir: PathBuf,
+        /// Each run's output folder
+        #[arg(required = true, value_name = "DIR")]
+        dirs: Vec<PathBuf>,
+        /// By default DIR/report.html for one run, and report.html for several
+        #[arg(short, long, value_name = "FILE")]
+        output: Option<PathBuf>,
     },
     /// List the kinds of node, or show one with its ports and parameters
     Nodes {
@@ -184,15 +190,17 @@ fn with_progress<T>(terminal: &Terminal, work: impl FnOnce(&models::Progress) ->
 
 fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
     let text = match command {
-        Command::Run { file: PipelineFile { pipeline: path, set }, fresh } => {
+        Command::Run { file: PipelineFile { pipeline: path, set }, fresh, redo } => {
             let file = plan::PipelineText { text: &Pipeline::read(&path)?, path: &path, settings: &set, registry };
-            return run::run(file, fresh, terminal);
+            return run::run(file, fresh, redo.as_deref(), terminal);
         }
         Command::Data(command) => return command.execute(terminal),
         Command::Kernels(command) => return command.execute(registry, terminal),
         Command::Init(command) => return command.execute(registry, terminal),
         Command::Eval(command) => return command.execute(terminal),
-        Command::Check { dir, model } => return eval::check(&dir, &model, terminal),
+        Command::Check(pair) => return pair.check(terminal),
+        Command::Export(command) => return command.execute(terminal),
+        Command::Push(command) => return command.execute(terminal),
         Command::Plan(command) => return command.execute(registry, terminal),
         Command::Validate(file) => {
             let Outline { nodes, edges } = file.load(registry)?.outline();
@@ -206,9 +214,10 @@ fn execute(command: Command, registry: &Registry, terminal: &Terminal) -> Result
                 None => picture,
             }
         }
-        Command::Report { dir } => {
-            let path = dir.join("report.html");
-            std::fs::write(&path, report::page(&dir)?).map_err(Failure::writing(&path))?;
+        Command::Report { dirs, output } => {
+            let path = output
+                .unwrap_or_else(|| if let [dir] = &dirs[..] { dir.join("report.html") } else { "report.html".into() });
+            std::fs::write(&path, report::page(&dirs)?).map_err(Failure::writing(&path))?;
             path.display().to_string()
         }
         Command::Nodes { kind, markdown } => {

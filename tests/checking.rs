@@ -33,7 +33,13 @@ fn check(project: &Project, change: impl FnOnce(&mut Value, &mut Tensors), has_r
 fn every_broken_export_is_caught_and_its_fault_named() {
     let project = Project::new(8);
     project.run("out", &["drafter.sliding_window=16", "target.taps=[0, 1]"]).succeeded();
-    assert_eq!(check(&project, |_, _| {}, false).succeeded().out.lines().count(), 1);
+    let said = check(&project, |_, _| {}, false).succeeded().out;
+    let [_, vllm, sglang, llama] = said.lines().collect::<Vec<_>>()[..] else { panic!("{said}") };
+    assert_eq!(
+        [vllm, sglang],
+        ["  vLLM: from 0.26.0, only with its V2 model runner, which needs Triton", "  SGLang: from 0.5.14"]
+    );
+    assert!(llama.contains("but not exactly"));
     let caught =
         |ran: Ran, part: &str| assert!(ran.status == 1 && ran.out.contains(part), "{part}: {}{}", ran.out, ran.err);
     let set = |path: &'static str, value: Value| {

@@ -28,6 +28,9 @@ pub(crate) struct ModelCard {
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub(crate) target_identity: Value,
     sglang_serves: bool,
+    /// A line for each server, and whether that is a warning.
+    #[serde(default)]
+    servers: Vec<(String, bool)>,
     block_size: usize,
     recipe: Map<String, Value>,
     /// The config that it was trained with.
@@ -62,6 +65,37 @@ pub fn recipe_of(export: &Path) -> Option<Map<String, Value>> {
     Some(recipe)
 }
 
+/// The names and texts of an export's model card as it may be published under the id `repo`, so with no path of this
+/// machine. `base_model` is the target's id on the Hub. `None` for an export of another program.
+pub fn public_card(
+    export: &Path,
+    repo: &str,
+    base_model: Option<&str>,
+) -> NodeResult<Option<Vec<(&'static str, String)>>> {
+    let Some(mut card) = ModelCard::read(export) else { return Ok(None) };
+    if card.is_random {
+        return Err("it was trained for random weights".into());
+    }
+    // A snapshot in the Hub's cache tells its model.
+    let cached = card.target.split('/').find_map(|part| part.strip_prefix("models--")).map(|id| id.replace("--", "/"));
+    card.target = match base_model.map(String::from).or(cached) {
+        Some(id) => id,
+        None if card.target.starts_with('/') => {
+            return Err("its target is a folder here; give that model's id on the Hub as --base-model".into());
+        }
+        None => card.target,
+    };
+    if let Some(init) = card.recipe.get_mut("init").filter(|init| init.as_str().is_some_and(is_local)) {
+        *init = "an unpublished drafter".into();
+    }
+    Ok(Some(card.files_of(repo)?))
+}
+
+/// A folder is recorded by its absolute path, but older exports have it as it was given.
+fn is_local(name: &str) -> bool {
+    name.starts_with(['/', '.']) || name.matches('/').count() != 1 || Path::new(name).exists()
+}
+
 fn absolute(path: &Path) -> String {
     std::path::absolute(path).unwrap_or_else(|_| path.into()).to_string_lossy().into_owned()
 }
@@ -72,7 +106,12 @@ fn verbatim(text: &str) -> String {
 }
 
 impl ModelCard {
-    pub(crate) fn new(target: &TargetModel, config: &DrafterSpec, recipe: Map<String, Value>) -> Self {
+    pub(crate) fn new(target: &TargetModel, config: &DrafterSpec, mut recipe: Map<String, Value>) -> Self {
+        if let Some(Value::String(init)) = recipe.get_mut("init")
+            && Path::new(init).is_dir()
+        {
+            *init = absolute(init.as_ref());
+        }
         let (name, revision) = target.source.id_and_revision();
         Self {
             target: if Path::new(name).is_dir() { absolute(name.as_ref()) } else { name.into() },
@@ -81,12 +120,23 @@ impl ModelCard {
             is_random: target.is_random(),
             target_identity: Value::Null,
             sglang_serves: target.spec.sglang_serves(),
+            servers: config
+                .support(&target.spec)
+                .map(|of| (of.to_string(), of.since.is_err() || of.caveat.is_some()))
+                .into(),
             block_size: config.block_size,
             recipe,
             config: config.to_json(&target.spec),
             step: 0,
             held_out: None,
             decoded: None,
+        }
+    }
+
+    /// Before training, says which servers will not take the export as it is.
+    pub(crate) fn warn_of_servers(&self, node: &str) {
+        for (line, _) in self.servers.iter().filter(|(_, is_warning)| *is_warning && !self.is_random) {
+            tracing::warn!("{node}'s export and {line}");
         }
     }
 
@@ -104,14 +154,19 @@ impl ModelCard {
 
     /// The names and texts of its files.
     pub(crate) fn files(&self) -> NodeResult<Vec<(&'static str, String)>> {
-        Ok(vec![(FACTS, serde_json::to_string_pretty(self)? + "\n"), (README, self.markdown())])
+        self.files_of("DRAFTER")
     }
 
-    fn markdown(&self) -> String {
+    fn files_of(&self, drafter: &str) -> NodeResult<Vec<(&'static str, String)>> {
+        Ok(vec![(FACTS, serde_json::to_string_pretty(self)? + "\n"), (README, self.markdown(drafter))])
+    }
+
+    fn markdown(&self, drafter: &str) -> String {
         // JSON is YAML, and the Hub takes only its own ids as a base model.
         let base =
             if self.target.starts_with('/') { String::new() } else { format!("base_model: {}\n", json!(self.target)) };
         let recipe: String = self.recipe.iter().map(|(key, value)| verbatim(&format!("{key}: {value}"))).collect();
+        let servers: String = self.servers.iter().map(|(line, _)| format!("- {line}\n")).collect();
         let held_out = self
             .held_out
             .map(|(step, acceptance)| format!("{acceptance:.2} on held-out rows, at step {step} of training."));
@@ -120,12 +175,12 @@ impl ModelCard {
         format!(
             "---\n{base}tags: [dflash, speculative-decoding]\n---\n# A DFlash drafter\n\nIt guesses blocks of {} tokens \
              for speculative decoding, and works only together with this target:\n\n{}\n## Acceptance length\n\n{}\n\
-             ## Serving\n\nWith this folder in place of `DRAFTER`:\n\n{}\n## Recipe\n\nTrained by dflash-flow {}, up to \
+             ## Serving\n\nWith this drafter as `{drafter}`:\n\n{}\n{servers}\n## Recipe\n\nTrained by dflash-flow {}, up to \
              step {}.\n\n{recipe}",
             self.block_size,
             verbatim(&self.target),
             if measured.is_empty() { "Not measured; `dflash-flow eval` does that.\n" } else { &measured },
-            verbatim(&self.commands("DRAFTER")),
+            verbatim(&self.commands(drafter)),
             env!("CARGO_PKG_VERSION"),
             self.step,
         )
@@ -155,7 +210,18 @@ impl ModelCard {
                 quote(drafter)
             ),
         };
-        format!("{first}Serve it with vLLM:\n  {vllm}\n{sglang}")
+        let own = if self.is_adapter {
+            model
+        } else {
+            quote(&self.revision.iter().fold(self.target.clone(), |id, at| format!("{id}@{at}")))
+        };
+        let llama = format!(
+            "or with llama.cpp:\n  dflash-flow export {} --format gguf --model {own} -o drafter.gguf\n  llama-server -m \
+             TARGET.gguf -md drafter.gguf --spec-type draft-dflash --spec-draft-n-max {}",
+            quote(drafter),
+            block_size - 1
+        );
+        format!("{first}Serve it with vLLM:\n  {vllm}\n{sglang}\n{llama}")
     }
 
     /// Where the drafter is, and the commands that serve it.

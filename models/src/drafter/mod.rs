@@ -21,7 +21,7 @@ mod trainer;
 
 pub use blocks::{AnchoredRow, Pass, can_anchor, draw_anchors};
 pub(crate) use drafting::Drafting;
-pub use export::{Findings, check_export, export};
+pub use export::{Findings, Support, check_export, export, write_gguf};
 pub use heads::ArchitectureKind;
 pub use heads::dflash2::Dflash2;
 pub use losses::{Loss, Objective, Weighting, default_gamma};

@@ -79,6 +79,10 @@ impl Rope {
         Ok(Self { base: base.ok_or("rope_theta must be a number above 1")?, scaling })
     }
 
+    pub(crate) fn unscaled(base: f64) -> Self {
+        Self { base, scaling: Scaling::Default }
+    }
+
     /// What a drafter takes over from this target: the base, and only `llama3` or YaRN scaling.
     pub(crate) fn for_drafter(&self) -> Self {
         let scaling =

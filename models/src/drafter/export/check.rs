@@ -152,6 +152,15 @@ impl Findings {
     }
 }
 
+impl DrafterSpec {
+    /// Refuses weights that are not this drafter's, or are damaged. It takes no target.
+    pub fn check_weights(&self, weights: &Checkpoint) -> crate::Result<()> {
+        let mut findings = Findings::default();
+        findings.tensors(self, weights);
+        findings.faults.into_iter().next().map_or(Ok(()), |fault| Err(crate::Error::Settings(fault)))
+    }
+}
+
 /// Checks the drafter in `source`. `trained` is the config that it was trained with, if that is known: only against
 /// that can a wrong value be told from one that is merely unusual.
 pub fn check_export(source: &Source, trained: Option<&Value>, target: &ModelSpec, chat: Option<&Chat>) -> Findings {

@@ -2,15 +2,19 @@
 
 mod check;
 mod config;
+mod gguf;
+mod servers;
 mod speculators;
 
 use std::fs::{self, File};
 use std::path::Path;
 
 pub use check::{Findings, check_export};
+pub use gguf::write_gguf;
 use half::bf16;
 use half::slice::HalfFloatSliceExt;
 use rayon::prelude::*;
+pub use servers::Support;
 pub(super) use speculators::BORROWED;
 
 use super::Named;
