@@ -14,7 +14,7 @@ use crate::plan::PipelineText;
 /// The kinds that write nothing outside their own folder, each with the parameters that it can plan with before an
 /// earlier stage has written them.
 const KINDS: [(&str, &[&str]); 8] = [
-    ("loader", &["data"]),
+    ("loader", &["data", "holdout_data"]),
     ("target-forward", &[]),
     ("pack", &[]),
     ("drafter-step", &[]),
@@ -28,6 +28,7 @@ fn names_any_in(value: &Value, folder: &Path) -> bool {
     match value {
         Value::String(text) => absolute(text).is_ok_and(|path| path.starts_with(folder)),
         Value::Array(list) => list.iter().any(|value| names_any_in(value, folder)),
+        Value::Object(entry) => entry.get("path").is_some_and(|path| names_any_in(path, folder)),
         _ => false,
     }
 }
@@ -47,12 +48,17 @@ pub(crate) fn check_later_stages(pipeline: &Pipeline, file: PipelineText<'_>, fr
     let ahead = Pipeline::parse(file.text, file.path, &[file.settings, &[setting]].concat(), file.registry)?;
     let settings = ahead.settings();
     let can_be_planned = |node: &dflash_engine::NodeOutline| {
-        KINDS.iter().find(|(kind, _)| *kind == node.kind).is_some_and(|(_, foreseen)| {
-            let mut params = settings["nodes"][&node.name]["params"].as_object().into_iter().flatten();
-            params.all(|(key, value)| {
-                !names_any_in(value, &real) && (foreseen.contains(&key.as_str()) || !names_any_in(value, &absent))
+        let params = &settings["nodes"][&node.name]["params"];
+        let takes_metrics =
+            params["inputs"].as_object().is_some_and(|ports| ports.values().all(|item| item == "metrics"));
+        let is_sink = node.kind == "process" && takes_metrics && params["outputs"].is_null();
+        is_sink
+            || KINDS.iter().find(|(kind, _)| *kind == node.kind).is_some_and(|(_, foreseen)| {
+                let mut params = params.as_object().into_iter().flatten();
+                params.all(|(key, value)| {
+                    !names_any_in(value, &real) && (foreseen.contains(&key.as_str()) || !names_any_in(value, &absent))
+                })
             })
-        })
     };
     let forecasts = Forecast::per_stage(DeviceOptions::from_env());
     let assumptions = Arc::new(Assumptions::default());

@@ -2,7 +2,9 @@
 
 mod child;
 mod params;
+mod replay;
 mod replica;
+mod sink;
 mod wire;
 
 use std::path::Path;
@@ -18,13 +20,14 @@ use dflash_models::chat::{Chat, ChatOptions};
 use dflash_models::target::{Foreign, Tapped, TargetModel};
 use params::Params;
 use parking_lot::Mutex;
+pub use replay::replay_answer;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use wire::{Limits, Memory, Wire};
 
 use crate::forecast::Remarks;
-use crate::items::{Features, FeaturesInfo, Rows, RowsInfo, need};
+use crate::items::{Features, FeaturesInfo, Metrics, Rows, RowsInfo, need};
 use crate::{devices, identity};
 
 const PROTOCOL: u64 = 1;
@@ -150,6 +153,9 @@ impl Node for Process {
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
+        if self.only_watches() {
+            return Ok(());
+        }
         let (mut child, memory) = self.start(0)?;
         self.described = child.call("describe", json!({}))?;
         *self.first.get_mut() = Some((child, memory));
@@ -170,7 +176,7 @@ impl Node for Process {
     }
 
     fn plan(&mut self) -> NodeResult {
-        if self.context.find::<Remarks>().is_some() {
+        if self.context.find::<Remarks>().is_some() && !self.only_watches() {
             Remarks::add(
                 &self.context,
                 "a plugin's memory and time are unknown, and are in none of these figures".into(),
@@ -248,7 +254,20 @@ impl Node for Process {
         identity(&self.params, &["command", "timeout"], [own, of_target.unwrap_or_default()])
     }
 
+    fn only_watches(&self) -> bool {
+        self.ports[1].is_empty() && self.ports[0].iter().all(|port| port.item == Metrics::TYPE)
+    }
+
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
+        if self.only_watches() {
+            return Ok(Box::new(sink::Sink::start(&self.context, self.ports[0].len(), || self.replica(replica))));
+        }
+        self.replica(replica)
+    }
+}
+
+impl Process {
+    fn replica(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {
         let first = self.first.lock().take_if(|_| replica == 0);
         let (mut child, memory) = first.map_or_else(|| self.start(replica), Ok)?;
         let rows = self.output.get::<RowsInfo>().ok();

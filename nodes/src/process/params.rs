@@ -15,7 +15,7 @@ pub struct Params {
     #[serde(deserialize_with = "arguments")]
     #[schemars(with = "Vec<Value>")]
     pub(super) command: Vec<String>,
-    /// Each input's name and item type: rows, features, or any other name for items that only plugins read.
+    /// Each input's name and item type: rows, features, metrics, or any other name for items that only plugins read.
     #[serde(default)]
     inputs: Map<String, Value>,
     /// The same for the outputs.

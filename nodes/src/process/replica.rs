@@ -13,7 +13,7 @@ use super::wire::{Wire, WireItem};
 const LARGEST_STATE: usize = 1 << 20;
 
 /// Items for each output.
-type Envelope = Vec<Vec<WireItem>>;
+pub(super) type Envelope = Vec<Vec<WireItem>>;
 
 /// What a checkpoint keeps of the node.
 #[derive(Default, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::items::{Features, FeaturesInfo, Row, Rows, RowsInfo};
+use crate::items::{Features, FeaturesInfo, Metrics, Row, Rows, RowsInfo};
 
 /// Tensors start at multiples of this many bytes.
 const ALIGNMENT: u64 = 64;
@@ -77,6 +77,12 @@ impl Memory {
     pub(super) fn new() -> std::io::Result<Self> {
         let file = || memfd_create("dflash-flow", MemfdFlags::CLOEXEC).map(File::from);
         Ok(Self { to_plugin: file()?, from_plugin: file()? })
+    }
+
+    /// As if a plugin had written these bytes.
+    pub(super) fn holding(bytes: &[u8]) -> std::io::Result<Self> {
+        let memory = Self::new()?;
+        memory.from_plugin.write_all_at(bytes, 0).map(|()| memory)
     }
 
     /// The paths by which the plugin opens them.
@@ -145,6 +151,11 @@ impl<'a> Wire<'a> {
             let mut items = Vec::new();
             match kind {
                 Rows::TYPE => items.extend(work.items(port).map(&mut with_rows)),
+                Metrics::TYPE => {
+                    items.extend(
+                        work.items(port).map(|Metrics { line }| WireItem { data: line.clone(), ..WireItem::default() }),
+                    );
+                }
                 Features::TYPE => {
                     for Features { rows, values } in work.items(port) {
                         let tensor = copier.copy_to_host(values)?;
@@ -202,6 +213,7 @@ impl<'a> Wire<'a> {
                 match kind {
                     Rows::TYPE | Features::TYPE if rows.0.is_empty() => {}
                     Rows::TYPE => outputs.push(port, rows),
+                    Metrics::TYPE => outputs.push(port, Metrics { line: data }),
                     Features::TYPE => {
                         let values =
                             self.features(tensors.get("features").ok_or("it has no tensor named features")?, &rows)?;
