@@ -145,7 +145,7 @@ fn a_sweep_trains_each_recipe_as_its_own_run_would_and_the_report_ranks_them() {
     let table = page.split("Differs by").nth(1).unwrap().split("</table>").next().unwrap();
     let rows: Vec<Vec<_>> = table.split("<tr><td>").skip(1).map(|row| row.split("</td><td>").collect()).collect();
     assert!(rows.len() == 4 && rows.is_sorted_by(|a, b| a[1] >= b[1]), "{rows:?}");
-    let differences = rows.iter().find(|row| row[0] == "distilled").unwrap()[6];
+    let differences = rows.iter().find(|row| row[0] == "distilled").unwrap()[9];
     assert!(differences.contains("loss: kl") && !differences.contains("layers"), "{differences}");
 }
 

@@ -130,7 +130,7 @@ fn a_trace_has_work_waits_and_checkpoints_and_a_report_keeps_data_as_text() {
             && !page.contains("<script")
             && !page.contains("<b>")
     );
-    assert_eq!(page.matches("<polyline").count(), 5);
+    assert_eq!(page.matches("<polyline").count(), 6);
 }
 
 #[test]

@@ -47,6 +47,22 @@ fn thinned(points: &[(f64, f64)]) -> Vec<(f64, f64)> {
     points.chunks(points.len().div_ceil(MOST_POINTS).max(1)).map(mean).collect()
 }
 
+/// The values that the scale spans. Those of a run's first twentieth are left off if they would flatten the rest.
+fn in_view(all: &[Series]) -> Vec<f64> {
+    let values = |skips_start: bool| -> Vec<f64> {
+        let start = |series: &Series| {
+            if skips_start && series.points.len() >= 10 { series.points.len().div_ceil(20) } else { 0 }
+        };
+        all.iter().flat_map(|series| &series.points[start(series)..]).map(|point| point.1).collect()
+    };
+    let span = |values: &[f64]| {
+        values.iter().copied().fold(f64::MIN, f64::max) - values.iter().copied().fold(f64::MAX, f64::min)
+    };
+    let later = values(true);
+    let whole = values(false);
+    if span(&whole) > 1.5 * span(&later) && span(&later) > 0.0 { later } else { whole }
+}
+
 /// A figure with its legend; nothing if no series has a point.
 pub(super) fn figure(title: &str, across: &str, mut all: Vec<Series>) -> String {
     all.retain(|series| !series.points.is_empty());
@@ -56,11 +72,11 @@ pub(super) fn figure(title: &str, across: &str, mut all: Vec<Series>) -> String 
     }
     let points = all.iter().flat_map(|series| &series.points);
     let xs = ticks(points.clone().map(|point| point.0), 1.0);
-    let ys = ticks(points.map(|point| point.1), 1e-6);
+    let ys = ticks(in_view(&all).into_iter(), 1e-6);
     let [left, right, top, bottom] = AREA;
     let share = |value: f64, ticks: &[f64]| (value - ticks[0]) / (ticks[ticks.len() - 1] - ticks[0]);
     let x = |value| left + (right - left) * share(value, &xs);
-    let y = |value| bottom - (bottom - top) * share(value, &ys);
+    let y = |value| bottom - (bottom - top) * share(value, &ys).clamp(-0.03, 1.05);
     let mut svg = String::new();
     let mut legend = String::new();
     for &tick in &ys {
@@ -96,4 +112,20 @@ pub(super) fn figure(title: &str, across: &str, mut all: Vec<Series>) -> String 
         "<figure><figcaption>{title}</figcaption><svg viewBox='0 0 520 260' role='img' aria-label='{title}'>{svg}\
          <text x='283' y='256' text-anchor='middle'>{across}</text></svg><p class='legend'>{legend}</p></figure>\n"
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_step_that_is_far_off_is_left_out_of_the_scale() {
+        let highest = |first: f64| {
+            let points =
+                (1..=20).map(|step| (f64::from(step), if step == 1 { first } else { 5.0 - f64::from(step) / 10.0 }));
+            let series = Series { name: String::new(), colour: 0, is_dashed: false, points: points.collect() };
+            in_view(&[series]).into_iter().fold(0.0, f64::max)
+        };
+        assert_eq!([highest(60.0), highest(5.1)], [4.8, 5.1]);
+    }
 }

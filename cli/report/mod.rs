@@ -1,11 +1,12 @@
 //! `report`: one page about a run, which needs nothing but a browser.
 
 mod chart;
+mod curves;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use chart::{Series, figure};
+use curves::{Curves, RECENT, charts};
 use dflash_engine::{Summary, read_metrics, read_rejected};
 use dflash_kernels::tuner::Record;
 use dflash_nodes::recipe_of;
@@ -17,52 +18,36 @@ use crate::terminal::one_line;
 use crate::watch::{limits, rounded};
 
 const MOST_REJECTED: usize = 500;
-/// A drafter's figures are means over this many last steps.
-const RECENT: usize = 20;
-/// Title, the key of the training rows' figure, and that of the held-out rows'.
-const CURVES: [(&str, &str, &str); 4] = [
-    ("Loss", "loss", "eval_loss"),
-    ("Acceptance length", "acceptance", "eval_acceptance"),
-    ("Tokens per second", "tokens_per_s", ""),
-    ("Learning rate", "lr", ""),
-];
 
-type Points = Vec<(f64, f64)>;
-
-/// What is kept of one node's lines of metrics.
-#[derive(Default)]
-struct Curves {
-    by_step: BTreeMap<String, Points>,
-    slots: Vec<Vec<Value>>,
-    held_out_slots: Vec<Vec<Value>>,
+/// A run's folder, read.
+struct Run<'a> {
+    output: &'a Path,
+    summary: Summary,
+    drafters: BTreeMap<String, Curves>,
 }
 
-impl Curves {
-    fn add(&mut self, line: &Value) {
-        for key in CURVES.iter().flat_map(|(_, own, held_out)| [own, held_out]).chain(&["accuracy"]) {
-            let point = line["step"].as_f64().zip(line[key].as_f64());
-            self.by_step.entry((*key).into()).or_default().extend(point);
-        }
-        self.slots.extend(line["slot_accuracy"].as_array().cloned());
-        self.slots.drain(..self.slots.len().saturating_sub(RECENT));
-        if let Some(slots) = line["eval_slot_accuracy"].as_array() {
-            self.held_out_slots = vec![slots.clone()];
-        }
+impl<'a> Run<'a> {
+    fn read(output: &'a Path) -> Result<Self, dflash_engine::Error> {
+        let summary = Summary::read(output)?;
+        let mut drafters = BTreeMap::<String, Curves>::new();
+        read_metrics(output)
+            .for_each(|line| drafters.entry(line["node"].as_str().unwrap_or_default().into()).or_default().add(&line));
+        drafters.retain(|_, curves| curves.recent("loss", 1).is_some());
+        Ok(Self { output, summary, drafters })
     }
 
-    fn recent(&self, key: &str, count: usize) -> String {
-        let last: Vec<_> = self.by_step[key].iter().rev().take(count).map(|point| point.1).collect();
-        mean(&last).map(|mean| format!("{mean:.3}")).unwrap_or_default()
+    /// What an `evaluate` node has measured of a drafter, or null.
+    fn decoded(&self, drafter: &str) -> Value {
+        let settings = &self.summary.settings;
+        let export = Path::new(settings["output"].as_str().unwrap_or_default()).join(drafter);
+        let measures = |node: &Value| {
+            node["kind"] == "evaluate"
+                && node["params"]["drafter"].as_str().is_some_and(|path| Path::new(path).starts_with(&export))
+        };
+        let names = settings["nodes"].as_object().into_iter().flatten().filter(|(_, node)| measures(node));
+        let mut files = names.filter_map(|(name, _)| std::fs::read(self.output.join(name).join("eval.json")).ok());
+        files.find_map(|text| serde_json::from_slice(&text).ok()).unwrap_or_default()
     }
-}
-
-fn mean(values: &[f64]) -> Option<f64> {
-    (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
-}
-
-fn by_slot(lines: &[Vec<Value>]) -> Points {
-    let of_slot = |slot: usize| mean(&lines.iter().filter_map(|line| line.get(slot)?.as_f64()).collect::<Vec<_>>());
-    (0..lines.first().map_or(0, Vec::len)).filter_map(|slot| Some((slot as f64 + 1.0, of_slot(slot)?))).collect()
 }
 
 /// A heading and a table of text; `empty` in its place if there are no rows.
@@ -85,43 +70,54 @@ fn table<const N: usize>(
     }
 }
 
-fn charts(nodes: &BTreeMap<String, Curves>) -> String {
-    let both = |points: &dyn Fn(&Curves, bool) -> Points| {
-        let of_node = |(colour, (node, curves)): (usize, (&String, &Curves))| {
-            [false, true].map(|is_dashed| {
-                let name = one_line(node) + if is_dashed { ", held out" } else { "" };
-                Series { name, colour, is_dashed, points: points(curves, is_dashed) }
-            })
+/// The drafters, the best on held-out rows first, each with the settings that set it apart. Then their charts.
+fn drafters(runs: &[Run<'_>]) -> [String; 2] {
+    let mut all = Vec::new();
+    for run in runs {
+        for (name, curves) in &run.drafters {
+            let label = if runs.len() > 1 { run.output.join(name).display().to_string() } else { name.clone() };
+            all.push((label, curves, recipe_of(&run.output.join(name)), run, name));
+        }
+    }
+    let charts = charts(&all.iter().map(|(label, curves, ..)| (label.as_str(), *curves)).collect::<Vec<_>>());
+    let held_out = |curves: &Curves| curves.recent("eval_acceptance", 1);
+    all.sort_by(|a, b| held_out(b.1).unwrap_or(0.0).total_cmp(&held_out(a.1).unwrap_or(0.0)));
+    let rows = all.iter().map(|(label, curves, recipe, run, name)| {
+        let differs = |(key, value): &(&String, &Value)| {
+            all.iter().flat_map(|other| &other.2).any(|other| other.get(*key) != Some(value))
         };
-        nodes.iter().enumerate().flat_map(of_node).collect()
-    };
-    let curve = |(title, own, held_out)| {
-        figure(title, "step", both(&|curves, is| curves.by_step[if is { held_out } else { own }].clone()))
-    };
-    let slots = both(&|curves, is_held_out| by_slot(if is_held_out { &curves.held_out_slots } else { &curves.slots }));
-    let mut figures = CURVES.map(curve).to_vec();
-    figures.insert(2, figure("Accuracy by position, at the end", "slot", slots));
-    figures.concat()
-}
-
-/// The drafters, the best on held-out rows first, each with the settings that set it apart.
-fn drafters(output: &Path, summary: &Summary, nodes: &BTreeMap<String, Curves>) -> String {
-    let recipes: BTreeMap<_, _> =
-        nodes.keys().filter_map(|name| Some((name, recipe_of(&output.join(name))?))).collect();
-    let mut ranked: Vec<_> = nodes.iter().collect();
-    let held_out = |curves: &Curves| curves.by_step["eval_acceptance"].last().map_or(0.0, |point| point.1);
-    ranked.sort_by(|a, b| held_out(b.1).total_cmp(&held_out(a.1)));
-    let row = |(name, curves): (&String, &Curves)| {
-        let differs = |(key, value): &(&String, &Value)| recipes.values().any(|other| other.get(*key) != Some(value));
-        let own = recipes.get(name).into_iter().flatten().filter(differs);
-        let own: Vec<_> = own.map(|(key, value)| format!("{key}: {}", text(value))).collect();
-        let busy = summary.measurements.nodes.get(name).map(|node| rounded(node.seconds()[0]).to_string());
-        let [loss, accuracy, acceptance] = ["loss", "accuracy", "acceptance"].map(|key| curves.recent(key, RECENT));
-        let held_out = curves.recent("eval_acceptance", 1);
-        [name.clone(), held_out, acceptance, accuracy, loss, busy.unwrap_or_default(), own.join(", ")]
-    };
-    let heads = ["Node", "Held-out acceptance", "Acceptance", "Accuracy", "Loss", "Busy", "Differs by"];
-    table(&format!("Drafters, over their last {RECENT} steps"), heads, ranked.into_iter().map(row), "")
+        let own: Vec<_> =
+            recipe.iter().flatten().filter(differs).map(|(key, value)| format!("{key}: {}", text(value))).collect();
+        let busy = run.summary.measurements.nodes.get(*name).map(|node| rounded(node.seconds()[0]));
+        let decoded = run.decoded(name);
+        let [acceptance, entropy, accuracy, loss] =
+            ["acceptance", "cross_entropy", "accuracy", "loss"].map(|key| curves.recent(key, RECENT));
+        let figures = [
+            held_out(curves),
+            decoded["speedup"].as_f64(),
+            decoded["acceptance"].as_f64(),
+            acceptance,
+            entropy,
+            accuracy,
+            loss,
+        ];
+        let [a, b, c, d, e, f, g] =
+            figures.map(|figure| figure.map(|figure| format!("{figure:.3}")).unwrap_or_default());
+        [label.clone(), a, b, c, d, e, f, g, busy.unwrap_or_default(), own.join(", ")]
+    });
+    let heads = [
+        "Node",
+        "Held-out acceptance",
+        "Speed-up",
+        "Acceptance in decoding",
+        "In training",
+        "Cross-entropy",
+        "Accuracy",
+        "Loss",
+        "Busy",
+        "Differs by",
+    ];
+    [table(&format!("Drafters, with training's figures over their last {RECENT} steps"), heads, rows, ""), charts]
 }
 
 fn text(value: &Value) -> String {
@@ -144,23 +140,25 @@ fn kernels(summary: &Summary) -> String {
         [device, kernel, key, winner, best, default]
     };
     let heads = ["Device", "Kernel", "Sizes", "Chosen", "µs", "The default's µs"];
-    table("The tuner's choices", heads, records.into_iter().map(row), "No kernel had more than one candidate.")
+    let table = table("Kernels", heads, records.into_iter().map(row), "No kernel had more than one candidate.");
+    format!("<details><summary>The tuner's choices</summary>\n{table}</details>\n")
 }
 
-/// The page for the run in `output`.
-pub(crate) fn page(output: &Path) -> Result<String, dflash_engine::Error> {
-    let summary = Summary::read(output)?;
-    let mut nodes = BTreeMap::<String, Curves>::new();
-    read_metrics(output)
-        .for_each(|line| nodes.entry(line["node"].as_str().unwrap_or_default().into()).or_default().add(&line));
-    nodes.retain(|_, curves| !curves.by_step["loss"].is_empty());
-    let Summary { status, steps, counts, seconds, tokens_per_s, graph, measurements, .. } = &summary;
-    let title = encode_text(&one_line(&output.display().to_string())).into_owned();
+fn outcome(Summary { status, steps, counts, seconds, tokens_per_s, .. }: &Summary) -> String {
+    let time = rounded(*seconds);
+    format!(
+        "{status:?}: {steps} steps, {} rows and {} tokens in {time}, at {tokens_per_s:.0} tokens/s.",
+        counts.rows, counts.tokens
+    )
+}
+
+/// All of one run that is not about its drafters, as what stands before the charts and after them.
+fn details(Run { output, summary, .. }: &Run<'_>) -> [String; 2] {
+    let Summary { graph, measurements, .. } = summary;
     let error =
         summary.error.as_ref().map(|error| format!("<p class='error'>{}</p>", encode_text(error))).unwrap_or_default();
     let limits: String =
         limits(graph, measurements).iter().map(|line| format!("<p>{}</p>", encode_text(line))).collect();
-    let drafters = drafters(output, &summary, &nodes);
     let verdicts = summary
         .stages
         .iter()
@@ -172,18 +170,31 @@ pub(crate) fn page(output: &Path) -> Result<String, dflash_engine::Error> {
     let count = read_rejected(output).count();
     let shown = if count > MOST_REJECTED { format!(": the first {MOST_REJECTED} of {count}") } else { String::new() };
     let rejected = table(&format!("Rejected rows{shown}"), ["File", "Row", "Cause"], rejected, "None.");
+    let picture = Picture::new(graph, &summary.settings, Some(measurements)).draw(Format::Svg);
+    [
+        format!("<p>{}</p>{error}\n{verdicts}", outcome(summary)),
+        format!("<h2>Pipeline</h2>\n<div class='graph'>{picture}</div>{limits}\n{rejected}{}", kernels(summary)),
+    ]
+}
+
+/// The page for the runs in these folders.
+pub(crate) fn page(outputs: &[PathBuf]) -> Result<String, dflash_engine::Error> {
+    let runs = outputs.iter().map(|output| Run::read(output)).collect::<Result<Vec<_>, _>>()?;
+    let names: Vec<_> = outputs.iter().map(|output| output.display().to_string()).collect();
+    let title = encode_text(&one_line(&names.join(", "))).into_owned();
+    let [drafters, charts] = drafters(&runs);
+    let [before, after] = match &runs[..] {
+        [run] => details(run),
+        _ => {
+            let rows = names.iter().zip(&runs).map(|(name, run)| [name.clone(), outcome(&run.summary)]);
+            [table("Runs", ["Run", "Outcome"], rows, ""), String::new()]
+        }
+    };
     Ok(format!(
         "<!doctype html>\n<html lang='en'>\n<meta charset='utf-8'>\n<meta name='viewport' content='width=device-width'>\n\
          <meta http-equiv='Content-Security-Policy' content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
-         <title>{title}</title>\n<style>\n{}</style>\n<h1>{title}</h1>\n<p>{status:?}: {steps} steps, {} rows and {} \
-         tokens in {}, at {tokens_per_s:.0} tokens/s.</p>{error}\n{verdicts}{drafters}<h2>Pipeline</h2>\n\
-         <div class='graph'>{}</div>{limits}\n<h2>Curves</h2>\n<div class='charts'>{}</div>\n{rejected}{}</html>\n",
+         <title>{title}</title>\n<style>\n{}</style>\n<h1>{title}</h1>\n{drafters}{before}<h2>Curves</h2>\n\
+         <div class='charts'>{charts}</div>\n{after}</html>\n",
         include_str!("style.css"),
-        counts.rows,
-        counts.tokens,
-        rounded(*seconds),
-        Picture::new(graph, &summary.settings, Some(measurements)).draw(Format::Svg),
-        charts(&nodes),
-        kernels(&summary),
     ))
 }
