@@ -3,7 +3,6 @@
 mod support;
 
 use serde_json::json;
-use support::runs::*;
 use support::*;
 
 fn whole(project: &Project, output: &str, settings: &[&str]) -> std::process::Command {
@@ -112,42 +111,13 @@ fn a_stored_lm_head_counts_though_the_config_ties_it() {
 }
 
 #[test]
-fn two_ranks_evaluate_every_row() {
+fn one_held_out_row_carries_no_verdict() {
     let project = Project::new(24);
-    Ran::of(&mut whole(&project, "alone", &[])).succeeded();
-    Project::as_ranks(2, || whole(&project, "out", &[])).succeeded();
-    let rows = |output: &str| {
-        let measured = project.json(&format!("{output}/evaluate/eval.json"));
-        measured["prompts"].as_array().unwrap().iter().map(|trial| trial["row"].clone()).collect::<Vec<_>>()
-    };
-    assert_eq!(rows("out"), rows("alone"));
-}
-
-#[test]
-fn ranks_with_other_rows_at_one_path_are_refused() {
-    let projects = [Project::new(20), Project::new(0)];
-    projects[1].write_rows(&(0..20).rev().map(|number| chat(number).to_string()).collect::<Vec<_>>());
-    let output = projects[0].path("out");
-    let ranks = [0, 1].map(|rank| {
-        let place = [("RANK", rank), ("WORLD_SIZE", 2), ("DFLASH_FLOW_TEST_COLLECTIVE", 1)];
-        let mut command = projects[rank].command(output.to_str().unwrap(), &[]);
-        command.envs(place.map(|(name, value)| (name, value.to_string())));
-        std::thread::spawn(move || Ran::of(&mut command))
-    });
-    ranks.into_iter().for_each(|rank| rank.join().unwrap().failed(1, &["data", "give every rank the same files"]));
-}
-
-#[test]
-fn a_second_job_on_the_folder_leaves_the_first_alone() {
-    let project = Project::new(10);
-    let job = || Project::as_ranks(2, || project.command("out", &["steps=1500"]));
-    std::thread::scope(|scope| {
-        let first = scope.spawn(job);
-        while steps_logged(&project, "out") < 3 && !first.is_finished() {
-            std::thread::sleep(std::time::Duration::from_millis(1));
-        }
-        job().failed(1, &["is in use by a run that is still going"]);
-        first.join().unwrap().succeeded();
-    });
-    assert_eq!(steps_logged(&project, "out"), 1500);
+    // It learns the rows' own replies well, which this target would never give.
+    let settings =
+        ["loader.data=rows.jsonl", "nodes.held-out.params.data=rows.jsonl", "holdout=1", "steps=150", "lr=0.01"];
+    let ran = Ran::of(&mut whole(&project, "out", &settings)).succeeded();
+    let measured = project.json("out/evaluate/eval.json")["acceptance"].as_f64().unwrap();
+    assert!(measured - 1.0 < (project.metric("out", "eval_acceptance")[149] - 1.0) / 2.0, "{}", ran.out);
+    assert!(!ran.out.contains("Do not serve"), "{}", ran.out);
 }

@@ -99,6 +99,36 @@ fn a_hangup_saves_though_nobody_reads_the_log() {
 }
 
 #[test]
+fn a_signal_on_a_skipped_step_saves() {
+    let project = Project::new(10);
+    let settings =
+        ["steps=100000", "checkpoint.every=never", "drafter.lr=1e30", "drafter.warmup=0", "drafter.max_skipped=100000"];
+    let mut child = project.command("out", &settings).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    wait_until(&mut child, || steps_logged(&project, "out") > 8);
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(143));
+    assert!(project.metric("out", "grad_norm").last().unwrap().is_nan());
+    assert_eq!(entries(&project.path("out/checkpoints")), [format!("step-{}", steps_logged(&project, "out"))]);
+}
+
+#[test]
+fn a_driver_that_fails_is_no_reason_to_train_on_the_cpu() {
+    let project = Project::new(10);
+    project.write("driver.c", "int cuInit(unsigned flags) { return 999; }");
+    assert!(
+        Command::new("cc")
+            .args(["-shared", "-o", "libcuda.so", "driver.c"])
+            .current_dir(project.path(""))
+            .status()
+            .unwrap()
+            .success()
+    );
+    fs::copy(project.path("libcuda.so"), project.path("libcuda.so.1")).unwrap();
+    let mut run = project.command("out", &["device=auto"]);
+    Ran::of(run.env("LD_LIBRARY_PATH", project.path(""))).failed(1, &["the NVIDIA driver did not start"]);
+}
+
+#[test]
 fn a_result_that_cannot_be_written_is_a_failure() {
     let project = Project::new(0);
     let mut graph = project.program(&[

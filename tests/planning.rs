@@ -174,3 +174,27 @@ fn published_4_bit_models_fit_the_gpus_that_serve_them() {
         assert!(model != "Kimi-K2.5" || stages[1]["remarks"].to_string().contains("kept in 4 bits"));
     }
 }
+
+fn planned(project: &Project, file: &str, settings: &[&str]) -> Value {
+    let mut command = project.program(&["plan", shipped(file).to_str().unwrap(), "--gpus", "H200", "--json"]);
+    ["model=model", "data=rows.jsonl"].iter().chain(settings).for_each(|setting| _ = command.args(["--set", setting]));
+    Ran::of(&mut command).succeeded().out.parse().unwrap()
+}
+
+fn bytes(stage: &Value, is_wanted: impl Fn(&str) -> bool) -> f64 {
+    let purposes =
+        stage["memory"].as_array().unwrap().iter().flat_map(|memory| memory["purposes"].as_object().unwrap());
+    purposes.filter(|(purpose, _)| is_wanted(purpose)).map(|(_, bytes)| bytes.as_f64().unwrap()).sum()
+}
+
+#[test]
+fn a_plan_counts_a_checkpoints_host_memory_and_evaluates_the_drafter_that_will_be_trained() {
+    let project = eight_billion();
+    let [shallow, deep] = ["layers=1", "layers=5"].map(|layers| planned(&project, "dflash.yaml", &[layers]));
+    // Each of the drafter's layers has 192.9 million weights.
+    let more = |stage: usize, is_wanted: fn(&str) -> bool| {
+        (bytes(&deep[stage], is_wanted) - bytes(&shallow[stage], is_wanted)) / (4.0 * 192.9e6)
+    };
+    assert!(more(2, |_| true) >= 2.0, "{deep:#}");
+    assert!((more(1, |purpose| purpose.contains("checkpoint")) - 12.0).abs() < 0.01, "{deep:#}");
+}

@@ -137,3 +137,13 @@ def test_parquet_gives_the_rows_of_json(compression, tmp_path):
     pyarrow.parquet.write_table(table, tmp_path / "rows.parquet", compression=compression, row_group_size=2)
     found = ours.file_tokens(tmp_path, tmp_path / "rows.parquet")
     assert found == ours.tokens(tmp_path, rows) and all("ids" in row for row in found)
+
+
+def test_parquet_with_lists_of_json_values(tmp_path):
+    with_template("qwen3", tmp_path)
+    row = {"messages": chat(PLAIN), "tools": [TOOL]}
+    texts = {key: pyarrow.array([[*map(json.dumps, values)]]) for key, values in row.items()}
+    columns = {key: column.cast(pyarrow.list_(pyarrow.json_())) for key, column in texts.items()}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "rows.parquet")
+    found = ours.file_tokens(tmp_path, tmp_path / "rows.parquet")
+    assert found == ours.tokens(tmp_path, [row]) and "ids" in found[0]

@@ -1,0 +1,33 @@
+"""What a plan says of things outside the program."""
+
+import subprocess
+
+import pytest
+
+import ours
+import tiny
+
+
+def plan(pipeline, model):
+    return [str(ours.BINARY), "plan", str(ours.ROOT / "pipelines" / pipeline), f"--set=model={model}"]
+
+
+def test_a_plugins_cost_is_said_to_be_unknown(tmp_path):
+    printed = subprocess.check_output(plan("bench-plugin.yaml", tiny.target(tmp_path, "llama")), text=True)
+    assert "target: a plugin's memory and time are unknown" in printed
+
+
+def test_a_containers_memory_limit_counts(tmp_path):
+    """In a mount namespace of its own, plain files stand for those of a cgroup."""
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        pytest.skip("needs user namespaces")
+    command = [*plan("bench-target.yaml", tiny.target(tmp_path / "model", "llama")), "--set=devices=[cpu]"]
+
+    def within(limit):
+        for name, text in {"max": limit, "current": 0, "stat": "anon 0\nfile 0"}.items():
+            (tmp_path / f"memory.{name}").write_text(f"{text}\n")
+        script = 'mount --bind "$0" /sys/fs/cgroup && exec "$@"'
+        return subprocess.run(["unshare", "-rm", "sh", "-c", script, tmp_path, *command], capture_output=True)
+
+    assert within(8 << 30).returncode == 0
+    assert b"DOES NOT FIT" in within(1 << 18).stdout
