@@ -19,12 +19,15 @@ fn zero_middle(project: &Project, name: &str) {
 #[test]
 fn answers_that_have_lost_lines_are_refused() {
     let project = Project::new(24);
-    Ran::of(&mut whole(&project, "out", &[])).succeeded();
+    let first_stage = "output: out\nedges: [{from: prompts, to: regenerate}]\nnodes:\n  \
+        prompts: {kind: loader, params: {model: model, data: rows.jsonl, max_length: 1024}}\n  \
+        regenerate: {kind: regenerate, devices: [cpu], params: {model: model, max_new_tokens: 12}}";
+    project.write("first.yaml", first_stage);
+    Ran::of(&mut project.program(&["run", "first.yaml"])).succeeded();
     let half: String =
         project.lines("out/regenerate/answers.jsonl")[..12].iter().map(|line| format!("{line}\n")).collect();
     project.write("out/regenerate/answers.jsonl", half);
-    Ran::of(&mut whole(&project, "out", &["steps=8"]))
-        .failed(1, &["answers.jsonl", "has changed since its stage wrote it"]);
+    Ran::of(&mut whole(&project, "out", &[])).failed(1, &["answers.jsonl", "has changed since its stage wrote it"]);
 }
 
 #[test]
@@ -95,9 +98,14 @@ fn a_drafters_causal_key_outlives_fine_tuning() {
     project.run("causal", &["drafter.init=first/drafter"]).succeeded();
     assert_eq!(project.json("causal/drafter/config.json")["is_causal"], true);
     assert_ne!(project.metric("causal", "loss")[0], project.metric("plain", "loss")[0]);
-    config["hidden_act"] = json!("gelu");
-    project.write("first/drafter/config.json", config.to_string());
-    project.run("refused", &["drafter.init=first/drafter"]).failed(1, &["hidden_act"]);
+    for (key, value) in
+        [("hidden_act", json!("gelu")), ("use_gemma_norm", json!(true)), ("rope_is_neox_style", json!(false))]
+    {
+        let mut changed = config.clone();
+        changed[key] = value;
+        project.write("first/drafter/config.json", changed.to_string());
+        project.run("refused", &["drafter.init=first/drafter"]).failed(1, &[key]);
+    }
 }
 
 #[test]

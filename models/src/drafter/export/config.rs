@@ -9,6 +9,32 @@ use crate::keys::{MOST_LAYERS, only, optional, required};
 use crate::spec::ModelSpec;
 use crate::{Error, Result, Rope, Shape, Source};
 
+/// Keys by which vLLM, SGLang or llama.cpp would compute something else, unless they are null, false or 1.
+const UNSUPPORTED: [&str; 22] = [
+    "add_swa_attention_sink_bias",
+    "attention_bias",
+    "attention_sink_bias",
+    "attention_value_scale",
+    "clip_attn_output",
+    "clip_mlp_output",
+    "conditional_head",
+    "final_logit_softcapping",
+    "gating",
+    "has_own_lm_head",
+    "input_embedding_scale",
+    "mtp_t1_residual",
+    "output_multiplier",
+    "projector_type",
+    "kv_lora_rank",
+    "sample_from_anchor",
+    "shift_label",
+    "swa_window_size",
+    "use_attn_output_gate",
+    "use_gemma_norm",
+    "use_hc",
+    "use_swa",
+];
+
 /// The classes that a config may name, for a message.
 pub(super) fn known_classes() -> String {
     ArchitectureKind::all().map(ArchitectureKind::class).collect::<Vec<_>>().join(" or ")
@@ -39,17 +65,15 @@ impl DrafterSpec {
                 config["architectures"]
             ));
         };
-        let changes_logits = [
-            "input_embedding_scale",
-            "output_multiplier",
-            "final_logit_softcapping",
-            "projector_type",
-            "attention_bias",
-        ];
         let is_neutral = |value: &Value| value.is_null() || *value == false || value.as_f64() == Some(1.0);
-        if let Some(key) = changes_logits.iter().find(|&key| !is_neutral(&own[key]) || !is_neutral(&config[key])) {
+        if let Some(key) = UNSUPPORTED.iter().find(|&key| !is_neutral(&own[key]) || !is_neutral(&config[key])) {
             return Err(format!("{key} is not supported"));
         }
+        let usual = json!({
+            "use_aux_hidden_state": true, "is_neox_style": true, "rope_is_neox_style": true,
+            "pure_draft_prefix_len": 0, "target_hidden_size": config["hidden_size"],
+        });
+        [own, config].into_iter().try_for_each(|keys| only(keys, usual.clone()))?;
         only(config, json!({"hidden_act": "silu"}))?;
         let shape = Shape::from_config(config, Some(128))?;
         let layers = required(config, "num_hidden_layers")?;
