@@ -93,6 +93,10 @@ pub struct RowsInfo {
 #[derive(Clone, Copy)]
 pub(crate) struct HasHeldOutRows(pub(crate) bool);
 
+/// Whether items named `metrics` are [`Metrics`]. Between two plugins, that is a name like any other.
+#[derive(Clone, Copy)]
+pub(crate) struct AreMetrics(pub(crate) bool);
+
 /// A line of `metrics.jsonl`.
 #[derive(Clone)]
 #[non_exhaustive]

@@ -122,7 +122,8 @@ def test_features_and_items_of_their_own_cross_between_plugins_unchanged(setting
         ports = {"inputs": {"in": takes}, "outputs": {"out": gives}, "params": {"word": "$(a); b"}}
         return {"kind": "process", "devices": ["cpu:0", "cpu:1"], "params": {"command": plugin(tmp_path, body)} | ports}
 
-    nodes = {"wrap": node(wrap, "features", "mine"), "unwrap": node(unwrap, "mine", "features")}
+    # Between plugins, the name of a drafter's metrics is one like any other.
+    nodes = {"wrap": node(wrap, "features", "metrics"), "unwrap": node(unwrap, "metrics", "features")}
     chain = ["loader", "target", "wrap", "unwrap", "pack", "drafter"]
     edges = [{"from": a, "to": b} for a, b in itertools.pairwise(chain)]
     settings |= {"loader.micro_batch_tokens": 64}

@@ -101,3 +101,16 @@ def test_a_sink_that_fails_or_hangs_does_not_stop_training(body, settings, tmp_p
     ran = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert ran.returncode == 0 and "training goes on without tracker" in ran.stderr, ran.stderr
     assert len(ours.metrics(tmp_path / "run")) == 12
+
+
+def test_a_signal_saves_a_run_with_a_sink_that_was_added_on_the_way(settings, tmp_path):
+    settings |= {"checkpoint": {"every": 10**6}}
+    ours.train(tmp_path / "run", settings | {"steps": 4})
+    tracked = {"steps": 10**6, "tracker": "mlflow", "tracking": {"tracking_uri": "nonsense://"}}
+    run = subprocess.Popen(ours.command("tracked.yaml", tmp_path / "run", settings | tracked))
+    while (tmp_path / "run" / "metrics.jsonl").read_text().count("\n") < 20:
+        assert run.poll() is None
+        time.sleep(0.01)
+    run.terminate()
+    assert run.wait() == 143
+    assert (tmp_path / "run" / "checkpoints" / f"step-{len(ours.metrics(tmp_path / 'run'))}").is_dir()

@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 
 use crate::devices::{self, DryRun, HELD_PER_REPLICA};
 use crate::forecast::{Assumptions, Forecast};
-use crate::items::{Blocks, BlocksInfo, FeaturesInfo, HasHeldOutRows, Metrics, RowsInfo, content, need};
+use crate::items::{AreMetrics, Blocks, BlocksInfo, FeaturesInfo, HasHeldOutRows, Metrics, RowsInfo, content, need};
 use crate::model_card::ModelCard;
 
 /// What is settled once the nodes upstream have described themselves.
@@ -189,7 +189,7 @@ impl Node for DrafterStep {
             most_blocks,
             steps,
         });
-        Ok(Description::default().with(Steps(steps)))
+        Ok(Description::default().with(Steps(steps)).with(AreMetrics(true)))
     }
 
     fn params(&self) -> &Params {

@@ -27,7 +27,7 @@ use serde_json::{Value, json};
 use wire::{Limits, Memory, Wire};
 
 use crate::forecast::Remarks;
-use crate::items::{Features, FeaturesInfo, Metrics, Rows, RowsInfo, need};
+use crate::items::{AreMetrics, Features, FeaturesInfo, Metrics, Rows, RowsInfo, need};
 use crate::{devices, identity};
 
 const PROTOCOL: u64 = 1;
@@ -79,6 +79,8 @@ pub struct Process {
     vocabulary: Option<u32>,
     /// Where its inputs' features lie.
     origins: Vec<Device>,
+    /// For each input, whether it has a drafter's metrics.
+    takes_metrics: Vec<bool>,
     output: Description,
 }
 
@@ -107,6 +109,18 @@ impl Process {
                 Err(child.fail(&format!("speaks version {protocol} of the protocol, not {PROTOCOL}")))
             }
         }
+    }
+
+    fn ask_for_description(&mut self) -> NodeResult {
+        let (mut child, memory) = self.start(0)?;
+        self.described = child.call("describe", json!({}))?;
+        *self.first.get_mut() = Some((child, memory));
+        Ok(())
+    }
+
+    /// As far as its ports tell.
+    fn may_be_sink(&self) -> bool {
+        self.ports[1].is_empty() && self.ports[0].iter().all(|port| port.item == Metrics::TYPE)
     }
 
     fn carries(&self, side: usize, kind: &str) -> bool {
@@ -148,17 +162,16 @@ impl Node for Process {
             target: None,
             vocabulary: None,
             origins: Vec::new(),
+            takes_metrics: Vec::new(),
             output: Description::default(),
         })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        if self.only_watches() {
+        if self.may_be_sink() {
             return Ok(());
         }
-        let (mut child, memory) = self.start(0)?;
-        self.described = child.call("describe", json!({}))?;
-        *self.first.get_mut() = Some((child, memory));
+        self.ask_for_description()?;
         // Its features are copies, so the target's own buffers wait on no edge after it.
         needs.take_all::<Vec<Outlet>>(need::OUTLETS)?;
         if let Some(DescribedFeatures { model, taps, final_state, random, foreign }) = self.described.features.take() {
@@ -186,13 +199,17 @@ impl Node for Process {
     }
 
     fn describe(&mut self, inputs: &[Description]) -> NodeResult<Description> {
+        self.takes_metrics = inputs.iter().map(|input| input.get().is_ok_and(|&AreMetrics(are)| are)).collect();
+        if self.may_be_sink() && !self.only_watches() {
+            self.ask_for_description()?;
+        }
         let with_features = inputs.iter().filter(|input| input.get::<FeaturesInfo>().is_ok());
         self.origins = with_features
             .clone()
             .flat_map(|input| input.get::<FeaturesInfo>().ok())
             .flat_map(|info| info.devices.clone())
             .collect();
-        let mut output = with_features.chain(inputs).next().cloned().unwrap_or_default();
+        let mut output = with_features.chain(inputs).next().cloned().unwrap_or_default().with(AreMetrics(false));
         if let Some(steps) = self.described.steps {
             output = output.with(Steps(steps));
         }
@@ -255,7 +272,7 @@ impl Node for Process {
     }
 
     fn only_watches(&self) -> bool {
-        self.ports[1].is_empty() && self.ports[0].iter().all(|port| port.item == Metrics::TYPE)
+        self.may_be_sink() && self.takes_metrics.iter().all(|&is| is)
     }
 
     fn worker(&self, replica: usize) -> NodeResult<Box<dyn Worker + '_>> {

@@ -74,7 +74,8 @@ impl Worker for Replica<'_> {
         struct Reply {
             outputs: Envelope,
         }
-        let types = self.node.ports[0].iter().map(|port| port.item.as_str());
+        let types =
+            self.node.ports[0].iter().map(|port| port.item.as_str()).zip(self.node.takes_metrics.iter().copied());
         let inputs = tracing::trace_span!("copy", to = "the plugin").in_scope(|| self.wire.send(work, types))?;
         let Reply { outputs } =
             self.child.call("process", json!({"step": work.step, "kind": work.kind, "inputs": inputs}))?;

@@ -122,11 +122,11 @@ impl<'a> Wire<'a> {
         })
     }
 
-    /// The items of inputs that carry these types.
+    /// The items of inputs that carry these types, each with whether those are a drafter's metrics.
     pub(super) fn send<'t>(
         &mut self,
         work: &Work,
-        types: impl Iterator<Item = &'t str>,
+        types: impl Iterator<Item = (&'t str, bool)>,
     ) -> NodeResult<Vec<Vec<WireItem>>> {
         let Self { memory: Memory { to_plugin, .. }, copier, sent, .. } = self;
         let mut end = 0u64;
@@ -147,11 +147,11 @@ impl<'a> Wire<'a> {
             };
             WireItem { rows: rows.0.iter().map(row).collect(), ..WireItem::default() }
         };
-        for (port, kind) in types.enumerate() {
+        for (port, (kind, are_metrics)) in types.enumerate() {
             let mut items = Vec::new();
             match kind {
                 Rows::TYPE => items.extend(work.items(port).map(&mut with_rows)),
-                Metrics::TYPE => {
+                _ if are_metrics => {
                     items.extend(
                         work.items(port).map(|Metrics { line }| WireItem { data: line.clone(), ..WireItem::default() }),
                     );
@@ -213,7 +213,6 @@ impl<'a> Wire<'a> {
                 match kind {
                     Rows::TYPE | Features::TYPE if rows.0.is_empty() => {}
                     Rows::TYPE => outputs.push(port, rows),
-                    Metrics::TYPE => outputs.push(port, Metrics { line: data }),
                     Features::TYPE => {
                         let values =
                             self.features(tensors.get("features").ok_or("it has no tensor named features")?, &rows)?;
