@@ -99,7 +99,7 @@ fn a_batchs_files_are_joined_by_their_ids_whatever_their_order() {
     let input = |id: usize, number: usize| json!({"custom_id": format!("r{id}"), "method": "POST", "body": {"messages": [chat(number)["messages"][0]]}});
     let output = |id: usize, number: usize| {
         let body = completion(&chat(number)["messages"][1], "stop");
-        json!({"custom_id": format!("r{id}"), "response": {"status_code": 200, "body": body}, "error": null})
+        json!({"custom_id": format!("r{id}"), "response": {"status_code": ([json!(200), json!(200.0), json!("200")][number % 3]), "body": body}, "error": null})
     };
     let failed = json!({"custom_id": "r1", "response": null, "error": {"message": "expired"}});
     write(&project, "batches/a/1-results.jsonl", &[output(1, 1), failed, output(0, 0)]);

@@ -6,6 +6,8 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::Value;
 
+use super::calls::status;
+
 /// A row that is half of a call.
 pub(super) struct Half {
     index: usize,
@@ -37,12 +39,13 @@ impl Half {
         }
         #[derive(Deserialize)]
         struct Response {
-            status_code: u64,
+            status_code: Value,
         }
         memchr::memmem::find(text, b"\"custom_id\"")?;
         let Line { custom_id, body, response, error } = serde_json::from_slice(text).ok()?;
         let is_output = response.is_some() || error.is_some();
-        let has_failed = error.is_some() || response.is_some_and(|response| response.status_code != 200);
+        let has_failed =
+            error.is_some() || response.is_some_and(|Response { status_code }| status(&status_code) != Some(200.0));
         (body.is_some() != is_output).then(|| Self {
             index,
             id: custom_id.to_string(),

@@ -60,12 +60,17 @@ fn variables(request: &Value) -> Map<String, Value> {
     effort.map(|effort| ("reasoning_effort".to_owned(), effort.clone())).into_iter().chain(given).collect()
 }
 
+/// The HTTP status beside a response's body. Tables write it as a float or as text.
+pub(super) fn status(code: &Value) -> Option<f64> {
+    code.as_f64().or_else(|| code.as_str()?.parse().ok())
+}
+
 /// The messages that a response adds, and whether they were cut short.
 fn reply(response: &Value, error: &Value) -> Result<(Vec<Value>, bool)> {
-    let status = response["status_code"].as_u64();
+    let status = status(&response["status_code"]);
     let body = if status.is_some() { decoded(&response["body"]) } else { response.clone() };
     let failure = [error, &body["error"]].into_iter().find(|error| !error.is_null() && *error != "" && *error != false);
-    if failure.is_some() || status.is_some_and(|status| status != 200) {
+    if failure.is_some() || status.is_some_and(|status| status != 200.0) {
         let what = failure.map(|error| error.get("message").unwrap_or(error).to_string());
         return reject(format!("its call failed: {}", what.unwrap_or(format!("status {}", response["status_code"]))));
     }

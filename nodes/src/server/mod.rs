@@ -79,16 +79,23 @@ impl Server {
             takes_extensions: true.into(),
             has_warned: false.into(),
         };
-        let listing =
-            match server.send(timeout.min(FIRST_CONTACT), |client| client.get(format!("{}/models", server.url))) {
-                Err(error @ Refusal::Server(_)) => return Err(error.into()),
-                listing => listing.ok().and_then(|text| text.parse::<Value>().ok()).unwrap_or_default(),
+        let list =
+            |url: &str| match server.send(timeout.min(FIRST_CONTACT), |client| client.get(format!("{url}/models"))) {
+                Err(error @ Refusal::Server(_)) => Err(error),
+                listing => Ok(listing.ok().and_then(|text| text.parse::<Value>().ok())),
             };
+        let mut listing = list(&server.url)?;
+        if listing.is_none() && !server.url.ends_with("/v1") {
+            listing = list(&format!("{}/v1", server.url))?;
+            server.url += if listing.is_some() { "/v1" } else { "" };
+        }
+        let listing = listing.unwrap_or_default();
         let listed: Vec<_> =
             listing["data"].as_array().into_iter().flatten().filter_map(|model| model["id"].as_str()).collect();
         server.model = match (named, usual, &listed[..]) {
             (Some(name), ..) | (None, Some(name), []) => name,
             (None, Some(name), _) if listed.contains(&name) => name,
+            (None, None, []) => "default",
             (None, _, [only]) => {
                 tracing::info!("the server's model is {only}");
                 only
