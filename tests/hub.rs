@@ -23,6 +23,8 @@ enum Fault {
     Slow(&'static str),
     /// Every download of it breaks off after 500 bytes.
     Cut(&'static str),
+    /// Every request without this token gets 401.
+    Gated(&'static str),
     /// Every request gets 503.
     Down,
 }
@@ -95,6 +97,9 @@ impl Hub {
         let mut sent = usize::MAX;
         match fault {
             Some(Fault::Cut(name)) if is_asked(name) => sent = 500,
+            Some(Fault::Gated(token)) if !head.iter().any(|line| line.ends_with(&format!("Bearer {token}"))) => {
+                status = 401
+            }
             Some(Fault::Down) => status = 503,
             Some(Fault::Status(name, code)) if method == "GET" && is_asked(name) => {
                 (status, body) = (code, "Try later".into())
@@ -119,7 +124,7 @@ impl Hub {
     fn read(&self, project: &Project, model: &str, data: &str, offline: bool) -> Ran {
         let mut command = project.program(&["data", "--model", model, "--json", data]);
         command.env("HF_ENDPOINT", &self.address).env("HF_HOME", project.path("hf")).env("NO_PROXY", "127.0.0.1");
-        command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+        command.env_remove("HF_HUB_CACHE").env("HF_TOKEN", "hf_ours");
         Ran::of(command.env("HF_HUB_OFFLINE", if offline { "1" } else { "0" }))
     }
 }
@@ -199,6 +204,17 @@ fn a_refusal_of_too_many_requests_is_not_kept_as_the_config() {
     hub.read(&project, "some/model", "rows.jsonl", false).failed(1, &["config.json"]);
     hub.fail(None);
     assert_eq!(hub.read(&project, "some/model", "rows.jsonl", false).succeeded().out, clean(&project));
+}
+
+#[test]
+fn the_token_and_the_cache_are_those_of_the_environment() {
+    let project = Project::new(15);
+    let hub = Hub::of(&project);
+    hub.fail(Some(Fault::Gated("hf_other")));
+    hub.read(&project, "some/model", "rows.jsonl", false).failed(1, &["HF_TOKEN"]);
+    hub.fail(Some(Fault::Gated("hf_ours")));
+    hub.read(&project, "some/model", "rows.jsonl", false).succeeded();
+    assert!(project.path("hf/hub/models--some--model").is_dir());
 }
 
 #[test]

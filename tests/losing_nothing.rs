@@ -114,7 +114,10 @@ fn a_signal_on_a_skipped_step_saves() {
 #[test]
 fn a_driver_that_fails_is_no_reason_to_train_on_the_cpu() {
     let project = Project::new(10);
-    project.write("driver.c", "int cuInit(unsigned flags) { return 999; }");
+    project.write(
+        "driver.c",
+        "int cuInit() { return 999; } int cuGetErrorString() { return 1; } int cuGetErrorName() { return 1; }",
+    );
     assert!(
         Command::new("cc")
             .args(["-shared", "-o", "libcuda.so", "driver.c"])

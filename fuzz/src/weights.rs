@@ -55,10 +55,11 @@ fn seeds() -> Vec<Vec<u8>> {
             json!({"qweight": ["I32", [4, 32]], "qzeros": ["I32", [2, 4]], "scales": ["F16", [2, 32]], "g_idx": ["I32", [32]]}),
         ),
     ];
-    let mut seeds =
-        lines(described.map(
-            |(keys, tensors)| json!({"quantization": keys, "tensors": tensors, "bytes": [1, 0, 0, 0], "keep": true}),
-        ));
+    let seed = |(keys, tensors): (Value, Value)| {
+        let is_4bit = ["U8", "I32"].iter().any(|dtype| tensors.to_string().contains(dtype));
+        json!({"quantization": keys, "tensors": tensors, "bytes": [1, 0, 0, 0], "keep": is_4bit})
+    };
+    let mut seeds = lines(described.map(seed));
     seeds.extend(file(&json!({"tensors": {"weight": ["F32", [32, 32]]}})));
     seeds
 }
