@@ -17,7 +17,7 @@ vars:
   patience: null # training ends after so many evaluations without a gain
   batch_size: 4
   architecture: dflash # dflash2 accepts more; dflash is what older servers load
-  weighting: decay # or dpace, which gains in longer runs
+  weighting: decay # decay, or dpace, which gains in longer runs
   layers: 2
   block_size: 8
   anchors: 32

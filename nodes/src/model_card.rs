@@ -136,7 +136,7 @@ impl ModelCard {
     /// Before training, says which servers will not take the export as it is.
     pub(crate) fn warn_of_servers(&self, node: &str) {
         for (line, _) in self.servers.iter().filter(|(_, is_warning)| *is_warning && !self.is_random) {
-            tracing::warn!("{node}'s export and {line}");
+            tracing::warn!("not every server takes {node}'s export as it is. {line}");
         }
     }
 

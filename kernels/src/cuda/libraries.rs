@@ -181,6 +181,8 @@ fn folders() -> Vec<PathBuf> {
     folders.extend(under("/usr/local".as_ref(), "cuda*/lib64"));
     let path = env::var_os("PATH").unwrap_or_default();
     let prefixes = named(["VIRTUAL_ENV", "CONDA_PREFIX"])
+        // The wheel puts this program into the `bin` of an environment, which need not be active.
+        .chain(env::current_exe().ok().and_then(|program| Some(program.parent()?.parent()?.to_owned())))
         .chain(env::split_paths(&path).filter_map(|bin| Some(bin.parent()?.to_owned())))
         .chain(dirs::home_dir().map(|home| home.join(".local")))
         .filter(|prefix| prefix.is_absolute());

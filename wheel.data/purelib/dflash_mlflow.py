@@ -1,0 +1,1 @@
+../../pipelines/plugins/dflash_mlflow.py

@@ -1,0 +1,1 @@
+../../pipelines/plugins/dflash_plugin.py
