@@ -21,6 +21,9 @@ const CPU_PREFILL_GAIN: usize = 16;
 /// And so many for each row of a full one.
 const LEAST_PREFILL_GAIN: usize = 3;
 
+/// The most tokens of a prompt that one decoding pass takes. On a GPU it is 1, since each mix of lengths is a CUDA graph.
+const CPU_CHUNK: usize = 32;
+
 /// A prompt to answer.
 pub struct Request<T> {
     /// Its ids, fewer than `max_length`.
@@ -83,6 +86,7 @@ pub struct Decoder<T> {
     active: Vec<Row<T>>,
     vacated: Vec<Vacated>,
     prefill_gain: usize,
+    chunk: usize,
     /// Whether the drafter is used, if there is one. It may change only while no row is in flight.
     pub drafts: bool,
 }
@@ -98,6 +102,7 @@ impl<T> Decoder<T> {
             waiting: VecDeque::new(),
             active: Vec::new(),
             vacated: Vec::new(),
+            chunk: if stream.device().is_gpu() { 1 } else { CPU_CHUNK },
             prefill_gain: if stream.device().is_gpu() { GPU_PREFILL_GAIN } else { CPU_PREFILL_GAIN },
             drafts: config.drafter.is_some(),
         })
@@ -116,10 +121,12 @@ impl<T> Decoder<T> {
         }
         let needed = length + request.most;
         let goes_on = |old: &Vacated| old.seen.len() < length && request.prompt.starts_with(&old.seen);
-        let gain = (self.prefill_gain / (self.active.len() + 1)).max(LEAST_PREFILL_GAIN);
+        let at_once = (self.active.len() + self.chunk).min(self.config.rows);
+        let gain = (self.prefill_gain / at_once).max(LEAST_PREFILL_GAIN);
         let kept = self.vacated.iter().position(|old| goes_on(old) && (length - old.seen.len()) * gain <= length);
         match kept.map(|index| self.vacated.swap_remove(index)) {
-            Some(Vacated { seen, slot, room }) if room.len() >= needed => {
+            Some(Vacated { seen, slot, room }) if room.start + needed <= self.next_in_use(room.end) => {
+                let room = room.start..room.end.max(room.start + needed);
                 let answer = Answer { request, reply: Vec::new(), rounds: Vec::new() };
                 self.admit(Row { answer, slot, room, unseen: length - seen.len() });
             }
@@ -175,6 +182,12 @@ impl<T> Decoder<T> {
         self.passes.logits_after(ids, stream)
     }
 
+    /// Where the free part of the KV cache ends that starts here.
+    fn next_in_use(&self, from: usize) -> usize {
+        let starts = self.active.iter().map(|row| row.room.start).chain(self.vacated.iter().map(|old| old.room.start));
+        starts.filter(|&start| start >= from).min().unwrap_or(self.config.cache_tokens)
+    }
+
     /// Rows are kept in the order of their parts of the KV cache.
     fn admit(&mut self, row: Row<T>) {
         self.active.insert(self.active.partition_point(|other| other.room.start < row.room.start), row);
@@ -214,13 +227,21 @@ impl<T> Decoder<T> {
         let mut batch = HostBatch::default();
         let drafter = self.config.drafter.as_ref().filter(|_| self.drafts);
         let (block, mask_token) = drafter.map_or((1, 0), |(spec, _)| (spec.block_size, spec.mask_token));
+        // The arena has room for a token in each slot, and prompts may use that of the free ones.
+        let mut spare = self.config.rows - self.active.len();
         for row in &self.active {
             // As in z-lab's loop, the last block is as short as what is left.
             let position = row.position();
-            let count = block.min(row.left() + 1);
+            let more = spare.min(row.unseen.clamp(1, self.chunk) - 1);
+            spare -= more;
+            let count = block.min(row.left() + 1) + more;
             batch.runs.push(Run { first: batch.ids.len(), count, position, base: row.room.start, slot: row.slot });
-            let next = row.answer.reply.last().or(row.answer.request.prompt.get(position));
-            batch.ids.extend(next.into_iter().chain(std::iter::repeat_n(&mask_token, count - 1)));
+            match row.answer.reply.last() {
+                Some(&anchor) => {
+                    batch.ids.extend([anchor].into_iter().chain(std::iter::repeat_n(mask_token, count - 1)))
+                }
+                None => batch.ids.extend(&row.answer.request.prompt[position..][..count]),
+            }
             batch.seeds.extend((position..position + count).map(|position| row.seed_after(position)));
         }
         if drafter.is_some() {
@@ -233,13 +254,15 @@ impl<T> Decoder<T> {
         for (row, run) in self.active.iter_mut().zip(&mut batch.runs) {
             let drafted = &batch.ids[run.first + 1..][..run.count - 1];
             let picked = &picked[run.first..][..run.count];
+            if row.unseen > 0 {
+                row.unseen -= run.count;
+                row.answer.reply.extend(picked.last().filter(|_| row.unseen == 0));
+                continue;
+            }
             let goes_on = |(draft, token): &(&u32, &u32)| draft == token && !self.config.end_tokens.contains(token);
             run.count = (1 + drafted.iter().zip(picked).take_while(goes_on).count()).min(row.left());
-            if row.unseen <= 1 {
-                row.answer.reply.extend(&picked[..run.count]);
-                row.answer.rounds.extend((row.unseen == 0).then_some(run.count));
-            }
-            row.unseen = row.unseen.saturating_sub(1);
+            row.answer.reply.extend(&picked[..run.count]);
+            row.answer.rounds.push(run.count);
         }
         if phase == Phase::Verify { self.passes.commit(&batch.runs, batch.ids.len(), stream) } else { Ok(()) }
     }
@@ -253,33 +276,46 @@ mod tests {
 
     #[test]
     fn a_chats_kv_cache_is_kept_between_its_turns_and_changes_no_answer() {
-        for family in ["qwen3", "qwen3_5_text"] {
+        for (family, rows) in [("qwen3", 1), ("qwen3", 8), ("qwen3_5_text", 2), ("qwen3_5_text", 8)] {
             let fixture = Fixture::new(family);
             let stream = fixture.work().stream;
             let mut config = DecoderConfig::new(fixture.model.clone(), Precision::Native, 1200, Vec::new());
-            config.rows = 2;
+            config.rows = rows;
             config.sampling.temperature = 1.0;
             config.shrink_to(stream.device(), 1).unwrap();
             let load = || Decoder::load(&config, 64 << 20, stream).unwrap();
             let mut decoder = load();
             let mut prefilled = 0;
-            let mut chat = vec![1, 2, 3];
-            for turn in 0..150 {
-                let request = || Request { prompt: chat.clone(), most: 4, seed: turn, tag: () };
-                let reply = |decoder: &mut Decoder<()>| {
-                    decoder.submit(request()).unwrap();
-                    let prefills = decoder.will_prefill();
-                    let mut passes = std::iter::repeat_with(|| decoder.advance(stream).unwrap());
-                    (passes.find_map(|mut done| done.pop()).unwrap().reply, prefills)
-                };
-                let (said, prefills) = reply(&mut decoder);
-                prefilled += if prefills { chat.len() } else { 0 };
-                if turn % 15 == 14 {
-                    assert_eq!(said, reply(&mut load()).0, "{family}, turn {turn}");
+            let mut chats = [vec![1, 2, 3], vec![4]];
+            let request = |chats: &[Vec<u32>; 2], which: usize, turn| Request {
+                prompt: chats[which].clone(),
+                most: 4,
+                seed: turn,
+                tag: (which, turn),
+            };
+            (0..rows.min(2)).for_each(|which| decoder.submit(request(&chats, which, 0)).unwrap());
+            while !decoder.is_idle() {
+                let waiting =
+                    |decoder: &Decoder<_>| decoder.waiting.iter().map(|(next, _)| next.prompt.len()).sum::<usize>();
+                prefilled += waiting(&decoder);
+                let answers = decoder.advance(stream).unwrap();
+                prefilled -= waiting(&decoder);
+                for Answer { request: Request { tag: (which, turn), .. }, reply, .. } in answers {
+                    if turn % 15 == 14 {
+                        let mut fresh = load();
+                        fresh.submit(request(&chats, which, turn)).unwrap();
+                        let alone =
+                            std::iter::repeat_with(|| fresh.advance(stream).unwrap()).find_map(|mut done| done.pop());
+                        assert_eq!(reply, alone.unwrap().reply, "{family}, turn {turn}");
+                    }
+                    chats[which].extend(reply.into_iter().chain([turn as u32 % 16, 5]));
+                    if turn < 149 {
+                        decoder.submit(request(&chats, which, turn + 1)).unwrap();
+                    }
                 }
-                chat.extend(said.into_iter().chain([turn as u32 % 16, 5]));
             }
-            assert!(prefilled < 3 * chat.len(), "{prefilled} tokens were prefilled for a chat of {}", chat.len());
+            let tokens = chats.concat().len();
+            assert!(prefilled < 3 * tokens, "{prefilled} tokens were prefilled for chats of {tokens}");
         }
     }
 }
