@@ -22,7 +22,7 @@ fn command(project: &Project, output: &str, kind: &str, params: &str) -> Command
 
 /// Answers many rows one at a time, and does `meanwhile` once it has begun.
 fn disturbed(meanwhile: impl FnOnce(&Project, &dyn Fn() -> Ran)) {
-    let project = Project::new(600);
+    let project = Project::new(1500);
     let job = || Project::as_ranks(2, || command(&project, "out", "regenerate", "rows: 1, max_new_tokens: 32"));
     std::thread::scope(|scope| {
         let first = scope.spawn(job);
@@ -32,7 +32,7 @@ fn disturbed(meanwhile: impl FnOnce(&Project, &dyn Fn() -> Ran)) {
         meanwhile(&project, &job);
         first.join().unwrap().succeeded();
     });
-    assert_eq!(project.lines("out/last/answers.jsonl").len(), 600);
+    assert_eq!(project.lines("out/last/answers.jsonl").len(), 1500);
 }
 
 #[test]

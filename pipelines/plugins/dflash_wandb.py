@@ -18,7 +18,8 @@ class Wandb(dflash_sink.Sink):
             (folder / "superseded").mkdir(exist_ok=True)
             old.rename(folder / "superseded" / f"{time.time_ns()}-{old.name}")
         usual: dict[str, Any] = {"project": "dflash-flow", "name": name, "config": settings}
-        self.run = wandb.init(**usual | self.params | {"id": run_id, "dir": folder, "resume": "allow"})
+        own: dict[str, Any] = {"id": run_id, "dir": folder, "resume": "allow"}
+        self.run = wandb.init(**usual | self.params | own)
         return int(self.run.step) - 1
 
     def send(self, lines: list[dict[str, Any]]) -> None:

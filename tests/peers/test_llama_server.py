@@ -53,7 +53,7 @@ def rows_that_differ(own, server):
     ("kind", "settings"),
     [
         ("qwen3", {}),
-        ("qwen3", {"drafter.architecture": "dflash2"}),
+        ("qwen3", {"drafter.architecture": "dflash2", "steps": 45}),
         ("qwen3", {"drafter.layer_types": ["sliding_attention"] * 2, "drafter.sliding_window": 12}),
         ("llama3", {}),
         ("yarn", {}),
@@ -78,7 +78,9 @@ def test_taps_that_are_one_off_show(target, tmp_path):
     shifted = shutil.copytree(export, tmp_path / "shifted", ignore=shutil.ignore_patterns("training.json"))
     tiny.rewrite(shifted, lambda old: old | {"dflash_config": old["dflash_config"] | {"target_layer_ids": [1, 3]}})
     own, other = (served(model, folder, tmp_path, "--f32") for folder in (export, shifted))
-    assert len(rows_that_differ(own["prompts"], other["server"]["prompts"])) > ROWS / 2
+    differing = rows_that_differ(own["prompts"], other["server"]["prompts"])
+    print(len(differing), "rows differ")
+    assert len(differing) > ROWS / 2
 
 
 def test_regenerate_writes_the_native_answers_and_survives_a_restart(target, tmp_path):
