@@ -43,9 +43,18 @@ def mermaid(pipelines, folder):
     return [json.loads(line) for line in printed.splitlines()]
 
 
+def extended(pipeline):
+    """The nodes and edges of a file, with those that it inherits."""
+    own = yaml.safe_load(pipeline.read_text())
+    base = extended(pipeline.parent / own["extends"]) if "extends" in own else {"nodes": {}}
+    changed = {name: node and base["nodes"].get(name, {}) | node for name, node in own.get("nodes", {}).items()}
+    nodes = {name: node for name, node in (base["nodes"] | changed).items() if node}
+    return {"nodes": nodes, "edges": own.get("edges") or base["edges"]}
+
+
 def test_graphviz_and_mermaid_accept_every_shipped_pipeline(tmp_path):
     for pipeline, parsed in zip(SHIPPED, mermaid(SHIPPED, tmp_path), strict=True):
-        file = yaml.safe_load(pipeline.read_text())
+        file = extended(pipeline)
         arrows = len(file["edges"]) + sum("after" in node for node in file["nodes"].values())
         laid_out = json.loads(graphviz(pipeline, "json"))
         names = [one["label"].split("\\n")[0] for one in laid_out["objects"] if not one["name"].startswith("cluster")]
