@@ -254,3 +254,4 @@ def test_init_writes_nothing_for_gpus_that_are_too_small(config, advice, tmp_pat
     assert ran.returncode == 1 and re.search(advice, ran.stderr) and not (tmp_path / "dflash.yaml").exists()
     for gpus in re.findall(r"--gpus (\S+)", ran.stderr):
         subprocess.run([*command, gpus], check=True)
+        (tmp_path / "dflash.yaml").unlink()
