@@ -94,6 +94,14 @@ INLINE void await_barrier(u32 barrier, u32 lap) {
     asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
                  ::"r"(barrier), "r"(lap) : "memory");
 }
+
+// One thread starts the bulk copy of a tile from (row, col) of a matrix, whose bytes the barrier expects.
+template <int ROWS, int COLS> INLINE void fetch_in_bulk(Tile<ROWS, COLS> tile, const Map& map, int row, int col, u32 barrier) {
+    UNROLL for (int panel = 0; panel < COLS / 64; panel++)
+        asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+                     ::"r"(shared_address(tile.start + panel * tile.PANEL)), "l"(&map), "r"(col + 64 * panel), "r"(row), "r"(barrier)
+                     : "memory");
+}
 #endif
 
 // Tiles on their way by the bulk copy engine if TMA is 1, one group at a time. The block's first thread asks for them.
@@ -113,10 +121,7 @@ struct Bulk {
     template <int ROWS, int COLS> INLINE void fetch(Tile<ROWS, COLS> tile, const Map& map, int row, int col) const {
         if (threadIdx.x != 0) return;
         asm volatile("mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;" ::"r"(barrier), "n"(ROWS * COLS * 2) : "memory");
-        UNROLL for (int panel = 0; panel < COLS / 64; panel++)
-            asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-                         ::"r"(shared_address(tile.start + panel * tile.PANEL)), "l"(&map), "r"(col + 64 * panel), "r"(row), "r"(barrier)
-                         : "memory");
+        fetch_in_bulk(tile, map, row, col, barrier);
     }
 
     INLINE void commit() const {

@@ -1,7 +1,7 @@
 //! Attention's checks and benchmarks.
 
 use super::cuda::{FORWARD, KEY_GRADIENT, Kernel, QUERY_GRADIENT};
-use super::{FlashAttention, FlashAttentionBackward, Span, Visibility};
+use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, fused_gradient};
 use crate::Dtype;
 use crate::cuda::Module;
 use crate::harness::{Case, ROUNDED, Suite};
@@ -74,8 +74,10 @@ fn case(
         let d_q = &harness.output(queries, q_width)?;
         let d_k = &harness.output(keys, kv_width)?;
         let d_v = &harness.output(keys, kv_width)?;
-        let backward = FlashAttentionBackward { forward, d_out: other, offsets: &numbers()?, d_q, d_k, d_v };
-        harness.measure(backward)?;
+        let offsets = &numbers()?;
+        let backward = FlashAttentionBackward::new(forward, other, offsets, [d_q, d_k, d_v]);
+        let sums = &harness.output_as(1, backward.sums_length(), Dtype::F32)?;
+        harness.measure(backward.with_sums(Some(sums)))?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
     })
 }
@@ -113,6 +115,8 @@ pub(crate) fn suite() -> Suite {
         case("causal, values of 128", causal(&[300, 17], None), latent, Pass::Narrow(128)),
         case("anchored, blocks of 16", anchored(&[(600, 40), (33, 1), (150, 8)], 16, None), usual, Pass::Backward),
         case("anchored, window 200, blocks of 5", anchored(&[(500, 61), (90, 3)], 5, Some(200)), usual, Pass::Backward),
+        case("anchored, every token", anchored(&[(150, 150), (40, 30)], 8, None), usual, Pass::Backward),
+        case("causal, many rows", causal(&[37; 120], None), (8, 4, 64), Pass::Forward),
         case("anchored, blocks of 2", anchored(&[(200, 150), (2, 1)], 2, None), small, Pass::Backward),
         case("anchored, window 32, blocks of 32", anchored(&[(140, 9)], 32, Some(32)), small, Pass::Backward),
     ];
@@ -122,8 +126,16 @@ pub(crate) fn suite() -> Suite {
         case("causal 4096", causal(&[4096], None), wide, Pass::Forward),
         case("anchored 4096 with 512 blocks of 16", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Forward),
         case("anchored backward", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Backward),
+        case("anchored, short rows", anchored(&[(660, 380), (300, 132)], 16, None), (32, 8, 128), Pass::Forward),
+        case(
+            "anchored backward, short rows",
+            anchored(&[(660, 380), (300, 132)], 16, None),
+            (32, 8, 128),
+            Pass::Backward,
+        ),
     ];
     let forward = [small, usual, large, wide, latent].map(modules::<FORWARD>).concat();
     let backward = [[small, usual].map(modules::<QUERY_GRADIENT>), [small, usual].map(modules::<KEY_GRADIENT>)];
-    Suite { checks, benches, modules: [forward, backward.concat().concat()].concat() }
+    let fused = [small, usual].map(|(heads, kv_heads, head_dim)| fused_gradient::module(head_dim, heads / kv_heads));
+    Suite { checks, benches, modules: [forward, backward.concat().concat(), fused.into()].concat() }
 }

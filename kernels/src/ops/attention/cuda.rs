@@ -1,8 +1,8 @@
-//! The three CUDA kernels' tilings, launches and tuning.
+//! The tilings, launches and tuning of the forward pass, and of the portable backward pass in two kernels.
 
 use std::fmt;
 
-use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, WIDEST_SLICE, cases};
+use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, WIDEST_SLICE, cases, fused_gradient};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
@@ -19,33 +19,55 @@ macro_rules! source {
         concat!(include_str!("../../cuda/tiles.cuh"), include_str!("shared.cuh"), include_str!($file))
     };
 }
-const SOURCES: [&str; 3] = [source!("forward.cu"), source!("query_gradient.cu"), source!("key_gradient.cu")];
+const SOURCES: [&str; 3] = [
+    concat!(
+        source!("forward.cu"),
+        "#if Q_STAGES\n",
+        include_str!("../../cuda/ring.cuh"),
+        include_str!("persistent.cu"),
+        "#endif\n"
+    ),
+    source!("query_gradient.cu"),
+    source!("key_gradient.cu"),
+];
+
+/// How a block is fed.
+#[derive(Clone, Copy, PartialEq)]
+enum Feed {
+    /// By its own threads, for `mma.sync`.
+    Portable,
+    /// By the bulk copy engine, for `wgmma`.
+    Bulk,
+    /// The same, with warps that only fetch and this many tiles of queries, as it stays for many jobs.
+    Persistent(usize),
+}
 
 /// A block owns 16 rows per warp, and walks the other operand `step` rows at a time.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
-    wgmma: bool,
-    /// Whether keys and values come by the bulk copy engine.
-    tma: bool,
+    feed: Feed,
     warps: usize,
     step: usize,
 }
 
+impl Tiling {
+    fn needs_hopper(&self) -> bool {
+        self.feed != Feed::Portable
+    }
+
+    fn q_stages(&self) -> usize {
+        if let Feed::Persistent(stages) = self.feed { stages } else { 0 }
+    }
+}
+
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{} {} x {}",
-            if self.tma {
-                "wgmma, TMA"
-            } else if self.wgmma {
-                "wgmma"
-            } else {
-                "mma"
-            },
-            self.warps * 16,
-            self.step
-        )
+        let name = match self.feed {
+            Feed::Portable => "mma",
+            Feed::Bulk => "wgmma, TMA",
+            Feed::Persistent(_) => "wgmma, persistent",
+        };
+        write!(f, "{name} {} x {}", self.warps * 16, self.step)
     }
 }
 
@@ -75,24 +97,27 @@ impl<const PASS: usize> Kernel<PASS> {
 
     /// The tilings whose sums fit the registers, the default first.
     pub(super) fn tilings(&self) -> impl Iterator<Item = Tiling> {
-        let [portable, hopper]: [&[_]; 2] = match self.head_dim {
-            ..=256 => [&[(4, 32), (4, 64), (8, 32), (8, 64)], &[(4, 64), (8, 64), (8, 128), (12, 64)]],
-            _ => [&[(2, 16), (4, 32)], &[(4, 32), (8, 32)]],
+        let portable: &[_] =
+            if self.head_dim <= 256 { &[(4, 32), (4, 64), (8, 32), (8, 64)] } else { &[(2, 16), (4, 32)] };
+        let hopper: &[_] = match (PASS, self.head_dim) {
+            (FORWARD, ..=128) => &[(Feed::Bulk, 4, 64), (Feed::Persistent(2), 8, 128)],
+            (FORWARD, 192) => &[(Feed::Bulk, 4, 64), (Feed::Persistent(1), 8, 128)],
+            (FORWARD, 256) => &[(Feed::Bulk, 4, 64), (Feed::Persistent(1), 8, 64)],
+            (FORWARD, _) => &[(Feed::Bulk, 4, 32), (Feed::Bulk, 8, 32)],
+            _ => &[],
         };
-        let portable = portable.iter().map(|&(warps, step)| Tiling { wgmma: false, tma: false, warps, step });
-        let hopper = hopper.iter().map(|&(warps, step)| Tiling { wgmma: true, tma: false, warps, step });
-        let bulk = hopper.clone().filter(|_| PASS != KEY_GRADIENT).map(|tiling| Tiling { tma: true, ..tiling });
+        let all = portable.iter().map(|&(warps, step)| (Feed::Portable, warps, step)).chain(hopper.iter().copied());
         let head = self.slice();
-        portable.chain(hopper).chain(bulk).filter(move |tiling| {
+        all.map(|(feed, warps, step)| Tiling { feed, warps, step }).filter(move |tiling| {
             let sums = [head / 2 + tiling.step * 3 / 4, head / 2 + tiling.step, head + tiling.step][PASS];
             sums + 40 <= (65536 / (tiling.warps * 32)).min(255)
         })
     }
 
     pub(super) fn shared_memory(&self, tiling: &Tiling) -> usize {
-        let owned = tiling.warps * 16 * if PASS == FORWARD { 1 } else { 2 };
+        let owned = tiling.warps * 16 * if PASS == FORWARD { tiling.q_stages().max(1) } else { 2 };
         2 * (owned * self.head_dim + 2 * tiling.step * (self.head_dim + self.slice()))
-            + if PASS == KEY_GRADIENT { 16 * tiling.step } else { 0 }
+            + if PASS == KEY_GRADIENT { 16 * tiling.step } else { 256 * tiling.q_stages() }
     }
 
     pub(super) fn module_of(&self, tiling: &Tiling) -> Module {
@@ -101,8 +126,9 @@ impl<const PASS: usize> Kernel<PASS> {
             .define("VALUE", self.value_dim)
             .define("SLICE", self.slice())
             .define("GROUP", self.heads / self.kv_heads)
-            .define("WGMMA", tiling.wgmma.into())
-            .define("TMA", tiling.tma.into())
+            .define("WGMMA", tiling.needs_hopper().into())
+            .define("TMA", tiling.needs_hopper().into())
+            .define("Q_STAGES", tiling.q_stages())
             .define("WARPS", tiling.warps)
             .define("STEP", tiling.step)
     }
@@ -110,13 +136,25 @@ impl<const PASS: usize> Kernel<PASS> {
     fn launch(&self, tiling: &Tiling, op: &FlashAttention<'_>, rest: &[&dyn Argument], stream: &Stream) -> Result<()> {
         let owned = if PASS == KEY_GRADIENT { op.k.rows() } else { op.q.rows() * op.group() };
         let blocks = [self.kv_heads * self.value_dim / self.slice(), owned.div_ceil(tiling.warps * 16)];
-        let grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
+        let mut grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
+        let mut function = "attend";
+        let mut of_jobs: &[&dyn Argument] = &[&self.kv_heads, &op.visibility.counter];
+        if tiling.q_stages() > 0 {
+            let processors = stream.gpu()?.gpu().processors();
+            grid = Grid { blocks: [processors.min(blocks[0] * blocks[1]), 1], threads: 384, ..grid };
+            function = "attend_jobs";
+        } else {
+            of_jobs = &[];
+        }
         let common: [&dyn Argument; _] = [op.q, op.k, op.v, &op.visibility.spans, &op.q.rows(), &op.scale];
-        let maps = [TileMap::new(op.k, tiling.step, tiling.tma)?, TileMap::new(op.v, tiling.step, tiling.tma)?];
-        let maps: &[&dyn Argument] = if PASS == KEY_GRADIENT { &[] } else { &[&maps[0], &maps[1]] };
+        let maps = [
+            TileMap::new(op.k, tiling.step, tiling.needs_hopper())?,
+            TileMap::new(op.v, tiling.step, tiling.needs_hopper())?,
+        ];
+        let maps: &[&dyn Argument] = if PASS == FORWARD { &[&maps[0], &maps[1]] } else { &[] };
         // SAFETY: the shapes were validated, the spans were checked against the keys, and callers pass each kernel's
         // own further arguments.
-        unsafe { stream.launch(&self.module_of(tiling), "attend", grid, &[&common[..], maps, rest].concat()) }
+        unsafe { stream.launch(&self.module_of(tiling), function, grid, &[&common[..], maps, rest, of_jobs].concat()) }
     }
 
     fn launch_forward(&self, tiling: &Tiling, op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
@@ -124,7 +162,7 @@ impl<const PASS: usize> Kernel<PASS> {
     }
 
     fn launch_backward(&self, tiling: &Tiling, op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
-        let FlashAttentionBackward { ref forward, d_out, offsets, d_q, d_k, d_v } = *op;
+        let FlashAttentionBackward { ref forward, d_out, offsets, d_q, d_k, d_v, .. } = *op;
         if PASS == QUERY_GRADIENT {
             return self.launch(tiling, forward, &[forward.out, &forward.logsumexps, d_out, offsets, d_q], stream);
         }
@@ -142,6 +180,12 @@ pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
 
 pub(super) fn backward(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
+    let Visibility { reach, jobs, .. } = op.forward.visibility;
+    let fits =
+        stream.device().gpu().is_some_and(|gpu| gpu.fits(true, fused_gradient::shared_memory(op.forward.head_dim)));
+    if let (true, Some(sums), Some(reach), Some(jobs)) = (fits, op.sums, reach, jobs) {
+        return fused_gradient::launch(op, [sums, reach], jobs, stream);
+    }
     let queries = Kernel::<QUERY_GRADIENT>::of(&op.forward);
     let keys = Kernel::<KEY_GRADIENT>::of(&op.forward);
     stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, stream))?;
@@ -167,7 +211,9 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
     }
 
     fn candidates(&self, device: &Device) -> Result<Vec<Tiling>> {
-        let fits = |tiling: &Tiling| device.gpu().is_some_and(|gpu| gpu.fits(tiling.wgmma, self.shared_memory(tiling)));
+        let fits = |tiling: &Tiling| {
+            device.gpu().is_some_and(|gpu| gpu.fits(tiling.needs_hopper(), self.shared_memory(tiling)))
+        };
         Ok(self.tilings().filter(fits).collect())
     }
 
@@ -181,7 +227,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
             true => cases::anchored(&[(queries / 2, queries / 16)], 16, None),
             false => (Span::causal(&[queries], None), queries),
         };
-        let visibility = Visibility::new(stream, &Arena::new(stream, 32 * keys + 1024)?, &spans, keys)?;
+        let visibility = Visibility::new(stream, &Arena::new(stream, 32 * keys + 8192)?, &spans, keys)?;
         let q_shape = (queries, heads * head_dim);
         let kv_shape = (keys, kv_heads * head_dim);
         let out_shape = (queries, heads * value_dim);
@@ -193,15 +239,21 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         }
         let numbers = stream.alloc(2 * kv_heads, queries * heads / kv_heads, Dtype::F32)?;
         stream.run(Fill::constant(&numbers, 8.0))?;
-        inputs.extend([numbers, visibility.spans].into_iter().chain(visibility.reach));
+        inputs.extend([numbers, visibility.spans, visibility.counter].into_iter().chain(visibility.reach));
         let (rows, cols) = if PASS == KEY_GRADIENT { (keys, 2 * kv_shape.1) } else { out_shape };
         Ok(Scratch { inputs, output: stream.alloc(rows, cols, Dtype::Bf16)? })
     }
 
     fn run(&self, tiling: &Tiling, scratch: &Scratch, stream: &Stream) -> Result<()> {
-        let [q, k, v, out, d_out, numbers, spans]: [&Tensor; 7] = std::array::from_fn(|i| &scratch.inputs[i]);
-        let visibility =
-            &Visibility { spans: spans.clone(), reach: scratch.inputs.get(7).cloned(), keys: k.rows(), pairs: 0 };
+        let [q, k, v, out, d_out, numbers, spans, counter]: [&Tensor; 8] = std::array::from_fn(|i| &scratch.inputs[i]);
+        let visibility = &Visibility {
+            spans: spans.clone(),
+            counter: counter.clone(),
+            reach: scratch.inputs.get(8).cloned(),
+            jobs: None,
+            keys: k.rows(),
+            pairs: 0,
+        };
         let [logsumexps, offsets] = &[0, self.kv_heads].map(|first| numbers.slice_rows(first..first + self.kv_heads));
         let forward = FlashAttention::new([q, k, v], self.head_dim, visibility, out).saving(logsumexps);
         if PASS == FORWARD {
@@ -210,7 +262,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         let [d_k, d_v] = &scratch.output.split([scratch.output.cols() / 2; 2]);
         self.launch_backward(
             tiling,
-            &FlashAttentionBackward { forward, d_out, offsets, d_q: &scratch.output, d_k, d_v },
+            &FlashAttentionBackward::new(forward, d_out, offsets, [&scratch.output, d_k, d_v]),
             stream,
         )
     }

@@ -23,7 +23,7 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         commit_copies(), bulk.commit();
     };
     auto exponentiate = [&](int round) {
-        walk.mask(scores, round);
+        walk.mask(scores, walk.spans, round);
         float here[2] = {MINUS_INFINITY, MINUS_INFINITY};
         UNROLL for (int i = 0; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
         UNROLL for (int h = 0; h < 2; h++) {
@@ -60,24 +60,10 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     add_times(result, probabilities, v_tile(walk.rounds - 1));
     await_products<0>(result);
 
-    UNROLL for (int h = 0; h < 2; h++) {
-        sum[h] = lanes_sum<4>(sum[h]);
-        const int row = first + warp_id() * 16 + lane_id() / 4 + 8 * h;
-        if (sinks) sum[h] += fast_exp2(sinks.first[key_head() * GROUP + row % GROUP] * LOG2_E - top[h]);
-        if (logsumexps && row < rows && lane_id() % 4 == 0) logsumexps[key_head()][row] = top[h] + log2f(sum[h]);
-        sum[h] = 1.f / sum[h];
-    }
+    UNROLL for (int h = 0; h < 2; h++)
+        sum[h] = end_softmax(top[h], sum[h], first + warp_id() * 16 + lane_id() / 4 + 8 * h, rows, key_head(), sinks, logsumexps);
     UNROLL for (int i = 0; i < SLICE / 2; i++) result[i] *= sum[half_of(i)];
     Tile<OWNED, SLICE>{0}.drain(result, [&](int row, int col, uint4 raw) {
-        if (first + row >= rows) return;
-        col += blockIdx.x % (VALUE / SLICE) * SLICE;
-        bf16* to = packed_row<VALUE>(out, first + row) + col;
-        if (gate) {
-            Eight gated = load(packed_row<VALUE>(gate, first + row) + col), value = unpack(raw);
-            EACH(i) gated[i] = value[i] * sigmoid(gated[i]);
-            store(to, gated);
-        } else {
-            *(uint4*)to = raw;
-        }
+        if (first + row < rows) store_gated(out, gate, first + row, key_head(), blockIdx.x % (VALUE / SLICE) * SLICE + col, raw);
     });
 }

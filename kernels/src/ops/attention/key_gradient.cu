@@ -45,12 +45,10 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     for (int round = 0; round < rounds; round++) {
         const int row = first + round * STEP;
         await_copies<0>();
-        if (!WGMMA) prefetch(round + 1);
+        prefetch(round + 1);
         times_transposed(scores, k_tile, q_tile(round));
         times_transposed(d_scores, v_tile, d_tile(round));
-        if (WGMMA) prefetch(round + 1);
         const float2* pairs = (const float2*)(shared_memory + numbers(round)) + lane_id() % 4;
-        await_products<1>(scores);
         if (row < own.z * GROUP || row + STEP > own.w * GROUP) {
             UNROLL for (int i = 0; i < STEP / 2; i++) {
                 const int4 span = spans.first[min(row + column_of(i), end - 1) / GROUP];
@@ -63,7 +61,6 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
             const float2 logsumexp = pairs[i / 4 * 4];
             scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - (i % 2 ? logsumexp.y : logsumexp.x));
         }
-        await_products<0>(d_scores);
         UNROLL for (int i = 0; i < STEP / 2; i++) {
             const float2 offset = pairs[STEP / 2 + i / 4 * 4];
             d_scores[i] = scores[i] * (d_scores[i] - (i % 2 ? offset.y : offset.x));
@@ -72,8 +69,6 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         pack_all(packed, d_scores);
         add_times(of_values, probabilities, d_tile(round));
         add_times(of_keys, packed, q_tile(round));
-        await_products<0>(of_values);
-        await_products<0>(of_keys);
     }
 
     __syncthreads();

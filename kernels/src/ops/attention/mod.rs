@@ -4,6 +4,7 @@
 mod cases;
 mod cpu;
 mod cuda;
+mod fused_gradient;
 mod visibility;
 
 pub(super) use cases::suite;
@@ -12,8 +13,10 @@ pub use visibility::{Span, Visibility};
 use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// The share of a plain product's rate that the kernels reach.
-const EFFICIENCY: f64 = 2.0 / 3.0;
-/// The same with heads above 256, whose scores are computed once for each slice of the values.
+const EFFICIENCY: f64 = 0.75;
+/// The same for the backward pass's five products.
+const BACKWARD_EFFICIENCY: f64 = 0.6;
+/// The same for the forward pass with heads above 256, whose scores are computed once for each slice of the values.
 const WIDE_EFFICIENCY: f64 = 0.3;
 /// The most value dimensions whose sums fit a warp's registers.
 pub(super) const WIDEST_SLICE: usize = 256;
@@ -60,6 +63,8 @@ pub struct FlashAttentionBackward<'a> {
     pub d_k: &'a Tensor,
     /// Receives the values' gradient.
     pub d_v: &'a Tensor,
+    /// Working memory, with which a Hopper GPU computes the scores once and not twice.
+    pub sums: Option<&'a Tensor>,
 }
 
 impl<'a> FlashAttentionBackward<'a> {
@@ -70,7 +75,17 @@ impl<'a> FlashAttentionBackward<'a> {
         offsets: &'a Tensor,
         [d_q, d_k, d_v]: [&'a Tensor; 3],
     ) -> Self {
-        Self { forward, d_out, offsets, d_q, d_k, d_v }
+        Self { forward, d_out, offsets, d_q, d_k, d_v, sums: None }
+    }
+
+    /// The length of the f32 row that [`FlashAttentionBackward::with_sums`] takes.
+    pub fn sums_length(&self) -> usize {
+        fused_gradient::parts(self.forward.q, self.forward.k, self.forward.head_dim).iter().sum()
+    }
+
+    /// Gives it working memory.
+    pub fn with_sums(self, sums: Option<&'a Tensor>) -> Self {
+        Self { sums, ..self }
     }
 }
 
@@ -191,6 +206,7 @@ impl Op for FlashAttentionBackward<'_> {
         forward.validate(dtype)?;
         forward.v.expect_like("the values", forward.k)?;
         forward.expect_numbers("attention's offsets", self.offsets)?;
+        self.sums.iter().try_for_each(|sums| sums.expect("attention's sums", 1, self.sums_length(), Dtype::F32))?;
         self.d_out.expect_like("the gradient of attention's output", forward.q)?;
         self.d_q.expect_like("the queries' gradient", forward.q)?;
         self.d_k.expect_like("the keys' gradient", forward.k)?;
@@ -207,11 +223,11 @@ impl Op for FlashAttentionBackward<'_> {
             .write("d_q", self.d_q)
             .write("d_k", self.d_k)
             .write("d_v", self.d_v)
+            .write("sums", self.sums)
     }
 
     fn cost(&self) -> OpCost {
-        // Five products by definition, but the two kernels take seven between them.
-        OpCost::moving(self.operands().bytes()).multiplying(5 * self.forward.product_flops(), EFFICIENCY * 5.0 / 7.0)
+        OpCost::moving(self.operands().bytes()).multiplying(5 * self.forward.product_flops(), BACKWARD_EFFICIENCY)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {

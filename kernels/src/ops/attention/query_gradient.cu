@@ -2,7 +2,7 @@
 // the kernel that does the keys and values.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
-       MAP k_map, MAP v_map, Rows<const bf16> out, Rows<const float> logsumexps, Rows<const bf16> d_out,
+       Rows<const bf16> out, Rows<const float> logsumexps, Rows<const bf16> d_out,
        Rows<float> offsets, Rows<bf16> d_q) {
     const int rows = queries * GROUP, first = first_packed_row();
     const Owned q_tile{0}, d_tile{Owned::BYTES};
@@ -10,13 +10,11 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     auto v_tile = [](int round) { return Walked{2 * Owned::BYTES + (2 + round % 2) * Walked::BYTES}; };
     fetch_packed(q_tile, q, first, rows);
     fetch_packed(d_tile, d_out, first, rows);
-    Bulk bulk;
     const KeyWalk walk(spans, first, rows);
     auto prefetch = [&](int round) {
         if (round >= walk.rounds) return;
-        walk.fetch(bulk, k_tile(round), k, k_map, round);
-        walk.fetch(bulk, v_tile(round), v, v_map, round);
-        commit_copies(), bulk.commit();
+        walk.fetch(k_tile(round), k, round), walk.fetch(v_tile(round), v, round);
+        commit_copies();
     };
     prefetch(0);
 
@@ -36,19 +34,15 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     float result[HEAD / 2] = {}, scores[STEP / 2], d_scores[STEP / 2];
     u32 packed[STEP / 4];
     for (int round = 0; round < walk.rounds; round++) {
-        bulk.await(), await_copies<0>();
-        if (!WGMMA) prefetch(round + 1);
+        await_copies<0>();
+        prefetch(round + 1);
         times_transposed(scores, q_tile, k_tile(round));
         times_transposed(d_scores, d_tile, v_tile(round));
-        if (WGMMA) prefetch(round + 1);
-        await_products<1>(scores);
-        walk.mask(scores, round);
+        walk.mask(scores, walk.spans, round);
         UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - logsumexp[half_of(i)]);
-        await_products<0>(d_scores);
         UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] *= d_scores[i] - offset[half_of(i)];
         pack_all(packed, scores);
         add_times(result, packed, k_tile(round));
-        await_products<0>(result);
     }
 
     __syncthreads();

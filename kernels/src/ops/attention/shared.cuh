@@ -1,4 +1,4 @@
-// What the three attention kernels share. They are compiled for HEAD dimensions, GROUP query heads per key head,
+// What the attention kernels that pack their heads share. They are compiled for HEAD dimensions, GROUP query heads per key head,
 // WARPS warps, and STEP rows of the walked operand per round. In the forward pass a head's values have VALUE dimensions,
 // of which a block takes SLICE.
 //
@@ -11,8 +11,8 @@ using Walked = Tile<STEP, HEAD>;
 
 INLINE int key_head() { return blockIdx.x / (VALUE / SLICE); }
 
-template <int WIDTH = HEAD, class T> INLINE T* packed_row(Rows<T> heads, int row) {
-    return heads[row / GROUP] + (key_head() * GROUP + row % GROUP) * WIDTH;
+template <int WIDTH = HEAD, class T> INLINE T* packed_row(Rows<T> heads, u32 row, int head = key_head()) {
+    return heads[row / GROUP] + (head * GROUP + row % GROUP) * WIDTH;
 }
 
 // Starts to copy the packed rows from `first` into a tile.
@@ -32,14 +32,19 @@ template <int ROWS> INLINE void fetch_packed(Tile<ROWS, HEAD> tile, Rows<const b
     tile.template fetch<THREADS>(rows - first, [&](int row) { return packed_row(heads, first + row); });
 }
 
-// The keys that the OWNED packed rows from `first` see, in rounds of STEP: all their contexts, then all their blocks.
-struct KeyWalk {
-    int start[2], end[2], context_rounds, rounds;
-    int4 spans[2];
+// The spans of a lane's two rows, among the OWNED from `first`.
+INLINE void read_spans(int4 (&spans)[2], Rows<const int4> all_spans, int first, int rows) {
+    UNROLL for (int i = 0; i < 2; i++)
+        spans[i] = all_spans.first[min(first + warp_id() * 16 + lane_id() / 4 + 8 * i, rows - 1) / GROUP];
+}
 
-    INLINE KeyWalk(Rows<const int4> all_spans, int first, int rows) {
-        start[0] = start[1] = 0x7fffffff;
-        end[0] = end[1] = 0;
+// The keys that OWNED packed rows see, in rounds of STEP: all their contexts, then all their blocks.
+struct KeyRounds {
+    int start[2], end[2], context_rounds, rounds;
+
+    // A warp finds them for the rows from `first`.
+    INLINE static KeyRounds of(Rows<const int4> all_spans, int first, int rows) {
+        int start[2] = {0x7fffffff, 0x7fffffff}, end[2] = {}, rounds[2];
         for (int query = first / GROUP + lane_id(); query <= (min(first + OWNED, rows) - 1) / GROUP; query += 32) {
             const int4 span = all_spans.first[query];
             if (span.x < span.y) start[0] = min(start[0], span.x), end[0] = max(end[0], span.y);
@@ -48,25 +53,17 @@ struct KeyWalk {
         UNROLL for (int i = 0; i < 2; i++) {
             end[i] = __reduce_max_sync(ALL_LANES, end[i]);
             start[i] = min(__reduce_min_sync(ALL_LANES, start[i]), end[i]);
-            spans[i] = all_spans.first[min(first + warp_id() * 16 + lane_id() / 4 + 8 * i, rows - 1) / GROUP];
+            rounds[i] = (end[i] - start[i] + STEP - 1) / STEP;
         }
-        context_rounds = (end[0] - start[0] + STEP - 1) / STEP;
-        rounds = context_rounds + (end[1] - start[1] + STEP - 1) / STEP;
+        return {{start[0], start[1]}, {end[0], end[1]}, rounds[0], rounds[0] + rounds[1]};
     }
 
     INLINE int first_key(int round) const {
         return round < context_rounds ? start[0] + round * STEP : start[1] + (round - context_rounds) * STEP;
     }
 
-    template <int COLS>
-    INLINE void fetch(const Bulk& bulk, Tile<STEP, COLS> tile, Rows<const bf16> heads, const Map& map, int round,
-                      int col = key_head() * HEAD) const {
-        const int key = first_key(round), count = (round < context_rounds ? end[0] : end[1]) - key;
-        bulk.fetch<THREADS>(tile, heads, map, key, col, count);
-    }
-
     // Sets the scores of keys that a row does not see to minus infinity. Most rounds have none.
-    INLINE void mask(float (&scores)[STEP / 2], int round) const {
+    INLINE void mask(float (&scores)[STEP / 2], const int4 (&spans)[2], int round) const {
         const bool context = round < context_rounds;
         int from[2], count[2];
         bool whole = true;
@@ -80,6 +77,47 @@ struct KeyWalk {
             if ((u32)(column_of(i) - from[half_of(i)]) >= (u32)count[half_of(i)]) scores[i] = MINUS_INFINITY;
     }
 };
+
+// Those of a block whose warps all fetch and all multiply.
+struct KeyWalk : KeyRounds {
+    int4 spans[2];
+
+    INLINE KeyWalk(Rows<const int4> all_spans, int first, int rows) : KeyRounds(of(all_spans, first, rows)) {
+        read_spans(spans, all_spans, first, rows);
+    }
+
+    INLINE int count(int round) const { return (round < context_rounds ? end[0] : end[1]) - first_key(round); }
+
+    INLINE void fetch(Walked tile, Rows<const bf16> heads, int round) const {
+        tile.fetch<THREADS>(count(round), heads[first_key(round)] + key_head() * HEAD, heads.stride);
+    }
+
+    template <int COLS>
+    INLINE void fetch(const Bulk& bulk, Tile<STEP, COLS> tile, Rows<const bf16> heads, const Map& map, int round,
+                      int col = key_head() * HEAD) const {
+        bulk.fetch<THREADS>(tile, heads, map, first_key(round), col, count(round));
+    }
+};
+
+// Ends a packed row's softmax from a lane's share of its sum, and returns what its result is to be multiplied by.
+INLINE float end_softmax(float top, float sum, int row, int rows, int head, Rows<const float> sinks, Rows<float> logsumexps) {
+    sum = lanes_sum<4>(sum);
+    if (sinks) sum += fast_exp2(sinks.first[head * GROUP + row % GROUP] * LOG2_E - top);
+    if (logsumexps && row < rows && lane_id() % 4 == 0) logsumexps[head][row] = top + log2f(sum);
+    return 1.f / sum;
+}
+
+// Stores eight values of a packed row's result, times the sigmoid of their gate if there is one.
+INLINE void store_gated(Rows<bf16> out, Rows<const bf16> gate, int row, int head, int col, uint4 raw) {
+    bf16* to = packed_row<VALUE>(out, row, head) + col;
+    if (gate) {
+        Eight gated = unpack(__ldg((const uint4*)(packed_row<VALUE>(gate, row, head) + col))), value = unpack(raw);
+        EACH(i) gated[i] = value[i] * sigmoid(gated[i]);
+        store(to, gated);
+    } else {
+        *(uint4*)to = raw;
+    }
+}
 
 // The first packed row of this block. Late queries see the most keys, so they start first.
 INLINE int first_packed_row() { return (gridDim.y - 1 - blockIdx.y) * OWNED; }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::fused_gradient::Jobs;
 use crate::{Arena, Dtype, Error, Result, Stream, Tensor};
 
 /// Keys per entry of the backward pass's table.
@@ -47,6 +48,10 @@ pub struct Visibility {
     /// Per group of keys, the queries that see some of them and a run that sees all. Only blocks are trained, so only
     /// spans with blocks have it.
     pub(super) reach: Option<Tensor>,
+    /// Set where `reach` is.
+    pub(super) jobs: Option<Jobs>,
+    /// A zero, from which a launch counts its jobs out, and which it leaves as it found it.
+    pub(super) counter: Tensor,
     pub(super) keys: usize,
     /// How many pairs of a query and a key see each other.
     pub(super) pairs: usize,
@@ -68,17 +73,28 @@ impl Visibility {
                 found: format!("{span:?}"),
             });
         }
-        let upload = |ranges: Vec<[Range<usize>; 2]>| -> Result<Tensor> {
-            let table = arena.take_as(ranges.len(), 4, Dtype::U32)?;
-            let bounds: Vec<_> =
-                ranges.iter().flatten().flat_map(|range| [range.start as u32, range.end as u32]).collect();
-            stream.write(&table, &bounds)?;
-            Ok(table)
-        };
-        let anchored = spans.iter().any(|span| !span.block.is_empty());
-        let reach = anchored.then(|| upload(reach(spans, keys))).transpose()?;
-        let pairs = spans.iter().map(|span| span.context.len() + span.block.len()).sum();
-        Ok(Self { pairs, spans: upload(spans.iter().map(Span::ranges).collect())?, reach, keys })
+        let row_of = |[a, b]: [Range<usize>; 2]| [a.start, a.end, b.start, b.end].map(|bound| bound as u32);
+        let mut rows: Vec<_> = spans.iter().map(Span::ranges).map(row_of).chain([[0; 4]]).collect();
+        let mut room = rows.len();
+        let mut jobs = None;
+        if spans.iter().any(|span| !span.block.is_empty()) {
+            let reach = reach(spans, keys);
+            let (of_jobs, count) = Jobs::lay_out(&reach.iter().map(|[some, _]| some.clone()).collect::<Vec<_>>());
+            room += reach.len() + Jobs::most_rows(keys);
+            rows.extend(reach.into_iter().map(row_of));
+            jobs = Some((rows.len(), count));
+            rows.extend(of_jobs);
+        }
+        let table = arena.take_as(room, 4, Dtype::U32)?.slice_rows(0..rows.len());
+        stream.write(&table, rows.as_flattened())?;
+        Ok(Self {
+            spans: table.slice_rows(0..spans.len()),
+            counter: table.slice_rows(spans.len()..spans.len() + 1),
+            reach: jobs.map(|(first, _)| table.slice_rows(spans.len() + 1..first)),
+            jobs: jobs.map(|(first, count)| Jobs::new(&table.slice_rows(first..rows.len()), count)),
+            keys,
+            pairs: spans.iter().map(|span| span.context.len() + span.block.len()).sum(),
+        })
     }
 }
 

@@ -101,7 +101,11 @@ impl PackedContext {
     ) -> Result<Tensor> {
         let d = self.take_qkv(&layer.shape, work)?;
         let offsets = &work.take_like(&saved.logsumexps)?;
-        work.run(FlashAttentionBackward::new(self.attention(layer, saved), d_out, offsets, [&d.q, &d.k, &d.v]))?;
+        work.scope(|| {
+            let op = FlashAttentionBackward::new(self.attention(layer, saved), d_out, offsets, [&d.q, &d.k, &d.v]);
+            let sums = work.stream.device().is_gpu().then(|| work.take_as(1, op.sums_length(), Dtype::F32));
+            work.run(op.with_sums(sums.transpose()?.as_ref()))
+        })?;
         for (x, norm, gradient) in [(&saved.projected.q, layer.q_norm, &d.q), (&saved.projected.k, layer.k_norm, &d.k)]
         {
             let weight = &weights[norm];

@@ -1,0 +1,199 @@
+// All three gradients on Hopper, from one computation of the scores. A job is KEYS keys against a range of tiles of STEP
+// queries, one query head at a time. Each of two warpgroups owns half of the keys, so its scores are transposed: a row
+// per key. The queries' gradient is added to f32 sums, and so is that of keys which several jobs share. Those sums lie
+// as the registers do, so that the additions are coalesced.
+constexpr int KEYS = 128, STEP = 64, STAGES = 3, PANELS = HEAD / 64;
+using Keys = Tile<KEYS, HEAD>;
+using Queries = Tile<STEP, HEAD>;
+using Scores = Tile<KEYS, STEP>;
+// A stage's numbers are STEP logsumexps, STEP of `d_out . out`, and STEP spans.
+constexpr int QUERIES_AT = 2 * Keys::BYTES, SCORES_AT = QUERIES_AT + 2 * STAGES * Queries::BYTES;
+constexpr int NUMBERS_AT = SCORES_AT + 3 * Scores::BYTES, NUMBERS = 24 * STEP;
+using KeyRing = Ring<NUMBERS_AT + STAGES * NUMBERS, 1>;
+using QueryRing = Ring<KeyRing::END, STAGES>;
+// A warpgroup that has seen a round's scores whole knows that nobody reads those of two rounds before any more.
+using ScoreRing = Ring<QueryRing::END, 3>;
+
+// Adds a thread's part of a product to its sums, where THREADS threads have such parts.
+template <int THREADS, int N> INLINE void add_to_sums(float* sums, const float (&acc)[N]) {
+    UNROLL for (int i = 0; i < N; i += 4)
+        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + i * THREADS + threadIdx.x % THREADS * 4),
+                     "f"(acc[i]), "f"(acc[i + 1]), "f"(acc[i + 2]), "f"(acc[i + 3]) : "memory");
+}
+
+template <int THREADS, int N> INLINE void read_sums(float (&acc)[N], const float* sums) {
+    UNROLL for (int i = 0; i < N; i += 4) {
+        const float4 four = __ldcs((const float4*)(sums + i * THREADS) + threadIdx.x);
+        acc[i] = four.x, acc[i + 1] = four.y, acc[i + 2] = four.z, acc[i + 3] = four.w;
+    }
+}
+
+// Stores a block's product, whose corner is at (first, col) of a gradient with this many rows.
+template <int N> INLINE void store_rows(Rows<bf16> gradient, int first, int col, int rows, const float (&acc)[N], float factor) {
+    const int row = first + threadIdx.x / 32 * 16 + lane_id() / 4;
+    emit_rows(acc, {factor, factor}, [&](int h, int at, uint4 raw) {
+        if (row + 8 * h < rows) *(uint4*)(gradient[row + 8 * h] + col + at) = raw;
+    });
+}
+
+// A block per head and tile writes its numbers, and clears its sums. Past the last query every probability is zero.
+extern "C" __global__ void __launch_bounds__(256)
+prepare(Rows<const bf16> out, Rows<const bf16> d_out, Rows<const float> logsumexps, i64 queries, Rows<float> numbers,
+        Rows<float> q_sums) {
+    const int head = blockIdx.x, wanted = blockIdx.y * STEP + threadIdx.x / 4, query = min(wanted, (int)queries - 1);
+    const i64 place = (i64)blockIdx.y * gridDim.x + head;
+    float along = 0.f;
+    UNROLL for (int col = 0; col < HEAD; col += 32) {
+        const int at = head * HEAD + col + threadIdx.x % 4 * 8;
+        along += dot(load(out[query] + at), load(d_out[query] + at));
+    }
+    along = lanes_sum<4>(along);
+    float* to = numbers.first + place * 2 * STEP + threadIdx.x / 4;
+    if (threadIdx.x % 4 == 0) to[0] = wanted < queries ? logsumexps[head / GROUP][query * GROUP + head % GROUP] : 1e30f;
+    if (threadIdx.x % 4 == 1) to[STEP] = along;
+    UNROLL for (int i = 0; i < STEP * HEAD / 4; i += 256) ((float4*)(q_sums.first + place * STEP * HEAD))[i + threadIdx.x] = {};
+}
+
+// Starts to multiply the scores' gradient by the keys. A warpgroup takes half of a wide head's columns, and half of a
+// narrow one's keys.
+INLINE void start_query_gradient(float (&acc)[32], Scores d_scores, int half) {
+    const int first_key = PANELS == 2 ? 0 : half * 64;
+    const u64 left = descriptor(d_scores.start + first_key * 128, Scores::PANEL);
+    const u64 right = descriptor(half % PANELS * Keys::PANEL + first_key * 128, Keys::PANEL);
+    float* d = acc;
+    begin_product();
+    UNROLL for (int k = 0; k < 4 * PANELS; k++)
+        asm volatile(INSTRUCTION("64", "%34", "{" LIST32 "}, %32, %33, p, 1, 1, 1, 1") : ACC32(0)
+                     : "l"(left + k * 128), "l"(right + k * 128), "r"((int)(k > 0)));
+    commit_product();
+}
+
+// A job is its tile of keys, its range of tiles of queries, and which of `kv_sums` it adds to, if any. `reach` has for
+// each 64 keys the range of queries that see some of them, then a range that sees all.
+extern "C" __global__ void __launch_bounds__(384, 1)
+attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<const int4> reach, Rows<const int4> jobs,
+       i64 queries, i64 keys, float scale, Rows<const float> numbers, Rows<float> q_sums, Rows<float> kv_sums,
+       Rows<bf16> d_k, Rows<bf16> d_v) {
+    KeyRing::init(1, 1), QueryRing::init(1, 8), ScoreRing::init(8, 1);
+    __syncthreads();
+    const int4 job = jobs.first[blockIdx.y];
+    const int first_key = job.x * KEYS, rounds = (job.z - job.y) * GROUP, warp = warp_id();
+    const Keys k_tile{0}, v_tile{Keys::BYTES};
+    QueryRing ring;
+    auto q_tile = [&] { return Queries{QUERIES_AT + 2 * ring.stage * Queries::BYTES}; };
+    auto d_tile = [&] { return Queries{QUERIES_AT + (2 * ring.stage + 1) * Queries::BYTES}; };
+    // From the last queries, where jobs that run together all start, so that L2 serves most of them.
+    auto tile_of = [&](int round) { return job.z - 1 - (int)((u32)round / GROUP); };
+    auto head_of = [&](int round) { return blockIdx.x * GROUP + (u32)round % GROUP; };
+    auto place_of = [&](int round) { return (u64)(tile_of(round) * gridDim.x * GROUP + head_of(round)); };
+
+    if (warp >= 8) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+        if (threadIdx.x == 256 && rounds > 0) {
+            const KeyRing once;
+            once.expect(2 * Keys::BYTES);
+            once.fetch(k_tile, k_map, first_key, blockIdx.x * HEAD), once.fetch(v_tile, v_map, first_key, blockIdx.x * HEAD);
+            _Pragma("unroll 1") for (int round = 0; round < rounds; round++, ring.advance()) {
+                const int first = tile_of(round) * STEP, col = head_of(round) * HEAD;
+                const int of_spans = 16 * min(STEP, (int)queries - first), at = NUMBERS_AT + ring.stage * NUMBERS;
+                ring.await_free(), ring.expect(2 * Queries::BYTES + 8 * STEP + of_spans);
+                ring.fetch(q_tile(), q_map, first, col), ring.fetch(d_tile(), d_map, first, col);
+                ring.fetch(at, numbers.first + place_of(round) * 2 * STEP, 8 * STEP);
+                ring.fetch(at + 8 * STEP, spans.first + first, of_spans);
+            }
+        }
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+        const int half = warp / 4, my_key = first_key + warp * 16 + lane_id() / 4;
+        const int4 own = first_key + half * 64 < keys ? reach.first[2 * job.x + half] : int4{};
+        float of_keys[HEAD / 2] = {}, of_values[HEAD / 2] = {};
+        ScoreRing written;
+        auto scores_before = [&] { return Scores{SCORES_AT + (written.stage == 0 ? 2 : written.stage - 1) * Scores::BYTES}; };
+        auto await_before = [&] {
+            await_barrier(written.stage == 0 ? written.full() + 32 : written.full() - 16, written.lap ^ (written.stage == 0));
+        };
+        auto add_to_queries = [&](int round, const float (&acc)[32]) {
+            add_to_sums<128>(q_sums.first + (place_of(round) * PANELS + half % PANELS) * STEP * 64, acc);
+        };
+        if (rounds > 0) KeyRing().await_full();
+        _Pragma("unroll 1") for (int round = 0; round < rounds; round++) {
+            float scores[STEP / 2], d_scores[STEP / 2], of_queries[32];
+            u32 probabilities[STEP / 4], packed[STEP / 4];
+            const unsigned char* of_stage = shared_memory + NUMBERS_AT + ring.stage * NUMBERS;
+            const float2* pairs = (const float2*)of_stage + lane_id() % 4;
+            ring.await_full();
+            times_transposed(scores, k_tile, q_tile());
+            times_transposed(d_scores, v_tile, d_tile());
+            await_products<1>(scores);
+            if (tile_of(round) * STEP < own.z || (tile_of(round) + 1) * STEP > own.w) {
+                UNROLL for (int i = 0; i < STEP / 2; i++) {
+                    const int4 span = ((const int4*)(of_stage + 8 * STEP))[column_of(i)];
+                    const int key = my_key + 8 * half_of(i);
+                    if ((key < span.x || key >= span.y) && (key < span.z || key >= span.w)) scores[i] = MINUS_INFINITY;
+                }
+            }
+            UNROLL for (int i = 0; i < STEP / 2; i++) {
+                const float2 logsumexp = pairs[i / 4 * 4];
+                scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - (i % 2 ? logsumexp.y : logsumexp.x));
+            }
+            await_products<0>(d_scores);
+            UNROLL for (int i = 0; i < STEP / 2; i++) {
+                const float2 offset = pairs[STEP / 2 + i / 4 * 4];
+                d_scores[i] = scores[i] * (d_scores[i] - (i % 2 ? offset.y : offset.x));
+            }
+            pack_all(probabilities, scores);
+            pack_all(packed, d_scores);
+
+            // The queries' gradient is a round behind, so that a warpgroup seldom waits for the other. In the first round
+            // it is computed from whatever is there, and dropped.
+            await_before();
+            start_query_gradient(of_queries, scores_before(), half);
+            add_times(of_values, probabilities, d_tile());
+            const Scores mine{SCORES_AT + written.stage * Scores::BYTES};
+            UNROLL for (int k = 0; k < STEP / 16; k++)
+                asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                             ::"r"(shared_address(mine.offset(warp * 16 + lane_id() % 16, 2 * k + lane_id() / 16))),
+                             "r"(packed[4 * k]), "r"(packed[4 * k + 1]), "r"(packed[4 * k + 2]), "r"(packed[4 * k + 3]) : "memory");
+            add_times(of_keys, packed, q_tile());
+            fence_for_products(), __syncwarp();
+            if (lane_id() == 0) arrive(written.full());
+            written.advance();
+            await_products<2>(of_queries);
+            if (round > 0) add_to_queries(round - 1, of_queries);
+            await_products<0>(of_values);
+            await_products<0>(of_keys);
+            ring.release();
+        }
+        if (rounds > 0) {
+            float of_queries[32];
+            await_before();
+            start_query_gradient(of_queries, scores_before(), half);
+            await_products<0>(of_queries);
+            add_to_queries(rounds - 1, of_queries);
+        }
+        if (job.w < 0) {
+            store_rows(d_k, first_key, blockIdx.x * HEAD, keys, of_keys, scale);
+            store_rows(d_v, first_key, blockIdx.x * HEAD, keys, of_values, 1.f);
+        } else {
+            float* sums = kv_sums.first + (i64)(job.w * gridDim.x + blockIdx.x) * 2 * KEYS * HEAD;
+            add_to_sums<256>(sums, of_keys), add_to_sums<256>(sums + KEYS * HEAD, of_values);
+        }
+    }
+}
+
+// A block per 64 columns of a tile of queries.
+extern "C" __global__ void __launch_bounds__(128)
+finish_queries(Rows<const float> q_sums, i64 queries, float scale, Rows<bf16> d_q) {
+    float acc[32];
+    read_sums<128>(acc, q_sums.first + ((i64)blockIdx.y * gridDim.x + blockIdx.x) * STEP * 64);
+    store_rows(d_q, blockIdx.y * STEP, blockIdx.x * 64, queries, acc, scale);
+}
+
+// A block for the keys, and one for the values, of each head of a shared tile.
+extern "C" __global__ void __launch_bounds__(256)
+finish_keys(Rows<const float> kv_sums, Rows<const int4> shared_tiles, i64 keys, float scale, Rows<bf16> d_k, Rows<bf16> d_v) {
+    float acc[HEAD / 2];
+    read_sums<256>(acc, kv_sums.first + ((i64)blockIdx.y * gridDim.x + blockIdx.x) * KEYS * HEAD);
+    const bool are_values = blockIdx.x % 2;
+    store_rows(are_values ? d_v : d_k, shared_tiles.first[blockIdx.y].x * KEYS, blockIdx.x / 2 * HEAD, keys, acc, are_values ? 1.f : scale);
+}
