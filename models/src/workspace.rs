@@ -1,8 +1,8 @@
 //! A stream with its working memory, and the three products of a linear layer in either precision.
 
 use dflash_kernels::ops::{
-    Fp8, Gather, Matmul, Quantise, QuantiseBoth, Quantised, RmsNorm, RmsNormQuantise, Scale, ScaledMatmul, SwiGlu,
-    SwiGluQuantise,
+    Fp8, GatedNorm, GatedNormQuantise, Gather, Matmul, Quantise, QuantiseWeighted, Quantised, RmsNorm, RmsNormQuantise,
+    Scale, ScaledMatmul, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise, TransposeFp8,
 };
 use dflash_kernels::{Arena, Dtype, Element, Op, Stream, Tensor};
 
@@ -15,8 +15,34 @@ pub(crate) enum Input<'a> {
     Ready(&'a Tensor),
     /// Ready, and in FP8 too.
     Quantised(&'a Tensor, &'a Quantised),
+    /// In FP8 alone, for a product in FP8.
+    Rounded(&'a Quantised),
     RmsNorm(RmsNorm<'a>),
     SwiGlu(SwiGlu<'a>),
+    GatedNorm(GatedNorm<'a>),
+    /// The gradient of a linear layer's output is the input of its backward pass.
+    SwiGluBackward(SwiGluBackward<'a>),
+}
+
+/// An input that [`Workspace::keep`] has computed, in the form that its products take.
+pub(crate) enum Computed {
+    Native(Tensor),
+    Fp8(Quantised),
+}
+
+impl Computed {
+    pub(crate) fn input(&self) -> Input<'_> {
+        match self {
+            Self::Native(x) => Input::Ready(x),
+            Self::Fp8(x) => Input::Rounded(x),
+        }
+    }
+}
+
+impl<'a> From<&'a Tensor> for Input<'a> {
+    fn from(x: &'a Tensor) -> Self {
+        Self::Ready(x)
+    }
 }
 
 impl<'a> Input<'a> {
@@ -31,7 +57,10 @@ impl<'a> Input<'a> {
             Self::Ready(out)
             | Self::Quantised(out, _)
             | Self::RmsNorm(RmsNorm { out, .. })
-            | Self::SwiGlu(SwiGlu { out, .. }) => out,
+            | Self::Rounded(Quantised { values: out, .. })
+            | Self::SwiGlu(SwiGlu { out, .. })
+            | Self::GatedNorm(GatedNorm { x: out, .. })
+            | Self::SwiGluBackward(SwiGluBackward { gate_up: out, .. }) => out,
         }
     }
 }
@@ -116,9 +145,30 @@ impl Workspace<'_> {
         }
     }
 
+    /// Computes an input that several products take. In FP8 its own tensor may be left unwritten.
+    pub(crate) fn keep(self, x: Input<'_>, precision: Precision) -> Result<Computed> {
+        match precision {
+            Precision::Native => self.compute(x).map(|()| Computed::Native(x.tensor().clone())),
+            Precision::Fp8 => self.compute_quantised(x, false).map(Computed::Fp8),
+        }
+    }
+
+    /// SwiGLU's result. In FP8 it takes no room unrounded.
+    pub(crate) fn swiglu(self, gate_up: &Tensor, precision: Precision) -> Result<Computed> {
+        let take = || self.take(gate_up.rows(), gate_up.cols() / 2);
+        if precision == Precision::Native {
+            return self.keep(Input::SwiGlu(SwiGlu { gate_up, out: &take()? }), precision);
+        }
+        let rounded = self.fp8_room(&gate_up.slice_cols(0..gate_up.cols() / 2), false, Fp8::E4m3)?;
+        self.scope(|| self.run(SwiGluQuantise::new(SwiGlu { gate_up, out: &take()? }, false, &rounded)))?;
+        Ok(Computed::Fp8(rounded))
+    }
+
     fn compute(self, x: Input<'_>) -> Result<()> {
         match x {
-            Input::Ready(_) | Input::Quantised(..) => Ok(()),
+            Input::Ready(_) | Input::Quantised(..) | Input::Rounded(_) => Ok(()),
+            Input::GatedNorm(op) => self.run(op),
+            Input::SwiGluBackward(op) => self.run(op),
             Input::RmsNorm(op) => self.run(op),
             Input::SwiGlu(op) => self.run(op),
         }
@@ -127,7 +177,13 @@ impl Workspace<'_> {
     fn compute_quantised(self, x: Input<'_>, saves: bool) -> Result<Quantised> {
         let room = || self.fp8_room(x.tensor(), false, Fp8::E4m3);
         match x {
-            Input::Quantised(_, quantised) => Ok(quantised.clone()),
+            Input::Quantised(_, quantised) | Input::Rounded(quantised) => Ok(quantised.clone()),
+            Input::GatedNorm(op) => {
+                room().and_then(|out| self.run(GatedNormQuantise::new(op, saves, &out)).map(|()| out))
+            }
+            Input::SwiGluBackward(op) => {
+                room().and_then(|out| self.run(SwiGluBackwardQuantise::new(op, saves, &out)).map(|()| out))
+            }
             Input::Ready(x) => self.quantise(x, false, Fp8::E4m3),
             Input::RmsNorm(op) => room().and_then(|out| self.run(RmsNormQuantise::new(op, saves, &out)).map(|()| out)),
             Input::SwiGlu(op) => room().and_then(|out| self.run(SwiGluQuantise::new(op, saves, &out)).map(|()| out)),
@@ -164,43 +220,68 @@ impl Workspace<'_> {
         let Matrix::Fp8 { columns: Some(columns), .. } = weight else {
             unreachable!("a matrix that gradients pass through is loaded with its transpose")
         };
-        self.fp8(d_out, columns, false, add, d_x)
+        // Only the logits' gradient is in E5M2, and only it has very many small terms beside a large one.
+        self.fp8(d_out, columns, d_out.format == Fp8::E4m3, add, d_x)
     }
 
-    /// `d_weight += d_outᵀ x`, in the precision of `weight`. The sum runs over tokens, so both scales are per channel.
-    pub(crate) fn weight_gradient(self, d_out: &Tensor, x: &Tensor, weight: &Matrix, d_weight: &Tensor) -> Result<()> {
+    /// `d_weight += d_outᵀ x`, in the precision of `weight`.
+    pub(crate) fn weight_gradient<'t>(
+        self,
+        d_out: &Tensor,
+        x: impl Into<Input<'t>>,
+        weight: &Matrix,
+        d_weight: &Tensor,
+    ) -> Result<()> {
+        let x = x.into();
         self.scope(|| match weight {
-            Matrix::Native(..) => self.native(Matmul::weight_gradient(d_out, x, d_weight), None),
+            Matrix::Native(..) => self.native(Matmul::weight_gradient(d_out, x.tensor(), d_weight), None),
             Matrix::Fp8 { .. } => {
-                let d_out = self.quantise(d_out, true, Fp8::E4m3)?;
-                let x = self.quantise(x, true, Fp8::E4m3)?;
-                self.fp8(&d_out, &x, false, Some(d_weight), d_weight)
+                let [x, d_out] = &self.over_tokens(&self.compute_quantised(x, false)?, d_out, None)?;
+                self.fp8(d_out, x, true, Some(d_weight), d_weight)
             }
         })
     }
 
-    /// Both gradients of a linear layer: `d_weight += d_outᵀ x`, then `d_x = d_out weight + add`. `d_x` may be `x`.
-    pub(crate) fn linear_backward(
+    /// Both gradients of a linear layer: `d_weight += d_outᵀ x`, then `d_x = d_out weight + add`. `d_x` may be `x`, and
+    /// only one of `d_out` and `x` may be in FP8 alone.
+    pub(crate) fn linear_backward<'t>(
         self,
-        d_out: &Tensor,
-        x: &Tensor,
+        d_out: impl Into<Input<'t>>,
+        x: impl Into<Input<'t>>,
         (weight, d_weight): (&Matrix, &Tensor),
         add: Option<&Tensor>,
         d_x: &Tensor,
     ) -> Result<()> {
+        let d_out = d_out.into();
+        let x = x.into();
         if weight.precision() == Precision::Native {
-            self.weight_gradient(d_out, x, weight, d_weight)?;
-            return self.input_gradient(d_out, Fp8::E4m3, weight, add, d_x);
+            self.compute(d_out)?;
+            self.weight_gradient(d_out.tensor(), x, weight, d_weight)?;
+            return self.input_gradient(d_out.tensor(), Fp8::E4m3, weight, add, d_x);
         }
         self.scope(|| {
-            let rows = &self.fp8_room(d_out, false, Fp8::E4m3)?;
+            let rows = &match x {
+                Input::Rounded(_) => self.fp8_room(d_out.tensor(), false, Fp8::E4m3)?,
+                _ => self.compute_quantised(d_out, false)?,
+            };
             self.scope(|| {
-                let columns = &self.fp8_room(d_out, true, Fp8::E4m3)?;
-                self.run(QuantiseBoth::new(d_out, rows, columns))?;
-                self.fp8(columns, &self.quantise(x, true, Fp8::E4m3)?, false, Some(d_weight), d_weight)
+                let [d_out, x] = &match x {
+                    Input::Rounded(x) => self.over_tokens(x, d_out.tensor(), Some(rows)).map(|[x, d]| [d, x])?,
+                    _ => self.over_tokens(rows, x.tensor(), None)?,
+                };
+                self.fp8(d_out, x, true, Some(d_weight), d_weight)
             })?;
             self.quantised_input_gradient(rows, weight, add, d_x)
         })
+    }
+
+    /// The factors of a sum over tokens. One is `rounded` already, and is only transposed. The `other` takes that one's
+    /// scales per token, and has its own per channel; its plain rows are rounded too if there is room for them.
+    fn over_tokens(self, rounded: &Quantised, other: &Tensor, rows: Option<&Quantised>) -> Result<[Quantised; 2]> {
+        let factors = [self.fp8_room(&rounded.values, true, Fp8::E4m3)?, self.fp8_room(other, true, Fp8::E4m3)?];
+        self.run(TransposeFp8::new(rounded, &factors[0]))?;
+        let weighted = QuantiseWeighted::new(other, &rounded.scales, &factors[1]);
+        self.run(rows.map_or(weighted, |rows| weighted.and_rows(rows))).map(|()| factors)
     }
 
     fn native<'t>(self, product: Matmul<'t>, add: Option<&'t Tensor>) -> Result<()> {

@@ -70,6 +70,7 @@ operations!(
     tally,
     teacher_logits,
     top_k,
+    transpose,
 );
 
 /// An index that points at no row.

@@ -108,9 +108,9 @@ impl GatedDeltaLayer {
         Ok(stream.run(DeltaStep { x, taps, key_heads, key_dim, a, b, a_log, dt_bias, runs, states, commit, out })?)
     }
 
-    /// What goes into the output projection.
-    fn mix(&self, normed: Input<'_>, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<Tensor> {
-        let Self { convolution: taps, a_log, dt_bias, norm, .. } = self;
+    /// The rule's result, and the gate of its norm.
+    fn mix(&self, normed: Input<'_>, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<[Tensor; 2]> {
+        let Self { convolution: taps, a_log, dt_bias, .. } = self;
         let DeltaShape { key_heads, key_dim, .. } = self.shape;
         let work = batch.work;
         let [inputs] = &self.input.project(normed, [self.shape.input_widths().iter().sum()], work)?;
@@ -135,7 +135,7 @@ impl GatedDeltaLayer {
                 _ => work.run(rule)?,
             }
         }
-        work.run(GatedNorm { x: &out, gate, weight: &norm.weight, eps: norm.eps }).map(|()| out)
+        Ok([out, gate.clone()])
     }
 }
 
@@ -152,7 +152,9 @@ impl Sublayer for GatedDeltaLayer {
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()> {
-        self.output.forward(Input::Ready(&self.mix(normed, cache, batch)?), residual, out, batch.work)
+        let [x, gate] = &self.mix(normed, cache, batch)?;
+        let norm = GatedNorm { x, gate, weight: &self.norm.weight, eps: self.norm.eps };
+        self.output.forward(Input::GatedNorm(norm), residual, out, batch.work)
     }
 
     fn commit(&self, accepted: &Runs, drafted: usize, cache: &LayerCache, stream: &Stream) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Quantisation to FP8 inside the kernel that computes the values, so that they need not pass through memory first.
 
 use super::quantise::LEAST_SCALE;
-use super::{Fp8, Quantise, Quantised, RmsNorm, ScaledMatmul, SwiGlu};
+use super::{Fp8, GatedNorm, Quantise, Quantised, RmsNorm, ScaledMatmul, SwiGlu, SwiGluBackward};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Suite};
 use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
@@ -13,6 +13,10 @@ const ROUNDED_APART: f64 = 3e-2;
 pub type RmsNormQuantise<'a> = FusedQuantise<'a, RmsNorm<'a>>;
 /// [`SwiGlu`] fused with [`Quantise`] by rows to E4M3.
 pub type SwiGluQuantise<'a> = FusedQuantise<'a, SwiGlu<'a>>;
+/// [`GatedNorm`] fused with [`Quantise`] by rows to E4M3.
+pub type GatedNormQuantise<'a> = FusedQuantise<'a, GatedNorm<'a>>;
+/// [`SwiGluBackward`] fused with [`Quantise`] by rows to E4M3.
+pub type SwiGluBackwardQuantise<'a> = FusedQuantise<'a, SwiGluBackward<'a>>;
 
 /// An operation fused with the quantisation of its result.
 #[derive(Clone, Copy)]
@@ -26,48 +30,79 @@ pub struct FusedQuantise<'a, O> {
     pub out: &'a Quantised,
 }
 
-/// An operation that the fused kernel can compute.
-trait Fusable: Op {
-    /// Its input, and if it is a norm its weight and `eps`.
-    fn inputs(&self) -> (&Tensor, Option<&Tensor>, f32);
+/// What the fused kernel computes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Norm,
+    SwiGlu,
+    GatedNorm,
+    SwiGluBackward,
+}
 
-    fn output(&self) -> &Tensor;
+/// An operation as the fused kernel takes it.
+struct Arguments<'a> {
+    kind: Kind,
+    x: &'a Tensor,
+    other: Option<&'a Tensor>,
+    /// A norm's weight and `eps`.
+    norm: Option<(&'a Tensor, f32)>,
+    result: &'a Tensor,
+}
+
+trait Fusable: Op {
+    fn arguments(&self) -> Arguments<'_>;
 }
 
 impl Fusable for RmsNorm<'_> {
-    fn inputs(&self) -> (&Tensor, Option<&Tensor>, f32) {
-        (self.x, Some(self.weight), self.eps)
-    }
-
-    fn output(&self) -> &Tensor {
-        self.out
+    fn arguments(&self) -> Arguments<'_> {
+        Arguments { kind: Kind::Norm, x: self.x, other: None, norm: Some((self.weight, self.eps)), result: self.out }
     }
 }
 
 impl Fusable for SwiGlu<'_> {
-    fn inputs(&self) -> (&Tensor, Option<&Tensor>, f32) {
-        (self.gate_up, None, 0.0)
-    }
-
-    fn output(&self) -> &Tensor {
-        self.out
+    fn arguments(&self) -> Arguments<'_> {
+        Arguments { kind: Kind::SwiGlu, x: self.gate_up, other: None, norm: None, result: self.out }
     }
 }
 
-fn threads(width: usize) -> usize {
-    (width / 32).next_multiple_of(32).clamp(32, 1024)
+impl Fusable for GatedNorm<'_> {
+    fn arguments(&self) -> Arguments<'_> {
+        let Self { x, gate, weight, eps } = *self;
+        Arguments { kind: Kind::GatedNorm, x, other: Some(gate), norm: Some((weight, eps)), result: x }
+    }
 }
 
-fn module(is_norm: bool, width: usize) -> Module {
-    let module = Module::new(
-        "fused_quantise",
-        concat!(
-            include_str!("../quantise/round.cuh"),
-            include_str!("../pieces.cuh"),
-            include_str!("fused_quantise.cu")
-        ),
+impl Fusable for SwiGluBackward<'_> {
+    fn arguments(&self) -> Arguments<'_> {
+        let Self { gate_up, d_out } = *self;
+        Arguments { kind: Kind::SwiGluBackward, x: gate_up, other: Some(d_out), norm: None, result: gate_up }
+    }
+}
+
+impl Kind {
+    /// The values of each part of a result with this many columns.
+    fn width(self, cols: usize) -> usize {
+        if self == Self::SwiGluBackward { cols / 2 } else { cols }
+    }
+
+    fn threads(self, cols: usize) -> usize {
+        (self.width(cols) / 32).next_multiple_of(32).clamp(32, 1024)
+    }
+}
+
+/// For a result with this many columns. Only the gated norm has heads.
+fn module(kind: Kind, cols: usize, head: usize) -> Module {
+    let source = concat!(
+        include_str!("../quantise/round.cuh"),
+        include_str!("../pieces.cuh"),
+        include_str!("fused_quantise.cu")
     );
-    module.define("E5M2", 0).define("NORM", is_norm.into()).define("WIDTH", width).define("THREADS", threads(width))
+    Module::new("fused_quantise", source)
+        .define("E5M2", 0)
+        .define("KIND", kind as usize)
+        .define("WIDTH", kind.width(cols))
+        .define("HEAD", if kind == Kind::GatedNorm { head } else { 8 })
+        .define("THREADS", kind.threads(cols))
 }
 
 impl<'a, O> FusedQuantise<'a, O> {
@@ -79,7 +114,7 @@ impl<'a, O> FusedQuantise<'a, O> {
 
 impl<O: Fusable> Op for FusedQuantise<'_, O> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let result = self.op.output();
+        let result = self.op.arguments().result;
         self.op.validate(dtype)?;
         Quantise { x: result, transpose: false, out: self.out }.validate(dtype)?;
         self.out.values.expect("the FP8 values", result.rows(), result.cols(), Fp8::E4m3.dtype(dtype))
@@ -90,56 +125,65 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
     }
 
     fn cost(&self) -> OpCost {
-        let unsaved = if self.saves { 0 } else { self.op.output().bytes() };
+        let unsaved = if self.saves { 0 } else { self.op.arguments().result.bytes() };
         OpCost::moving(self.operands().bytes() - unsaved)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
         self.op.cpu(stream)?;
-        Quantise { x: self.op.output(), transpose: false, out: self.out }.cpu(stream)
+        Quantise { x: self.op.arguments().result, transpose: false, out: self.out }.cpu(stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         stream.device().require_fp8()?;
-        let result = self.op.output();
-        let (x, weight, eps) = self.op.inputs();
+        let Arguments { kind, x, other, norm, result } = self.op.arguments();
+        let (weight, eps) = norm.unzip();
+        let head = weight.map_or(0, Tensor::cols);
+        if kind == Kind::GatedNorm {
+            super::require_head("linear_value_head_dim", head, &[64, 128, 256])?;
+        }
+        let Quantised { values, scales, .. } = self.out;
         let args: [&dyn Argument; _] =
-            [x, &weight, &eps, &self.saves.then_some(result), &LEAST_SCALE, &self.out.values, &self.out.scales];
-        let grid = Grid::line(result.rows(), threads(result.cols()));
+            [x, &other, &weight, &eps.unwrap_or(0.0), &self.saves.then_some(result), &LEAST_SCALE, values, scales];
+        let grid = Grid::line(result.rows(), kind.threads(result.cols()));
         // SAFETY: the shapes were validated, and the module is compiled for their width.
-        unsafe { stream.launch(&module(weight.is_some(), result.cols()), "fused_quantise", grid, &args) }
+        unsafe { stream.launch(&module(kind, result.cols(), head), "fused_quantise", grid, &args) }
     }
 }
 
 /// The rounded values are checked through a product that takes them.
-fn case(is_norm: bool, rows: usize, width: usize) -> Case {
-    Case::new(
-        format!("fp8 {} {rows} x {width}", if is_norm { "norm" } else { "swiglu" }),
-        ROUNDED_APART,
-        move |harness| {
-            let x = &harness.random(rows, if is_norm { width } else { 2 * width })?;
-            let weight = &harness.random_as(1, width, Dtype::F32, 1.0)?;
-            let out = &harness.output(rows, width)?;
-            let product = harness.output(rows, 256)?;
-            let a = &Quantised::room(out, false, Fp8::E4m3, &harness.stream, |rows, cols, dtype| {
-                harness.stream.alloc(rows, cols, dtype)
-            })?;
-            if is_norm {
-                harness.measure(RmsNormQuantise::new(RmsNorm { x, weight, eps: 1e-6, out }, true, a))?;
-            } else {
-                harness.measure(SwiGluQuantise::new(SwiGlu { gate_up: x, out }, true, a))?;
+fn case(kind: Kind, rows: usize, cols: usize) -> Case {
+    Case::new(format!("fp8 fused {kind:?} {rows} x {cols}"), ROUNDED_APART, move |harness| {
+        let stream = &harness.stream;
+        let x = &harness.random(rows, if kind == Kind::SwiGlu { 2 * cols } else { cols })?;
+        let weight = &harness.random_as(1, if kind == Kind::GatedNorm { 128 } else { cols }, Dtype::F32, 1.0)?;
+        let other = &harness.random(rows, kind.width(cols))?;
+        let out = &if matches!(kind, Kind::Norm | Kind::SwiGlu) { harness.output(rows, cols)? } else { x.clone() };
+        let a = &Quantised::room(out, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        let eps = 1e-6;
+        let saves = rows < 1000;
+        match kind {
+            Kind::Norm => harness.measure(FusedQuantise::new(RmsNorm { x, weight, eps, out }, saves, a)),
+            Kind::SwiGlu => harness.measure(FusedQuantise::new(SwiGlu { gate_up: x, out }, saves, a)),
+            Kind::GatedNorm => harness.measure(FusedQuantise::new(GatedNorm { x, gate: other, weight, eps }, saves, a)),
+            Kind::SwiGluBackward => {
+                harness.measure(FusedQuantise::new(SwiGluBackward { gate_up: x, d_out: other }, saves, a))
             }
-            let b = &harness.quantised(&harness.random(256, width)?, false, Fp8::E4m3, false)?;
-            harness.stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;
-            Ok(vec![out.clone(), product])
-        },
-    )
+        }?;
+        let b = &harness.quantised(&harness.random(256, cols)?, false, Fp8::E4m3, false)?;
+        let product = harness.output(rows, 256)?;
+        stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;
+        Ok(vec![out.clone(), product])
+    })
 }
 
 pub(super) fn suite() -> Suite {
+    let real = [(Kind::Norm, 5120), (Kind::SwiGlu, 17_408), (Kind::GatedNorm, 6144), (Kind::SwiGluBackward, 34_816)];
+    let small = [(Kind::SwiGlu, 80), (Kind::GatedNorm, 384), (Kind::SwiGluBackward, 160)];
+    let of_w8 = [(Kind::Norm, 4096), (Kind::SwiGlu, 12_288), (Kind::SwiGluBackward, 24_576)];
     Suite {
-        checks: vec![case(true, 37, 5120), case(false, 5, 17_408), case(false, 19, 80)],
-        benches: vec![case(true, 8192, 4096), case(false, 8192, 12_288)],
-        modules: vec![module(true, 5120), module(false, 17_408)],
+        checks: real.iter().chain(&small).map(|&(kind, cols)| case(kind, 19, cols)).collect(),
+        benches: of_w8.iter().chain(&real[2..]).map(|&(kind, cols)| case(kind, 8192, cols)).collect(),
+        modules: real.map(|(kind, cols)| module(kind, cols, 128)).into(),
     }
 }

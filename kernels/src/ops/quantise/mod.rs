@@ -72,6 +72,26 @@ impl<'a> QuantiseBoth<'a> {
     }
 }
 
+/// [`Quantise`] by columns of a matrix whose rows are first multiplied by a weight each.
+#[derive(Clone, Copy)]
+pub struct QuantiseWeighted<'a> {
+    columns: Quantise<'a>,
+    weights: &'a Tensor,
+    rows: Option<&'a Quantised>,
+}
+
+impl<'a> QuantiseWeighted<'a> {
+    /// `weights` is one f32 row, none of it negative, and `columns` receives the transpose.
+    pub fn new(x: &'a Tensor, weights: &'a Tensor, columns: &'a Quantised) -> Self {
+        Self { columns: Quantise { x, transpose: true, out: columns }, weights, rows: None }
+    }
+
+    /// Also rounds the matrix by rows, without the weights, as [`QuantiseBoth`] does.
+    pub fn and_rows(self, rows: &'a Quantised) -> Self {
+        Self { rows: Some(rows), ..self }
+    }
+}
+
 pub(super) fn require_fp8_width(width: usize) -> Result<()> {
     if width.is_multiple_of(ALIGNMENT) {
         return Ok(());
@@ -108,28 +128,11 @@ impl Op for Quantise<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
-        stream.threads(|| {
-            cpu::for_rows(values, |i, row: &mut [f32]| {
-                if transpose {
-                    row.iter_mut()
-                        .enumerate()
-                        .for_each(|(j, value)| *value = if j < x.rows() { x.row(j)[i] } else { 0.0 });
-                } else {
-                    row.copy_from_slice(x.row(i));
-                }
-                let scale =
-                    (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.largest()).max(LEAST_SCALE);
-                let inverse = scale.recip();
-                row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
-                // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
-                unsafe { scales.host::<f32>().add(i).write(scale) };
-            });
-        })
+        self.round(None, stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        self.launch(None, stream)
+        self.launch(None, None, stream)
     }
 }
 
@@ -155,13 +158,64 @@ impl Op for QuantiseBoth<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        self.0[1].launch(Some(self.0[0].out), stream)
+        self.0[1].launch(Some(self.0[0].out), None, stream)
+    }
+}
+
+impl Op for QuantiseWeighted<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Quantise { x, out, .. } = self.columns;
+        self.weights.expect("the rows' weights", 1, x.rows(), Dtype::F32)?;
+        self.rows.map_or_else(|| self.columns.validate(dtype), |rows| QuantiseBoth::new(x, rows, out).validate(dtype))
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        let (values, scales) = self.rows.map(|rows| (&rows.values, &rows.scales)).unzip();
+        self.columns.operands().read("weights", self.weights).write("rows", values).write("rows.scales", scales)
+    }
+
+    fn cost(&self) -> OpCost {
+        OpCost::moving(self.operands().bytes() + self.columns.x.bytes())
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        self.rows.iter().try_for_each(|out| Quantise { transpose: false, out, ..self.columns }.cpu(stream))?;
+        self.columns.round(Some(self.weights), stream)
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.columns.launch(self.rows, Some(self.weights), stream)
     }
 }
 
 impl Quantise<'_> {
+    /// On the CPU. A transposing one may have `weights`.
+    fn round(&self, weights: Option<&Tensor>, stream: &Stream) -> Result<()> {
+        let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
+        stream.threads(|| {
+            cpu::for_rows(values, |i, row: &mut [f32]| {
+                if transpose {
+                    row.iter_mut()
+                        .enumerate()
+                        .for_each(|(j, value)| *value = if j < x.rows() { x.row(j)[i] } else { 0.0 });
+                } else {
+                    row.copy_from_slice(x.row(i));
+                }
+                if let Some(weights) = weights {
+                    row.iter_mut().zip(weights.row::<f32>(0)).for_each(|(value, weight)| *value *= weight);
+                }
+                let scale =
+                    (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.largest()).max(LEAST_SCALE);
+                let inverse = scale.recip();
+                row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
+                // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
+                unsafe { scales.host::<f32>().add(i).write(scale) };
+            });
+        })
+    }
+
     /// A transposing one may round `by_rows` too.
-    fn launch(&self, by_rows: Option<&Quantised>, stream: &Stream) -> Result<()> {
+    fn launch(&self, by_rows: Option<&Quantised>, weights: Option<&Tensor>, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
         stream.device().require_fp8()?;
         let module = module(x.dtype(), *format, by_rows.is_some());
@@ -180,12 +234,17 @@ impl Quantise<'_> {
             .try_for_each(|scales| stream.run(Fill::constant(scales, LEAST_SCALE)))?;
         // SAFETY: the shapes were validated, with the padding that the last store reaches into.
         unsafe {
-            stream.launch(&module, "column_scales", tiles(256, 256), &[x, &rows, &cols, scales, &row_scales])?;
+            stream.launch(
+                &module,
+                "column_scales",
+                tiles(256, 256),
+                &[x, &rows, &cols, &weights, scales, &row_scales],
+            )?;
             stream.launch(
                 &module,
                 "by_columns",
                 tiles(128, 64),
-                &[x, &rows, &cols, scales, values, &row_scales, &row_values],
+                &[x, &rows, &cols, &weights, scales, values, &row_scales, &row_values],
             )
         }
     }

@@ -22,7 +22,7 @@ extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, 
 // Raises each column's scale to what 256 rows need, and with BOTH each row's to what 256 columns do. Floats above zero
 // are ordered as their bits are.
 extern "C" __global__ void __launch_bounds__(256)
-column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<int> scales, Rows<int> row_scales) {
+column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> weights, Rows<int> scales, Rows<int> row_scales) {
     __shared__ float peaks[8][256];
     const int warp = threadIdx.x / 32, at = threadIdx.x % 32 * 8, first_col = blockIdx.x * 256;
     const i64 first_row = (i64)blockIdx.y * 256;
@@ -32,10 +32,14 @@ column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<int> scales, Rows<i
     const int col = min(first_col + at, (int)cols - 8);
     for (int first = 0; first < 32; first += 8) {
         Eight v[8];
-        EACH(n) v[n] = load(x[min(first_row + warp + 8 * (first + n), rows - 1)] + col);
+        Eight weight;
+        EACH(n) {
+            const i64 row = min(first_row + warp + 8 * (first + n), rows - 1);
+            v[n] = load(x[row] + col), weight[n] = weights ? __ldg(weights.first + row) : 1.f;
+        }
         EACH(n) {
             float own = 0.f;
-            EACH(i) peak[i] = fmaxf(peak[i], fabsf(v[n][i])), own = fmaxf(own, fabsf(v[n][i]));
+            EACH(i) peak[i] = fmaxf(peak[i], fabsf(v[n][i]) * weight[n]), own = fmaxf(own, fabsf(v[n][i]));
             if (!BOTH) continue;
             const u32 all = __reduce_max_sync(ALL_LANES, __float_as_uint(own));
             if (threadIdx.x % 32 == first + n) of_row = all;
@@ -53,8 +57,8 @@ column_scales(Rows<const Source> x, i64 rows, i64 cols, Rows<int> scales, Rows<i
 // A block transposes 128 rows of 64 columns into 64 rows of 128 bytes. Past the last row it writes zeros. With BOTH it
 // rounds them by rows too.
 extern "C" __global__ void __launch_bounds__(256)
-by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, Rows<unsigned char> out,
-           Rows<const float> row_scales, Rows<unsigned char> rounded_rows) {
+by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> weights, Rows<const float> scales,
+           Rows<unsigned char> out, Rows<const float> row_scales, Rows<unsigned char> rounded_rows) {
     __shared__ u32 transposed[64][33];
     const int first_col = blockIdx.x * 64, at = threadIdx.x % 8 * 8, quad = threadIdx.x / 8;
     // From the last rows, which the pass for the scales has left in the cache.
@@ -68,6 +72,8 @@ by_columns(Rows<const Source> x, i64 rows, i64 cols, Rows<const float> scales, R
         UNROLL for (int r = 0; r < 4; r++) {
             const i64 row = first_row + 4 * quad + r;
             if (BOTH && row < rows) store_rounded(rounded_rows[row] + first_col + at, v[r], __frcp_rn(__ldg(row_scales.first + row)));
+            const float weight = weights && row < rows ? __ldg(weights.first + row) : 1.f;
+            EACH(i) v[r][i] *= weight;
         }
         const Eight scale = load(scales.first + first_col + at);
         EACH(i) {

@@ -18,8 +18,8 @@ pub struct ScaledMatmul<'a> {
     pub a: &'a Quantised,
     /// A row per column of the result; E4M3.
     pub b: &'a Quantised,
-    /// Whether the matrix units may keep their short sums to the end. Activations bear that; gradients, whose many
-    /// small terms would be lost beside a large one, do not.
+    /// Whether the matrix units may keep their short sums to the end. That is a tenth faster, and loses terms under
+    /// 2^-14 of the sum so far.
     pub fast: bool,
     /// A term like `out`, which may be `out` itself, and working memory of that shape in the activations' type.
     pub add: Option<(&'a Tensor, &'a Tensor)>,
@@ -132,8 +132,7 @@ fn case([rows, cols, depth]: [usize; 3], format: Fp8, adds: bool, gradient: bool
         let out = &harness.random_as(rows, cols, if gradient { Dtype::F32 } else { harness.stream.dtype() }, 9.0)?;
         let term = if gradient { out.clone() } else { harness.random(rows, cols)? };
         let spare = harness.output(rows, cols)?;
-        let op =
-            ScaledMatmul { a, b, fast: !gradient && format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
+        let op = ScaledMatmul { a, b, fast: format == Fp8::E4m3, add: adds.then_some((&term, &spare)), out };
         harness.measure(op)?;
         Ok(vec![out.clone()])
     })
@@ -146,6 +145,8 @@ pub(super) fn suite() -> Suite {
             case([1, 64, 528], Fp8::E4m3, true, false),
             case([77, 128, 2048], Fp8::E5m2, false, false),
             case([272, 144, 301], Fp8::E4m3, true, true),
+            case([64, 48, 16_384], Fp8::E4m3, true, true),
+            case([20, 48, 34_816], Fp8::E4m3, false, false),
         ],
         benches: vec![
             case([8192, 24576, 4096], Fp8::E4m3, false, false),

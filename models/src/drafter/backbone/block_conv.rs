@@ -7,7 +7,7 @@ use super::Slots;
 use super::sublayer::{Projections, Sublayer, SublayerPass};
 use crate::Result;
 use crate::drafter::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId};
-use crate::workspace::Input;
+use crate::workspace::{Computed, Input};
 
 const INPUT: usize = 0;
 const OUTPUT: usize = 1;
@@ -92,8 +92,8 @@ impl SublayerPass for ConvPass<'_> {
     fn backward(
         &self,
         d_out: &Tensor,
-        [inner, d_inner]: [&Tensor; 2],
-        inside: &dyn Fn() -> Result<Tensor>,
+        (inner, d_inner): (Input<'_>, &Tensor),
+        inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
     ) -> Result<()> {
         let Self { convolutions, normed, input, output, slots: Slots { work, weights, .. }, .. } = self;
@@ -108,7 +108,7 @@ impl SublayerPass for ConvPass<'_> {
             convolve_backward(OUTPUT, output, d_out, d_output)?;
             work.linear_backward(d_output, inner, matrix(self.of.output), None, d_inner)
         })?;
-        work.linear_backward(&inside()?, input, matrix(self.of.input), None, input)?;
+        work.linear_backward(inside()?.input(), input, matrix(self.of.input), None, input)?;
         // The output has served, and makes room.
         convolve_backward(INPUT, normed, input, output)?;
         work.linear_backward(d_dynamic, normed, matrix(convolutions.projection), Some(output), normed)

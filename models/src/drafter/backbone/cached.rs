@@ -26,10 +26,10 @@ impl CachedContext<'_> {
         weights: &Weights,
         work: Workspace<'_>,
     ) -> Result<()> {
-        let context = backbone.context(taps, weights, work)?.normed;
+        let context = backbone.context(taps, weights, work)?.context;
         let kv = &work.take(taps.rows(), self.kv_cache[0].cols())?;
         backbone.layers.iter().try_for_each(|layer| {
-            work.linear(&context, &weights[layer.qkv].slice(layer.kv_rows()), None, kv)?;
+            work.fused_linear(context.input(), true, &weights[layer.qkv].slice(layer.kv_rows()), None, kv)?;
             self.store(layer, kv, weights, work)
         })
     }

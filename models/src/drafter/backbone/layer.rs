@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Fold, Gather, RmsNorm, RmsNormBackward, Rotary, SwiGlu, SwiGluBackward};
+use dflash_kernels::ops::{Fold, Gather, RmsNorm, RmsNormBackward, Rotary, SwiGluBackward};
 
 use super::sublayer::{Projections, SublayerPass};
 use super::{Context, PackedContext, Slots, Sublayer, packed};
 use crate::drafter::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId, Weights};
-use crate::workspace::Input;
+use crate::workspace::{Computed, Input};
 use crate::{Result, Shape};
 
 /// What a layer's slots see.
@@ -65,7 +65,7 @@ pub(super) struct Saved<'a, S> {
     between: Tensor,
     mlp: Box<dyn SublayerPass + 'a>,
     gate_up: Tensor,
-    activation: Tensor,
+    activation: Computed,
 }
 
 impl Layer {
@@ -147,9 +147,9 @@ impl Layer {
         let mlp =
             self.mlp.begin(Projections { input: self.gate_up, output: self.down }, work.take_like(out)?, slots)?;
         let gate_up = work.take(out.rows(), 2 * intermediate)?;
-        let activation = work.take(out.rows(), intermediate)?;
         mlp.enter(RmsNorm { x: &between, weight: &weights[self.mlp_norm], eps, out: mlp.normed() }, &gate_up)?;
-        mlp.leave(Input::SwiGlu(SwiGlu { gate_up: &gate_up, out: &activation }), &between, out)?;
+        let activation = work.swiglu(&gate_up, weights[self.down].precision())?;
+        mlp.leave(activation.input(), &between, out)?;
         Ok(Saved { input: input.clone(), attention, of_context, attended, between, mlp, gate_up, activation })
     }
 
@@ -173,8 +173,15 @@ impl Layer {
             work.run(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate, d_weight })
         };
 
-        let inside = || work.run(SwiGluBackward { gate_up, d_out: activation }).map(|()| gate_up.clone());
-        work.scope(|| mlp.backward(&d_out, [activation, activation], &inside, gradients))?;
+        work.scope(|| {
+            let d_activation = &match activation {
+                Computed::Native(activation) => activation.clone(),
+                Computed::Fp8(_) => work.take(gate_up.rows(), self.shape.intermediate)?,
+            };
+            let d_gate_up = Input::SwiGluBackward(SwiGluBackward { gate_up, d_out: d_activation });
+            let inside = || work.keep(d_gate_up, weights[self.gate_up].precision());
+            mlp.backward(&d_out, (activation.input(), d_activation), &inside, gradients)
+        })?;
         norm_backward(between, self.mlp_norm, mlp.normed(), &d_out, true)?;
 
         // The embedding is frozen, so the first layer's input needs no gradient, only room for one.
@@ -185,12 +192,12 @@ impl Layer {
                 let d_attended = &work.gather(d_attended, slot_rows)?;
                 let d_qkv = context.attend_backward(self, of_context, d_attended, d_context, slots, gradients)?;
                 if distinct.is_none() {
-                    return Ok(d_qkv);
+                    return Ok(Computed::Native(d_qkv));
                 }
                 let folded = work.take(input.rows(), d_qkv.cols())?;
-                work.run(Fold { x: &d_qkv, out: &folded }).map(|()| folded)
+                work.run(Fold { x: &d_qkv, out: &folded }).map(|()| Computed::Native(folded))
             };
-            attention.backward(&d_out, [attended, d_attended], &inside, gradients)
+            attention.backward(&d_out, (attended.into(), d_attended), &inside, gradients)
         })?;
         norm_backward(input, self.input_norm, attention.normed(), &d_x, distinct.is_none())?;
         Ok(d_x)

@@ -16,7 +16,7 @@ pub(crate) use packed::PackedContext;
 pub(crate) use sublayer::{Pointwise, Sublayer};
 
 use super::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId, Weights};
-use crate::workspace::Workspace;
+use crate::workspace::{Computed, Input, Workspace};
 use crate::{Result, Shape};
 
 /// The context's keys and values, as a pass has them: computed from its rows, or in a KV cache.
@@ -64,9 +64,11 @@ pub(crate) struct Forward<'a, S> {
 
 /// The context `hidden_norm(fc(features))`, with what its backward pass needs.
 pub(crate) struct ContextStates {
-    features: Tensor,
+    features: Computed,
     projected: Tensor,
     normed: Tensor,
+    /// The same as the layers' projections take it.
+    context: Computed,
 }
 
 impl Backbone {
@@ -97,9 +99,13 @@ impl Backbone {
     fn context(&self, features: &Tensor, weights: &Weights, work: Workspace<'_>) -> Result<ContextStates> {
         let projected = work.take(features.rows(), self.shape.hidden)?;
         let normed = work.take_like(&projected)?;
-        work.linear(features, &weights[self.fc], None, &projected)?;
-        work.run(RmsNorm { x: &projected, weight: &weights[self.hidden_norm], eps: self.shape.eps, out: &normed })?;
-        Ok(ContextStates { features: features.clone(), projected, normed })
+        let precision = weights[self.fc].precision();
+        let features = work.keep(features.into(), precision)?;
+        work.fused_linear(features.input(), true, &weights[self.fc], None, &projected)?;
+        let norm = RmsNorm { x: &projected, weight: &weights[self.hidden_norm], eps: self.shape.eps, out: &normed };
+        let context = work.compute_for(Input::RmsNorm(norm), precision)?;
+        let context = context.map_or_else(|| Computed::Native(normed.clone()), Computed::Fp8);
+        Ok(ContextStates { features, projected, normed, context })
     }
 
     /// Takes the slots' embeddings `x` through the layers. Unless it `saves` for a backward pass, `x` is overwritten.
@@ -149,7 +155,7 @@ impl Backbone {
         };
         // The normed slots have served, and make room for the gradient before their norm.
         norm_backward(&forward.before_norm, self.norm, d_normed, &forward.normed)?;
-        let ContextStates { features, projected, normed } = &context.states;
+        let ContextStates { features, projected, normed, .. } = &context.states;
         let d_context = work.take_like(normed)?;
         work.run(Fill::constant(&d_context, 0.0))?;
         let mut d_x = work.gather(&forward.normed, self.counted_at_end(slots).map(|counted| &counted.slot_rows))?;
@@ -159,7 +165,7 @@ impl Backbone {
         }
         // The context has served, and makes room for the gradient of `fc`'s output.
         norm_backward(projected, self.hidden_norm, &d_context, normed)?;
-        work.weight_gradient(normed, features, &weights[self.fc], &gradients[self.fc])
+        work.weight_gradient(normed, features.input(), &weights[self.fc], &gradients[self.fc])
     }
 
     /// The short cuts that a layer can take. One that mixes neighbouring slots needs them all, each on its own.

@@ -115,7 +115,13 @@ impl PackedContext {
         }
         let weight = weights[layer.qkv].slice(layer.kv_rows());
         let d_weight = gradients[layer.qkv].slice_rows(layer.kv_rows());
-        work.linear_backward(&d.of_context, &self.states.normed, (&weight, &d_weight), Some(d_context), d_context)?;
+        work.linear_backward(
+            &d.of_context,
+            self.states.context.input(),
+            (&weight, &d_weight),
+            Some(d_context),
+            d_context,
+        )?;
         Ok(d.of_slots)
     }
 }
@@ -132,7 +138,8 @@ impl Context for PackedContext {
         let Shape { heads, kv_heads, .. } = layer.shape;
         let projected = self.take_qkv(&layer.shape, work)?;
         project(&projected.of_slots)?;
-        work.linear(&self.states.normed, &weights[layer.qkv].slice(layer.kv_rows()), None, &projected.of_context)?;
+        let of_keys = &weights[layer.qkv].slice(layer.kv_rows());
+        work.fused_linear(self.states.context.input(), true, of_keys, None, &projected.of_context)?;
         let rotated = [work.take_like(&projected.q)?, work.take_like(&projected.k)?];
         for ((x, norm), out) in [(&projected.q, layer.q_norm), (&projected.k, layer.k_norm)].into_iter().zip(&rotated) {
             work.run(layer.rope(norm, weights, [x, &self.angles_of(x), out]))?;

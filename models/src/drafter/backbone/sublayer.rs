@@ -6,7 +6,7 @@ use dflash_kernels::ops::RmsNorm;
 use super::Slots;
 use crate::Result;
 use crate::drafter::parameters::{Gradients, MatrixId};
-use crate::workspace::Input;
+use crate::workspace::{Computed, Input};
 
 /// The projections into and out of attention or an MLP.
 #[derive(Clone, Copy)]
@@ -40,8 +40,8 @@ pub(crate) trait SublayerPass {
     fn backward(
         &self,
         d_out: &Tensor,
-        inner_and_d_inner: [&Tensor; 2],
-        inside: &dyn Fn() -> Result<Tensor>,
+        inner_and_d_inner: (Input<'_>, &Tensor),
+        inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
     ) -> Result<()>;
 }
@@ -81,12 +81,12 @@ impl SublayerPass for PointwisePass<'_> {
     fn backward(
         &self,
         d_out: &Tensor,
-        [inner, d_inner]: [&Tensor; 2],
-        inside: &dyn Fn() -> Result<Tensor>,
+        (inner, d_inner): (Input<'_>, &Tensor),
+        inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
     ) -> Result<()> {
         let Self { of, normed, slots: Slots { work, weights, .. } } = self;
         work.linear_backward(d_out, inner, weights.with_gradient(of.output, gradients), None, d_inner)?;
-        work.linear_backward(&inside()?, normed, weights.with_gradient(of.input, gradients), None, normed)
+        work.linear_backward(inside()?.input(), normed, weights.with_gradient(of.input, gradients), None, normed)
     }
 }

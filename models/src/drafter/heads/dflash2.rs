@@ -174,6 +174,6 @@ impl HeadLoss for SelectorLoss<'_> {
         let selector = candidates.selector();
         work.run(SelectBackward { selector, previous, weights: slot_weights, d_hidden, d_codebooks })?;
         let projection = weights.with_gradient(head.projection, gradients);
-        work.linear_backward(d_hidden, normed, projection, Some(d_normed), d_normed)
+        work.linear_backward(d_hidden, *normed, projection, Some(d_normed), d_normed)
     }
 }
