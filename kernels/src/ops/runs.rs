@@ -45,8 +45,14 @@ impl Runs {
         Ok(Self { table, longest: most(|run| run.count), lengths, extent })
     }
 
-    pub(super) fn count(&self) -> usize {
+    /// How many there are.
+    pub fn count(&self) -> usize {
         self.table.rows()
+    }
+
+    /// The most tokens in one.
+    pub fn longest(&self) -> usize {
+        self.longest
     }
 
     pub(super) fn read(&self, index: usize) -> Run {
