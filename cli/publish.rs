@@ -113,9 +113,10 @@ impl ExportCommand {
         aside.iter().for_each(|aside| terminal.note(&format!("The earlier file is now {}", aside.display())));
         let shown = output.display().to_string();
         terminal.result(&format!(
-            "Wrote {shown}. Serve it with:\n  llama-server -m TARGET.gguf -md {} --spec-type draft-dflash --spec-draft-n-max {}",
+            "Wrote {shown}. Serve it with:\n  llama-server -m TARGET.gguf -md {} --spec-type draft-{} --spec-draft-n-max {}",
             shlex::try_quote(&shown).unwrap_or_default(),
-            spec.block_size - 1
+            spec.serving_method(),
+            spec.drafted_tokens()
         ));
         Ok(())
     }

@@ -249,7 +249,7 @@ pub(crate) mod drafter {
         fn from(config: &DrafterConfig) -> Self {
             let architecture = match config.dflash2 {
                 Some(sizes) => Arc::new(sizes),
-                None => ArchitectureKind::PLAIN.with_usual_sizes(),
+                None => ArchitectureKind::PLAIN.with_usual_sizes(&config.shape, config.block_size, false),
             };
             convert!(config config => Self { architecture })
         }

@@ -32,6 +32,9 @@ pub(crate) struct ModelCard {
     #[serde(default)]
     servers: Vec<(String, bool)>,
     block_size: usize,
+    /// The servers' method and the tokens that a block drafts, where they are not DFlash's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    method: Option<(String, usize)>,
     recipe: Map<String, Value>,
     /// The config that it was trained with.
     pub(crate) config: Value,
@@ -125,6 +128,8 @@ impl ModelCard {
                 .map(|of| (of.to_string(), of.since.is_err() || of.caveat.is_some()))
                 .into(),
             block_size: config.block_size,
+            method: (config.serving_method() != "dflash")
+                .then(|| (config.serving_method().into(), config.drafted_tokens())),
             recipe,
             config: config.to_json(&target.spec),
             step: 0,
@@ -199,15 +204,17 @@ impl ModelCard {
             Some(revision) => ("", format!("{} --revision {}", quote(&self.target), quote(revision))),
             None => ("", quote(&self.target)),
         };
-        let block_size = self.block_size;
-        let settings = json!({"method": "dflash", "model": drafter, "num_speculative_tokens": block_size - 1});
+        let (method, drafted) = self.method.clone().unwrap_or(("dflash".into(), self.block_size - 1));
+        let settings = json!({"method": method, "model": drafter, "num_speculative_tokens": drafted});
         let vllm = format!("vllm serve {model} --speculative-config {}", quote(&settings.to_string()));
         let sglang = match self.sglang_serves {
             false => "SGLang does not take a target of this family with DFlash.".into(),
             true => format!(
-                "or with SGLang:\n  python -m sglang.launch_server --model-path {model} --speculative-algorithm DFLASH \
-                 --speculative-draft-model-path {} --speculative-num-draft-tokens {block_size}",
-                quote(drafter)
+                "or with SGLang:\n  python -m sglang.launch_server --model-path {model} --speculative-algorithm {} \
+                 --speculative-draft-model-path {} --speculative-num-draft-tokens {}",
+                method.to_uppercase(),
+                quote(drafter),
+                drafted + 1
             ),
         };
         let own = if self.is_adapter {
@@ -217,9 +224,8 @@ impl ModelCard {
         };
         let llama = format!(
             "or with llama.cpp:\n  dflash-flow export {} --format gguf --model {own} -o drafter.gguf\n  llama-server -m \
-             TARGET.gguf -md drafter.gguf --spec-type draft-dflash --spec-draft-n-max {}",
+             TARGET.gguf -md drafter.gguf --spec-type draft-{method} --spec-draft-n-max {drafted}",
             quote(drafter),
-            block_size - 1
         );
         format!("{first}Serve it with vLLM:\n  {vllm}\n{sglang}\n{llama}")
     }

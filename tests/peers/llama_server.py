@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-m", required=True)
     parser.add_argument("-md")
-    parser.add_argument("--spec-type", choices=["draft-dflash"])
+    parser.add_argument("--spec-type", choices=["draft-dflash", "draft-dspark"])
     parser.add_argument("--spec-draft-n-max", type=int, default=3)
     parser.add_argument("--port", type=int, default=8080)
     parser.add_argument("--metrics", action="store_true")
@@ -83,7 +83,8 @@ def main() -> None:
         part.cache_type_k = part.cache_type_v = xllamacpp.ggml_type.GGML_TYPE_F32
         part.cpuparams.n_threads = part.cpuparams_batch.n_threads = 1
     if args.spec_type:
-        params.speculative.types = [xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_DRAFT_DFLASH]
+        name = f"COMMON_SPECULATIVE_TYPE_{args.spec_type.upper().replace('-', '_')}"
+        params.speculative.types = [getattr(xllamacpp.common_speculative_type, name)]
         params.speculative.draft.mparams.path = args.md
         params.speculative.draft.n_max = args.spec_draft_n_max
     _server = xllamacpp.Server(params)

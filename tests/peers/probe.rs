@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use dflash_flow::kernels::{Arena, DeviceOptions, Devices};
 use dflash_flow::models::drafter::{
-    AnchoredRow, Drafter, DrafterSpec, Loss, Objective, Optimizer, Pass, Recipe, Start, Trainer, Weighting,
+    AnchoredRow, Drafter, DrafterSpec, Loss, Objective, Optimizer, Pass, Recipe, Start, TokenLoss, Trainer, Weighting,
 };
 use dflash_flow::models::target::{Layout, PlacedTarget, Tapped, TargetModel};
 use dflash_flow::models::{Precision, Source};
@@ -41,8 +41,7 @@ struct Training {
     folder: String,
     gamma: f64,
     most_blocks: usize,
-    #[serde(default)]
-    loss: Loss,
+    loss: Option<TokenLoss>,
     #[serde(default)]
     weighting: Weighting,
     #[serde(default)]
@@ -62,7 +61,7 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let arena = &Arena::new(stream, 4 << 30)?;
     let ids: Vec<_> = request.rows.iter().map(|row| &row.ids[..]).collect();
     let precision = if request.fp8 { Precision::Fp8 } else { Precision::Native };
-    let final_state = request.drafter.as_ref().is_some_and(|training| training.loss.distils());
+    let final_state = request.drafter.is_some();
     let tapped = &Tapped { taps: request.taps.clone(), final_state };
     let devices = std::slice::from_ref(stream.device());
     let layout =
@@ -78,7 +77,13 @@ fn numbers(request: &Request) -> Result<Named, Box<dyn Error>> {
     let source = Source::new(folder)?;
     let config = DrafterSpec::load(&source, Some(&model.spec))?;
     let drafter = Drafter::load(&config, &Start::From(source), &model, precision, stream)?;
-    let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip: 1.0, weight_decay: 0.0 };
+    let drafter = drafter.with_loss(loss.unwrap_or(config.architecture().usual_loss()));
+    let recipe = Recipe {
+        objective: Objective { loss: Loss::default(), weighting, gamma },
+        optimizer,
+        clip: 1.0,
+        weight_decay: 0.0,
+    };
     let mut trainer = Trainer::new(drafter, recipe, None, stream)?;
     let rows: Vec<_> = request
         .rows

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import runpy
 import sys
 import types
 from pathlib import Path
@@ -27,6 +28,14 @@ def specforge() -> tuple[Any, Any]:
     drafter = importlib.import_module("specforge.modeling.draft.dflash")
     training = importlib.import_module("specforge.algorithms.common.dflash_family_model")
     return drafter.DFlashDraftModel, training.OnlineDFlashModel
+
+
+def speculators_loss(name: str) -> Any:
+    """One of speculators' losses in plain PyTorch."""
+    spec = importlib.util.find_spec("speculators")
+    assert spec is not None and spec.origin
+    # By its path, since the package imports a serving stack.
+    return runpy.run_path(str(Path(spec.origin).parent / "losses" / "eager.py"))[name]
 
 
 def load_target(model: str | Path) -> Any:

@@ -29,6 +29,34 @@ def test_the_loss_follows_the_cpus(changes, settings, tmp_path):
     assert worst_gap(gpu, cpu) < 0.02
 
 
+NEWER = {
+    "tv": {"drafter.loss": "tv"},
+    "lk": {"drafter.loss": "lk"},
+    "dspark": {"drafter.architecture": "dspark", "pack.block_size": 7},
+    "dspark-dpace": {"drafter.architecture": "dspark", "drafter.loss": "ce", "drafter.weighting": "dpace"},
+    "dspark-fp8": {"drafter.architecture": "dspark", "drafter.precision": "fp8", "drafter.optimizer": "muon"},
+}
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_the_newer_heads_and_losses_follow_the_cpus(name, settings, tmp_path):
+    short = settings | {"steps": 12, "pack.anchors": 24, "drafter.layers": 2} | NEWER[name]
+    gpu, cpu = (ours.train(tmp_path / device, short | {"device": device}) for device in ["cuda", "cpu"])
+    assert worst_gap(gpu, cpu) < 0.02
+
+
+@pytest.mark.parametrize("architecture", ["dspark"])
+def test_eval_drafts_as_on_a_cpu(architecture, settings, tmp_path):
+    recipe = {"drafter.architecture": architecture, "drafter.optimizer": "muon", "drafter.layers": 2}
+    ours.train(tmp_path, settings | recipe | {"steps": 300, "pack.block_size": 8, "pack.anchors": 64})
+    rows = references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[-24:]
+    files = ["--model", settings["model"], "--drafter", tmp_path / "drafter"]
+    files += ["--data", ours.write_lines(tmp_path / "q.jsonl", rows), "--max-new-tokens", "48", "--json"]
+    gpu, cpu = (json.loads(ours.output("eval", *files, "--device", device)) for device in ["cuda:0", "cpu"])
+    print(f"acceptance length {gpu['acceptance']:.3f}, on a CPU {cpu['acceptance']:.3f}")
+    assert gpu["interval"][0] < cpu["acceptance"] < gpu["interval"][1] and gpu["acceptance"] > 1.3
+
+
 def test_muons_update_is_pytorchs(tmp_path):
     folder = tiny.target(tmp_path / "target", "qwen3", hidden_size=128, intermediate_size=320, head_dim=64)
     drafter = drafter_with_weights_that_matter(tmp_path, folder, 4, "dflash2")

@@ -54,6 +54,7 @@ def rows_that_differ(own, server):
     [
         ("qwen3", {}),
         ("qwen3", {"drafter.architecture": "dflash2", "steps": 45}),
+        ("yarn", {"drafter.architecture": "dspark", "pack.block_size": 7, "steps": 30}),
         ("qwen3", {"drafter.layer_types": ["sliding_attention"] * 2, "drafter.sliding_window": 12}),
         ("llama3", {}),
         ("yarn", {}),

@@ -56,6 +56,8 @@ def block_loss(model, target, ids, mask, anchor, loss, weighting):
     losses = surprise = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
     if loss == "kl":
         losses = torch.nn.functional.kl_div(logits.log_softmax(-1), teacher.softmax(-1), reduction="none").sum(-1)
+    if loss in ("tv", "lk"):
+        losses = references.speculators_loss({"tv": "tv_loss", "lk": "lk_hybrid_loss"}[loss])(logits, teacher)
     right = logits.argmax(-1) == labels
     if selector := getattr(model, "candidate_selector", None):
         candidates = logits.topk(selector.top_k).indices
@@ -125,7 +127,7 @@ def muon_errors(found, start, lr):
     for name, before in load_file(start / "model.safetensors").items():
         weight = torch.nn.Parameter(before.float().clone())
         weight.grad = found[name].view(weight.shape) * scale
-        is_matrix = weight.dim() == 2 and "codebook" not in name
+        is_matrix = weight.dim() == 2 and "codebook" not in name and "_head." not in name
         muon = {"adjust_lr_fn": "match_rms_adamw"} if is_matrix else {}
         (torch.optim.Muon if is_matrix else torch.optim.AdamW)([weight], lr=lr, weight_decay=0, **muon).step()
         errors[name] = ours.distance(found[f"updated {name}"].view(weight.shape) - before, weight - before)

@@ -226,7 +226,7 @@ impl<T> Decoder<T> {
     fn round(&mut self, stream: &Stream) -> Result<()> {
         let mut batch = HostBatch::default();
         let drafter = self.config.drafter.as_ref().filter(|_| self.drafts);
-        let (block, mask_token) = drafter.map_or((1, 0), |(spec, _)| (spec.block_size, spec.mask_token));
+        let (block, mask_token) = drafter.map_or((1, 0), |(spec, _)| (spec.drafted_tokens() + 1, spec.mask_token));
         // The arena has room for a token in each slot, and prompts may use that of the free ones.
         let mut spare = self.config.rows - self.active.len();
         for row in &self.active {

@@ -118,9 +118,9 @@ impl DecoderConfig {
         self.layout.as_deref()
     }
 
-    /// The drafter's, or 1.
+    /// The tokens of a row that one round verifies: the anchor, and those drafted.
     pub fn block_size(&self) -> usize {
-        self.drafter.as_ref().map_or(1, |(spec, _)| spec.block_size)
+        self.drafter.as_ref().map_or(1, |(spec, _)| spec.drafted_tokens() + 1)
     }
 
     /// Every layer on one device, with the drafter's taps.

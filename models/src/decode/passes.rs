@@ -33,6 +33,17 @@ impl HostBatch {
         self.runs.iter().map(|run| run.count).collect()
     }
 
+    /// The same rows of a round, each without its last token.
+    fn shortened(&self) -> Self {
+        let kept = || self.runs.iter().flat_map(|run| run.first..run.first + run.count - 1);
+        let shorten = |(before, run): (usize, &Run)| Run { first: run.first - before, count: run.count - 1, ..*run };
+        Self {
+            runs: self.runs.iter().enumerate().map(shorten).collect(),
+            ids: kept().map(|at| self.ids[at]).collect(),
+            seeds: kept().map(|at| self.seeds[at]).collect(),
+        }
+    }
+
     /// The seeds on the device, and room for the tokens that they pick.
     fn upload_seeds(&self, work: Workspace<'_>) -> Result<[Tensor; 2]> {
         let halves: Vec<_> = self.seeds.iter().flat_map(|&seed| [seed as u32, (seed >> 32) as u32]).collect();
@@ -80,7 +91,7 @@ impl Passes {
         let drafting = drafter.as_ref().map(|(spec, start)| {
             Drafting::new(Drafter::load(spec, start, model, Precision::Native, stream)?, *cache_tokens, stream)
         });
-        let drafted = drafter.as_ref().map_or(0, |(spec, _)| rows * spec.block_size);
+        let drafted = drafter.as_ref().map_or(0, |(spec, _)| rows * (spec.drafted_tokens() + 1));
         let size = CacheSize { tokens: *cache_tokens, rows: *rows, drafted };
         let layout = config.layout.clone().unwrap_or_else(|| config.unfitted(stream.device()).into());
         let model = Model {
@@ -138,6 +149,16 @@ impl Passes {
 
     /// The drafted token in each slot of the batch's blocks.
     pub(super) fn drafter(&mut self, rows: &HostBatch, stream: &Stream) -> Result<Vec<u32>> {
+        if !self.model.drafting.as_ref().is_some_and(Drafting::drafts_from_anchor) {
+            return self.fill_blocks(rows, stream);
+        }
+        let mut drafted = self.fill_blocks(&rows.shortened(), stream)?;
+        rows.runs.iter().for_each(|run| drafted.insert(run.first, rows.ids[run.first]));
+        Ok(drafted)
+    }
+
+    /// What the drafter gives for each slot of the batch.
+    fn fill_blocks(&mut self, rows: &HostBatch, stream: &Stream) -> Result<Vec<u32>> {
         let Self { model: Model { drafting: Some(drafting), .. }, arena, graphs } = self else {
             return Ok(rows.ids.clone());
         };

@@ -2,10 +2,13 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::Span;
+use dflash_kernels::ops::{NO_ROW, Span};
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use rand_chacha::ChaCha8Rng;
+
+/// A warp has a lane for each slot of a block.
+pub(super) const LARGEST_BLOCK: usize = 32;
 
 /// The positions that can be anchors: those supervised together with the next.
 pub fn can_anchor(mask: &[bool]) -> impl Iterator<Item = usize> {
@@ -37,6 +40,8 @@ struct Block {
     row_start: usize,
     anchor: usize,
     token: u32,
+    /// The token after its last slot, if that is supervised.
+    beyond: Option<u32>,
 }
 
 /// The blocks that go through the drafter together.
@@ -55,6 +60,8 @@ pub struct Pass {
     /// The rows of data, and their tokens, that this pass answers for in the metrics.
     pub(super) data: (usize, usize),
     pub(super) block_size: usize,
+    /// Whether it is [`Pass::shifted`].
+    is_shifted: bool,
     /// Of the context's tokens, then of all slots.
     pub(super) positions: Vec<u32>,
     blocks: Vec<Block>,
@@ -104,6 +111,7 @@ impl Pass {
             sources: vec![],
             data: (0, 0),
             block_size,
+            is_shifted: false,
             positions: vec![],
             blocks: vec![],
         }
@@ -117,7 +125,64 @@ impl Pass {
             self.sources.push((self.context.start + row_start + anchor + slot - 1) as u32);
         }
         self.positions.extend((anchor..anchor + self.block_size).map(|position| position as u32));
-        self.blocks.push(Block { row_start, anchor, token: row.ids[anchor] });
+        let end = anchor + self.block_size;
+        let beyond = (row.mask.get(end) == Some(&true)).then(|| row.ids[end]);
+        self.blocks.push(Block { row_start, anchor, token: row.ids[anchor], beyond });
+    }
+
+    /// The same blocks, in which each slot from the anchor's on predicts the token after its position. A block counts up
+    /// to its first label that is not supervised.
+    pub(super) fn shifted(&self) -> Self {
+        let mut shifted = Self {
+            data: self.data,
+            is_shifted: true,
+            positions: self.positions.clone(),
+            blocks: self.blocks.clone(),
+            ..Self::empty(self.context.clone(), self.block_size)
+        };
+        for (number, block) in self.blocks.iter().enumerate() {
+            let first = number * self.block_size;
+            let own = self.counted_in(number..number + 1);
+            let run = own.clone().zip(first + 1..).take_while(|&(at, slot)| self.counted[at] as usize == slot).count();
+            let beyond = block.beyond.filter(|_| run + 1 == self.block_size);
+            let mut previous = block.token;
+            for (slot, label) in self.labels[own][..run].iter().copied().chain(beyond).enumerate() {
+                shifted.counted.push((first + slot) as u32);
+                shifted.labels.push(label);
+                shifted.previous.push(std::mem::replace(&mut previous, label));
+                shifted.sources.push((self.context.start + block.row_start + block.anchor + slot) as u32);
+            }
+        }
+        shifted
+    }
+
+    /// Which of the counted slots lie in some of the blocks.
+    pub(super) fn counted_in(&self, blocks: Range<usize>) -> Range<usize> {
+        let before = |block: usize| self.counted.partition_point(|&slot| (slot as usize) < block * self.block_size);
+        before(blocks.start)..before(blocks.end)
+    }
+
+    pub(super) fn blocks(&self) -> usize {
+        self.blocks.len()
+    }
+
+    /// The tokens of a block that the target would verify: the anchor, and those drafted.
+    pub(super) fn verified(&self) -> usize {
+        self.block_size + usize::from(self.is_shifted)
+    }
+
+    /// The place among those of a slot's label.
+    pub(super) fn place_of_label(&self, slot: u32) -> usize {
+        slot as usize % self.block_size + usize::from(self.is_shifted)
+    }
+
+    /// For each of those tokens of each block, the counted slot that predicts it, or [`NO_ROW`].
+    pub(super) fn rows_of_labels(&self) -> Vec<u32> {
+        let mut rows = vec![NO_ROW; self.blocks() * self.verified()];
+        for (row, &slot) in (0..).zip(&self.counted) {
+            rows[slot as usize / self.block_size * self.verified() + self.place_of_label(slot)] = row;
+        }
+        rows
     }
 
     /// The number of slots.

@@ -4,7 +4,7 @@ use dflash_kernels::{Stream, Tensor};
 
 use super::Drafter;
 use super::backbone::{CachedContext, Slots};
-use super::heads::{Draft, HeadInput};
+use super::heads::Draft;
 use crate::Result;
 use crate::layers::DecodeStep;
 use crate::workspace::Workspace;
@@ -32,7 +32,12 @@ impl Drafting {
         self.context(step, work)?.extend(&self.drafter.structure.backbone, features, &self.drafter.weights, work)
     }
 
-    /// Writes a token for every slot after an anchor. `places` has each one's place in its block.
+    /// Whether each slot drafts the token after its position, so that a block has a slot fewer than is verified.
+    pub(crate) fn drafts_from_anchor(&self) -> bool {
+        self.drafter.spec.architecture.drafts_from_anchor()
+    }
+
+    /// Writes a token for every slot that drafts. `places` has each one's place in its block.
     pub(crate) fn draft(
         &self,
         step: &DecodeStep,
@@ -48,6 +53,6 @@ impl Drafting {
         let logits = &work.take(normed.rows(), lm_head.outputs())?;
         work.linear(normed, lm_head, None, logits)?;
         let draft = Draft { logits, runs: &step.runs, ids: &step.ids, seeds, out };
-        structure.head.choose(HeadInput { normed, weights, work }, draft)
+        structure.head.choose(self.drafter.head_input(normed, work), draft)
     }
 }

@@ -24,7 +24,7 @@ pub(crate) use drafting::Drafting;
 pub use export::{Findings, Support, check_export, export, write_gguf};
 pub use heads::ArchitectureKind;
 pub use heads::dflash2::Dflash2;
-pub use losses::{Loss, Objective, Weighting, default_gamma};
+pub use losses::{Loss, Objective, TokenLoss, Weighting, default_gamma};
 pub use model::Drafter;
 pub use optimizers::{Optimizer, Schedule};
 pub use parameters::Named;

@@ -1,15 +1,17 @@
 //! A drafter on a device, and its whole training pass: context, layers and loss, and back again.
 
+use std::borrow::Cow;
+
 use dflash_kernels::ops::{Convert, NO_ROW};
 use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
 use super::backbone::{Counted, Distinct, PackedContext, Slots};
-use super::heads::HeadInput;
+use super::heads::{HeadInput, HeadPass};
 use super::losses::{Scoring, Teacher};
-use super::parameters::{Gradients, Weights};
+use super::parameters::{Gradients, Role, Weights};
 use super::spec::Structure;
 use super::trainer::TOTALS_ROOM;
-use super::{DrafterSpec, Objective, Pass, Start, StateLayout};
+use super::{DrafterSpec, Objective, Pass, Start, StateLayout, TokenLoss};
 use crate::layers::LogitsSpec;
 use crate::layers::{Frequencies, RopeSpec};
 use crate::model::TargetModel;
@@ -35,6 +37,8 @@ pub struct Drafter {
     /// The target's, for the teacher logits.
     target_logits: LogitsSpec,
     pub(super) frequencies: Frequencies,
+    /// Set where it takes the place of the objective's.
+    loss: Option<TokenLoss>,
 }
 
 /// A pass on the device, up to its first layer.
@@ -88,16 +92,23 @@ impl Drafter {
         let bf16 = takes_bf16.then(|| stream.alloc(1, master.cols(), Dtype::Bf16)).transpose()?;
 
         let plain = if is_apart { table.views(&master).with_own_plain(stream)? } else { table.views(&master) };
-        let weights = table.views(bf16.as_ref().unwrap_or(&master)).into_weights(plain, |weight| match precision {
-            Precision::Fp8 => Matrix::fp8_like(&weight, stream),
-            Precision::Native if is_apart => Ok(Matrix::Native(
-                stream.alloc(1, weight.count(), stream.dtype())?.reshape(weight.rows(), weight.cols()),
-                1.0,
-            )),
-            Precision::Native => Ok(Matrix::Native(weight, 1.0)),
+        let mut roles = table.roles().into_iter();
+        // A matrix in the device's own type is a view of a flat row of that type, if there is one.
+        let has_row = !is_apart && (takes_bf16 || stream.dtype() == Dtype::F32);
+        let weights = table.views(bf16.as_ref().unwrap_or(&master)).into_weights(plain, |weight| {
+            let own = || stream.alloc(1, weight.count(), stream.dtype());
+            match (precision, roles.next()) {
+                (Precision::Fp8, Some(Role::Matrix)) => Matrix::fp8_like(&weight, stream),
+                _ if has_row => Ok(Matrix::Native(weight, 1.0)),
+                _ => Ok(Matrix::Native(own()?.reshape(weight.rows(), weight.cols()), 1.0)),
+            }
         })?;
         let mut copies: Vec<_> = weights.all_as_matrices().zip(table.views(&master).all().cloned()).collect();
-        copies.retain(|(copy, _)| is_apart || copy.precision() == Precision::Fp8);
+        let mut roles = table.roles().into_iter();
+        copies.retain(|(copy, _)| {
+            let is_own_output = roles.next() == Some(Role::Output) && !has_row;
+            is_apart || is_own_output || copy.precision() == Precision::Fp8
+        });
         let drafter = Self {
             spec: spec.clone(),
             structure,
@@ -110,8 +121,14 @@ impl Drafter {
             lm_head,
             target_logits: target.spec.logits,
             frequencies: RopeSpec::new(spec.rope.clone(), spec.shape.head_dim).load(stream)?,
+            loss: None,
         };
         drafter.refresh_copies(stream).map(|()| drafter)
+    }
+
+    /// Has it scored by this loss, whichever a trainer's [`Objective`] names.
+    pub fn with_loss(self, loss: TokenLoss) -> Self {
+        Self { loss: Some(loss), ..self }
     }
 
     /// Brings all copies up to date with the master weights.
@@ -129,9 +146,12 @@ impl Drafter {
     pub fn logits(&self, pass: &Pass, features: &Tensor, stream: &Stream, arena: &Arena) -> Result<Vec<f32>> {
         let work = Workspace { stream, arena };
         work.scope(|| {
-            let normed = self.normed_slots(&self.upload(pass, features, work)?, work)?;
+            let pass = &*self.labelled(pass);
+            let normed = &self.normed_slots(&self.upload(pass, features, work)?, work)?;
             let logits = work.take(normed.rows(), self.lm_head.outputs())?;
-            work.linear(&normed, &self.lm_head, None, &logits)?;
+            work.linear(normed, &self.lm_head, None, &logits)?;
+            let head = self.structure.head.loss(self.head_input(normed, work), HeadPass { pass, gradients: None })?;
+            head.add_bias(0..normed.rows(), &logits)?;
             Ok(stream.read(&logits)?)
         })
     }
@@ -145,9 +165,10 @@ impl Drafter {
         totals: &Tensor,
         work: Workspace<'_>,
     ) -> Result<Tensor> {
+        let pass = &*self.labelled(pass);
         let uploaded = self.upload(pass, features, work)?;
         let normed = self.normed_slots(&uploaded, work)?;
-        self.scoring(objective, pass, features, &normed, &uploaded, work).run(totals, None)
+        self.scoring(objective, HeadPass { pass, gradients: None }, features, &normed, work).run(totals, None)
     }
 
     /// Adds the gradients of `sum(weight * loss)` over a pass. The step divides by its own sum of weights, or its rows.
@@ -160,13 +181,30 @@ impl Drafter {
         work: Workspace<'_>,
     ) -> Result<()> {
         let backbone = &self.structure.backbone;
+        let pass = &*self.labelled(pass);
         let uploaded = self.upload(pass, features, work)?;
         let slots = self.slots(&uploaded, work);
         let forward = backbone.forward(uploaded.x.clone(), &uploaded.context, slots, true)?;
         let d_normed = &work.take_like(&forward.normed)?;
-        let scoring = self.scoring(objective, pass, features, &forward.normed, &uploaded, work);
-        work.scope(|| scoring.run(totals, Some((d_normed, gradients))))?;
+        let scoring =
+            self.scoring(objective, HeadPass { pass, gradients: Some(gradients) }, features, &forward.normed, work);
+        work.scope(|| scoring.run(totals, Some(d_normed)))?;
         backbone.backward(&forward, d_normed, &uploaded.context, slots, gradients, layer_done)
+    }
+
+    /// A pass with the labels that this architecture's slots predict.
+    pub(super) fn labelled<'p>(&self, pass: &'p Pass) -> Cow<'p, Pass> {
+        if self.spec.architecture.drafts_from_anchor() { Cow::Owned(pass.shifted()) } else { Cow::Borrowed(pass) }
+    }
+
+    pub(super) fn head_input<'a>(&'a self, normed: &'a Tensor, work: Workspace<'a>) -> HeadInput<'a> {
+        HeadInput { normed, weights: &self.weights, work }
+    }
+
+    /// The counted slots of a pass with this architecture's labels, after the final norm.
+    #[cfg(test)]
+    pub(super) fn normed(&self, pass: &Pass, features: &Tensor, work: Workspace<'_>) -> Result<Vec<f32>> {
+        work.scope(|| Ok(work.stream.read(&self.normed_slots(&self.upload(pass, features, work)?, work)?)?))
     }
 
     /// Computes the context and the slots' embeddings, and uploads the pass's layout.
@@ -197,18 +235,17 @@ impl Drafter {
     fn scoring<'a>(
         &'a self,
         objective: Objective,
-        pass: &'a Pass,
+        of: HeadPass<'a>,
         features: &'a Tensor,
         normed: &'a Tensor,
-        uploaded: &'a Uploaded,
         work: Workspace<'a>,
     ) -> Scoring<'a> {
         let taps = self.spec.feature_width();
         Scoring {
             objective,
-            pass,
-            input: HeadInput { normed, weights: &self.weights, work },
-            slot_rows: &uploaded.counted.slot_rows,
+            loss: self.loss.unwrap_or(objective.loss.into()),
+            of,
+            input: self.head_input(normed, work),
             head: &*self.structure.head,
             lm_head: &self.lm_head,
             teacher: Teacher { features, final_state: taps..taps + normed.cols(), logits: self.target_logits },

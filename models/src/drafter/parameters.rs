@@ -19,6 +19,9 @@ pub(super) const DEVIATION: f32 = 0.02;
 pub(crate) enum Role {
     /// A factor of matrix products, which take it in their own precision.
     Matrix,
+    /// A factor of products with an output per token. Its logits are too wide for quantising them to pay, so it is never
+    /// in FP8. Like an LM head, it is left to AdamW.
+    Output,
     /// Anything else, which is read in f32 on every device.
     Plain,
 }
@@ -105,6 +108,14 @@ impl ParameterTable {
         MatrixId(self.matrices.len() - 1)
     }
 
+    /// Declares a matrix of [`Role::Output`].
+    pub(crate) fn output(&mut self, name: String, shape: [usize; 2]) -> MatrixId {
+        let place = self.push(name, shape.into(), Role::Output, Init::Normal);
+        self.matrices.push(place);
+        self.length = self.length.next_multiple_of(ALIGNMENT);
+        MatrixId(self.matrices.len() - 1)
+    }
+
     /// Declares a parameter that no matrix product takes.
     pub(crate) fn plain(&mut self, name: String, shape: Vec<usize>, init: Init) -> PlainId {
         let place = self.push(name, shape, Role::Plain, init);
@@ -139,9 +150,15 @@ impl ParameterTable {
         self.iter().any(|parameter| parameter.name == name)
     }
 
-    /// The parts of the flat row that hold no matrix, with their padding.
+    /// The parts of the flat row that hold no [`Role::Matrix`], with their padding.
     pub(crate) fn plain_parts(&self) -> impl Iterator<Item = Range<usize>> {
-        self.plain.iter().map(|place| place.span())
+        self.iter().filter(|parameter| parameter.role != Role::Matrix).map(|parameter| parameter.place.span())
+    }
+
+    /// The role of each tensor of [`Views::all`].
+    pub(crate) fn roles(&self) -> Vec<Role> {
+        let first = |place: &Place| self.iter().find(|parameter| parameter.place.start == place.start);
+        self.matrices.iter().chain(&self.plain).filter_map(first).map(|parameter| parameter.role).collect()
     }
 
     /// The parts of the flat row, one for each tensor of [`Views::all`], with their padding.

@@ -7,7 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::backbone::{Backbone, Mask};
-use super::heads::{Architecture, ArchitectureKind, DraftHead};
+use super::blocks::LARGEST_BLOCK;
+use super::heads::{Architecture, ArchitectureKind, Dflash, DraftHead};
 use super::parameters::ParameterTable;
 use crate::keys::MOST_LAYERS;
 use crate::spec::ModelSpec;
@@ -109,15 +110,19 @@ impl DrafterSpec {
             target_layers: target.layer_count(),
             mask_token: given.mask_token_id.unwrap_or(mask_token),
             rope: usual.rope.clone(),
-            architecture: ArchitectureKind::PLAIN.with_usual_sizes(),
+            architecture: Arc::new(Dflash),
         };
-        spec.grown_to(given.architecture)
+        spec.grown(given.architecture, false)
     }
 
     /// The same drafter, with the parts of another architecture if one is asked for and it is plain.
-    pub fn grown_to(mut self, architecture: Option<ArchitectureKind>) -> Result<Self> {
+    pub fn grown_to(self, architecture: Option<ArchitectureKind>) -> Result<Self> {
+        self.grown(architecture, true)
+    }
+
+    fn grown(mut self, architecture: Option<ArchitectureKind>, is_trained: bool) -> Result<Self> {
         if let Some(kind) = architecture.filter(|_| self.architecture() == ArchitectureKind::PLAIN) {
-            self.architecture = kind.with_usual_sizes();
+            self.architecture = kind.with_usual_sizes(&self.shape, self.block_size, is_trained);
         }
         self.check().map_err(Error::Settings).map(|()| self)
     }
@@ -130,6 +135,16 @@ impl DrafterSpec {
     /// Which kind of drafter it is.
     pub fn architecture(&self) -> ArchitectureKind {
         self.architecture.kind()
+    }
+
+    /// The tokens that one block drafts.
+    pub fn drafted_tokens(&self) -> usize {
+        self.block_size - usize::from(!self.architecture.drafts_from_anchor())
+    }
+
+    /// The name of the servers' method of speculative decoding that takes it, in lower case.
+    pub fn serving_method(&self) -> &'static str {
+        self.architecture.method()
     }
 
     /// The width of a token's taps.
@@ -154,9 +169,9 @@ impl DrafterSpec {
 
     pub(super) fn check(&self) -> Result<(), String> {
         let Self { block_size, sliding_window, .. } = *self;
-        if !(1..=MOST_LAYERS).contains(&self.layer_types.len()) || !(2..=32).contains(&block_size) {
+        if !(1..=MOST_LAYERS).contains(&self.layer_types.len()) || !(2..=LARGEST_BLOCK).contains(&block_size) {
             return Err(format!(
-                "a drafter has 1 to {MOST_LAYERS} layers and blocks of 2 to 32, not {} and {block_size}",
+                "a drafter has 1 to {MOST_LAYERS} layers and blocks of 2 to {LARGEST_BLOCK}, not {} and {block_size}",
                 self.layer_types.len()
             ));
         }
@@ -164,7 +179,7 @@ impl DrafterSpec {
             Some(window) if window < block_size => {
                 Err(format!("sliding_window {window} must be at least the block size {block_size}"))
             }
-            _ => self.shape.check().and(self.architecture.check(&self.shape)),
+            _ => self.shape.check().and(self.architecture.check(&self.shape, block_size)),
         }
     }
 

@@ -1,11 +1,14 @@
 //! A drafter's first weights.
 
+use std::sync::Arc;
+
 use dflash_kernels::ops::Fill;
 use dflash_kernels::{Stream, Tensor};
 
 use super::export::BORROWED;
+use super::heads::Dflash;
 use super::parameters::{DEVIATION, Init, Parameter};
-use super::{ArchitectureKind, DrafterSpec, echo};
+use super::{DrafterSpec, echo};
 use crate::model::TargetModel;
 use crate::weights::seed_for;
 use crate::{Checkpoint, Result, Source};
@@ -79,7 +82,7 @@ impl Start {
         let mut stored: Vec<_> = table.iter().collect();
         if let Self::Random(seed) | Self::Echo(seed) | Self::Extend(_, seed) = self {
             table.iter().try_for_each(|parameter| draw(parameter, flat, *seed, stream))?;
-            let plain = DrafterSpec { architecture: ArchitectureKind::PLAIN.with_usual_sizes(), ..spec.clone() };
+            let plain = DrafterSpec { architecture: Arc::new(Dflash), ..spec.clone() };
             let plain = plain.structure().table;
             stored.retain(|parameter| plain.has(&parameter.name));
         }

@@ -218,7 +218,7 @@ impl Trainer {
         let metrics = StepMetrics {
             loss: ratio(totals.loss, totals.weight),
             accuracy: ratio(totals.correct, totals.counted),
-            slot_accuracy: (1..self.drafter.spec.block_size).map(of_slot).collect(),
+            slot_accuracy: (1..=self.drafter.spec.drafted_tokens()).map(of_slot).collect(),
             acceptance: 1.0 + ratio(totals.accepted, totals.blocks),
             grad_norm: f64::NAN,
             rows: totals.rows as u64,

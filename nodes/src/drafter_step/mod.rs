@@ -13,7 +13,10 @@ use dflash_engine::{
 };
 
 use dflash_kernels::{Arena, Device, DeviceCopier, Group, Interconnect, Member, Stream};
-use dflash_models::drafter::{Drafter, DrafterSpec, Objective, Recipe, Start, StateLayout, Trainer, default_gamma};
+use dflash_models::drafter::{
+    ArchitectureKind, Drafter, DrafterSpec, Loss, Objective, Recipe, Start, StateLayout, TokenLoss, Trainer,
+    default_gamma,
+};
 use exporter::{BEST, Exporter};
 use params::{Fresh, Params};
 use replica::{Keeper, Replica};
@@ -43,6 +46,7 @@ pub struct DrafterStep {
     devices: Vec<Device>,
     group: Arc<Group>,
     start: Start,
+    loss: TokenLoss,
     /// The config of `init`.
     given: Option<DrafterSpec>,
     setup: Option<Setup>,
@@ -61,7 +65,7 @@ impl DrafterStep {
             StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
         let drafter =
             Drafter::load_to_train(config, &self.start, &features.model, precision.of_products(), layout, stream)?;
-        Trainer::new(drafter, *recipe, member, stream)
+        Trainer::new(drafter.with_loss(self.loss), *recipe, member, stream)
     }
 
     /// The buffers for features that arrive from another memory.
@@ -127,11 +131,13 @@ impl Node for DrafterStep {
             (None, Fresh::Random) => Start::Random(context.seed),
             (None, Fresh::Echo) => Start::Echo(context.seed),
         };
-        Ok(Self { params, context, devices, group, start, given, setup: None, dry_runs: vec![] })
+        let architecture = params.architecture.or(given.as_ref().map(DrafterSpec::architecture));
+        let loss = *params.loss.get_or_insert(architecture.unwrap_or(ArchitectureKind::PLAIN).usual_loss());
+        Ok(Self { params, context, devices, group, start, loss, given, setup: None, dry_runs: vec![] })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        if self.params.loss.distils() {
+        if self.loss.distils() {
             needs.require(need::FINAL_STATE, true)?;
         }
         let Some(given) = &self.given else { return Ok(()) };
@@ -147,7 +153,7 @@ impl Node for DrafterStep {
         let &Steps(steps) = inputs[0].get()?;
         let target = &features.model.spec;
         let overrides = self.params.overrides();
-        if self.params.loss.distils() && !features.tapped.final_state {
+        if self.loss.distils() && !features.tapped.final_state {
             return Err("its loss needs the target's final hidden state, which its features do not have; set loss to ce, or set final_state on the node that stores or makes them".into());
         }
         if self.params.patience.is_some() && inputs[0].get().is_ok_and(|&HasHeldOutRows(has)| !has) {
@@ -170,8 +176,10 @@ impl Node for DrafterStep {
         self.params.adopt(&config);
         let gamma = *self.params.gamma.get_or_insert(default_gamma(block_size));
         let clip = if self.params.clip > 0.0 { self.params.clip } else { f32::INFINITY };
-        let Params { loss, weighting, optimizer, weight_decay, .. } = self.params;
-        let recipe = Recipe { objective: Objective { loss, weighting, gamma }, optimizer, clip, weight_decay };
+        let Params { weighting, optimizer, weight_decay, .. } = self.params;
+        // The drafter has the loss itself.
+        let objective = Objective { loss: Loss::default(), weighting, gamma };
+        let recipe = Recipe { objective, optimizer, clip, weight_decay };
         let run = json!({"taps": config.taps, "anchors": anchors, "batch_size": rows.most_rows, "steps": steps, "seed": self.context.seed});
         let mut facts = crate::identity(&self.params, &["max_skipped", "shard", "offload", "patience"], [run])?
             .as_object()

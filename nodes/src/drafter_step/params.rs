@@ -3,7 +3,7 @@
 use std::mem::swap;
 
 use dflash_models::drafter::{
-    ArchitectureKind, DrafterOverrides, DrafterSpec, LayerType, Loss, Optimizer, Schedule, Weighting,
+    ArchitectureKind, DrafterOverrides, DrafterSpec, LayerType, Optimizer, Schedule, TokenLoss, Weighting,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,10 +20,10 @@ pub(super) enum Fresh {
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 pub struct Params {
-    /// dflash2 adds convolutions along the block and a selector. By default that of init, or dflash.
+    /// dflash2 adds convolutions along the block and a selector, and dspark a Markov head and a confidence head. By default that of init, or dflash.
     pub(super) architecture: Option<ArchitectureKind>,
-    /// A slot learns the row's token (ce), the target's likeliest (target-argmax) or its whole distribution (kl).
-    pub(super) loss: Loss,
+    /// A slot learns the row's token (ce), the target's likeliest (target-argmax), its whole distribution (kl), the acceptance rate (tv, lk) or DSpark's mix (ce-l1). By default ce-l1 for dspark, and otherwise ce.
+    pub(super) loss: Option<TokenLoss>,
     /// Slots weigh by their place in the block (decay), or by what they add to the acceptance length (dpace).
     pub(super) weighting: Weighting,
     /// muon updates the matrices, at the same lr, and leaves the rest to adamw.
@@ -88,7 +88,7 @@ impl Default for Params {
     fn default() -> Self {
         Self {
             architecture: None,
-            loss: Loss::Ce,
+            loss: None,
             weighting: Weighting::Decay,
             optimizer: Optimizer::Adamw,
             layers: None,
@@ -143,7 +143,7 @@ impl Params {
             ("offload", true),
             ("architecture", self.architecture == Some(ArchitectureKind::PLAIN)),
             ("start", self.start == Fresh::Random || self.init.is_some()),
-            ("loss", self.loss == Loss::Ce),
+            ("loss", self.loss == Some(TokenLoss::Ce)),
             ("weighting", self.weighting == Weighting::Decay),
             ("optimizer", self.optimizer == Optimizer::Adamw),
         ];

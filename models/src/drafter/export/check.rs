@@ -5,7 +5,8 @@ use rayon::prelude::*;
 use safetensors::Dtype as Stored;
 use serde_json::{Value, json};
 
-use super::config::known_classes;
+use super::BORROWED;
+use super::config::{REPEATED, known_classes};
 use crate::chat::Chat;
 use crate::drafter::parameters::{Init, Parameter};
 use crate::drafter::{ArchitectureKind, DrafterSpec};
@@ -50,14 +51,22 @@ impl Findings {
 
     fn keys(&mut self, config: &Value) {
         let own = &config["dflash_config"];
-        let architecture =
-            ArchitectureKind::of(config).filter(|known| config["architectures"] == json!([known.class()]));
+        let architecture = ArchitectureKind::of(config).filter(|_| config["architectures"][1].is_null());
         self.fault_if(
             architecture.is_none(),
             format!("architectures must be a list of just {}, not {}", known_classes(), config["architectures"]),
         );
         for key in architecture.map_or(&[][..], ArchitectureKind::keys) {
             self.fault_if(own[key].is_null(), format!("dflash_config.{key} is missing"));
+        }
+        let top_keys = architecture.map_or(&[][..], ArchitectureKind::top_keys);
+        for key in top_keys.iter().chain(REPEATED.iter().filter(|_| !top_keys.is_empty())) {
+            let [outer, inner] = [config, own].map(|keys| &keys[key]);
+            self.fault_if(outer.is_null(), format!("{key} is missing at the top level, where the servers read it"));
+            self.fault_if(
+                !outer.is_null() && !inner.is_null() && outer != inner,
+                format!("{key} is {outer}, but some readers take the {inner} in dflash_config"),
+            );
         }
         self.fault_if(
             config["model_type"] != "qwen3",
@@ -131,7 +140,9 @@ impl Findings {
 
     fn tensors(&mut self, drafter: &DrafterSpec, weights: &Checkpoint) {
         let table = drafter.structure().table;
-        let mut extra: Vec<_> = weights.names().filter(|name| !table.has(name)).collect();
+        // DSpark's loaders take the target's tables from the drafter's file too.
+        let may_copy = |name: &str| drafter.serving_method() == "dspark" && BORROWED[..2].contains(&name);
+        let mut extra: Vec<_> = weights.names().filter(|name| !table.has(name) && !may_copy(name)).collect();
         extra.sort_unstable();
         let stray = |name| format!("the tensor {name} is no part of the drafter that config.json describes");
         self.faults.extend(extra.into_iter().map(stray));
@@ -181,6 +192,7 @@ pub fn check_export(source: &Source, trained: Option<&Value>, target: &ModelSpec
         config["block_size"] = config["dflash_config"]["block_size"].clone();
     }
     let own = ArchitectureKind::all().flat_map(ArchitectureKind::keys).map(|key| format!("/dflash_config/{key}"));
+    let own = own.chain(ArchitectureKind::all().flat_map(ArchitectureKind::top_keys).map(|key| format!("/{key}")));
     for (path, trained) in DECIDING.map(String::from).into_iter().chain(own).zip(trained.into_iter().cycle()) {
         let [is, was] = [&config, trained].map(|config| config.pointer(&path).unwrap_or(&Value::Null));
         let is_same = is == was || is.as_f64().is_some_and(|number| Some(number) == was.as_f64());

@@ -35,6 +35,9 @@ const UNSUPPORTED: [&str; 22] = [
     "use_swa",
 ];
 
+/// What an architecture with keys at the top of its config has there too.
+pub(super) const REPEATED: [&str; 2] = ["target_layer_ids", "mask_token_id"];
+
 /// The classes that a config may name, for a message.
 pub(super) fn known_classes() -> String {
     ArchitectureKind::all().map(ArchitectureKind::class).collect::<Vec<_>>().join(" or ")
@@ -58,7 +61,9 @@ impl DrafterSpec {
     /// Reads a config in z-lab's layout.
     pub fn from_json(config: &Value) -> Result<Self, String> {
         let own = &config["dflash_config"];
-        let Some(architecture) = ArchitectureKind::of(config).filter(|_| own.is_object()) else {
+        let Some(architecture) =
+            ArchitectureKind::of(config).filter(|kind| own.is_object() || !kind.top_keys().is_empty())
+        else {
             return Err(format!(
                 "it is no {} with a dflash_config; its architectures are {}",
                 known_classes(),
@@ -66,7 +71,15 @@ impl DrafterSpec {
             ));
         };
         let is_neutral = |value: &Value| value.is_null() || *value == false || value.as_f64() == Some(1.0);
-        if let Some(key) = UNSUPPORTED.iter().find(|&key| !is_neutral(&own[key]) || !is_neutral(&config[key])) {
+        let may_shift = architecture.top_keys().contains(&"sample_from_anchor");
+        let is_obeyed = |key: &str, value: &Value| match key {
+            "projector_type" => *value == architecture.name(),
+            "sample_from_anchor" | "shift_label" => may_shift,
+            _ => false,
+        };
+        let is_refused =
+            |key: &&&str| [own, config].iter().any(|keys| !is_neutral(&keys[**key]) && !is_obeyed(key, &keys[**key]));
+        if let Some(key) = UNSUPPORTED.iter().find(is_refused) {
             return Err(format!("{key} is not supported"));
         }
         let usual = json!({
@@ -82,6 +95,7 @@ impl DrafterSpec {
         if layer_types.len() != layers || (slides && config["use_sliding_window"] != true) {
             return Err(format!("layer_types must have {layers} entries, and sliding layers need use_sliding_window"));
         }
+        let holder = |key: &str| if own[key].is_null() && !architecture.top_keys().is_empty() { config } else { own };
         let drafter = Self {
             shape,
             layer_types,
@@ -89,9 +103,11 @@ impl DrafterSpec {
             // vLLM's own key, which it reads first.
             is_causal: optional(own, "causal")?.or(optional(config, "is_causal")?),
             block_size: required(own, "block_size").or_else(|_| required(config, "block_size"))?,
-            taps: optional(own, "target_layer_ids")?.ok_or("dflash_config.target_layer_ids is missing")?,
+            taps: optional(holder("target_layer_ids"), "target_layer_ids")?
+                .ok_or("dflash_config.target_layer_ids is missing")?,
             target_layers: required(config, "num_target_layers")?,
-            mask_token: optional(own, "mask_token_id")?.ok_or("dflash_config.mask_token_id is missing")?,
+            mask_token: optional(holder("mask_token_id"), "mask_token_id")?
+                .ok_or("dflash_config.mask_token_id is missing")?,
             rope: Rope::from_config(config, shape.max_positions)?,
             architecture: architecture.with_sizes_of(config)?,
         };
@@ -137,6 +153,10 @@ impl DrafterSpec {
             config[key] = value;
         }
         self.architecture.config().into_iter().for_each(|(key, value)| config["dflash_config"][key] = value);
+        self.architecture.top_config().into_iter().for_each(|(key, value)| config[key] = value);
+        for key in REPEATED.into_iter().filter(|_| !self.architecture().top_keys().is_empty()) {
+            config[key] = config["dflash_config"][key].clone();
+        }
         config
     }
 }

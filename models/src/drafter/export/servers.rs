@@ -31,6 +31,7 @@ impl DrafterSpec {
     /// For vLLM, SGLang and llama.cpp, in that order.
     pub fn support(&self, target: &ModelSpec) -> [Support; 3] {
         let has_head = self.architecture() != ArchitectureKind::PLAIN;
+        let is_dspark = self.serving_method() == "dspark";
         let slides = self.sliding_window.is_some();
         let is_mixed = slides && self.layer_types.contains(&LayerType::FullAttention);
         let first = |needs: &[(bool, &'static str)], plain| {
@@ -38,11 +39,16 @@ impl DrafterSpec {
         };
         let vllm = Support {
             server: "vLLM",
-            since: Ok(first(&[(has_head, "0.28.0"), (is_mixed, "0.26.0"), (slides, "0.25.0")], "0.20.0")),
+            since: Ok(first(
+                &[(is_dspark, "0.32.0 at the latest"), (has_head, "0.28.0"), (is_mixed, "0.26.0"), (slides, "0.25.0")],
+                "0.20.0",
+            )),
             caveat: (has_head || is_mixed).then_some("only with its V2 model runner, which needs Triton"),
         };
         let sglang = match target.sglang_serves() {
-            true => Ok(first(&[(has_head, "0.5.19"), (slides, "0.5.14")], "0.5.11")),
+            true => {
+                Ok(first(&[(is_dspark, "1.0.1 at the latest"), (has_head, "0.5.19"), (slides, "0.5.14")], "0.5.11"))
+            }
             false => Err(format!("it takes no {} target with DFlash", target.model_type)),
         };
         let candidates =
@@ -57,6 +63,8 @@ impl DrafterSpec {
                 "but not exactly: its sliding layers see the whole block there. Give all layer_types the same value to avoid that",
             ),
         };
-        [vllm, Support { server: "SGLang", since: sglang, caveat: None }, llama]
+        let caveat = (is_dspark && target.embedding_scale != 1.0)
+            .then_some("but not exactly: it scales the tokens' embeddings as this target does, and the drafter takes them unscaled");
+        [vllm, Support { server: "SGLang", since: sglang, caveat }, llama]
     }
 }

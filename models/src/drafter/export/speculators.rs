@@ -14,10 +14,10 @@ pub(super) fn translate(config: &Value, target_layers: usize) -> Result<Option<V
     let Some(kind) = config["speculators_model_type"].as_str() else { return Ok(None) };
     let Some(architecture) = ArchitectureKind::deserialize(&config["speculators_model_type"])
         .ok()
-        .filter(|_| config["sample_from_anchor"] != true)
+        .filter(|kind| config["sample_from_anchor"] != true || kind.top_keys().contains(&"sample_from_anchor"))
     else {
         return Err(format!(
-            "of speculators' drafters only dflash and dflash2 without sample_from_anchor are supported, and this is {kind:?}"
+            "of speculators' drafters only dspark, and dflash and dflash2 without sample_from_anchor, are supported, and this is {kind:?}"
         ));
     };
     let mut translated: Value =
@@ -29,9 +29,9 @@ pub(super) fn translate(config: &Value, target_layers: usize) -> Result<Option<V
     let taps = taps.ok_or("aux_hidden_state_layer_ids must list hidden states from 1 on")?;
     translated["architectures"] = json!([architecture.class()]);
     translated["dflash_config"] = json!({"target_layer_ids": taps, "mask_token_id": config["mask_token_id"]});
-    ["block_size"]
+    ["block_size", "draft_vocab_size"]
         .into_iter()
-        .chain(architecture.keys().iter().copied())
+        .chain(architecture.keys().iter().chain(architecture.top_keys()).copied())
         .for_each(|key| translated[key] = config[key].clone());
     translated["num_target_layers"] = target_layers.into();
     translated["use_sliding_window"] = true.into();

@@ -1,10 +1,13 @@
 //! The backward pass against finite differences of the forward pass, for every architecture, loss and weighting.
 
+mod stop_gradient;
+
 use dflash_kernels::ops::{Fill, Outcome};
 use dflash_kernels::{Dtype, Tensor};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
+use self::stop_gradient::Terms;
 use super::*;
 use crate::Precision;
 use crate::target::Tapped;
@@ -14,6 +17,8 @@ use crate::weights::Matrix;
 const BLOCK: usize = 4;
 /// The length of a difference's step in weight space, and the most that it may change the loss by.
 const STEP: f32 = 1e-2;
+/// How far all logits must be from a kink or a jump of the loss.
+const MARGIN: f64 = 2e-2;
 /// Of the gradient's length.
 const TOLERANCE: f64 = 2e-3;
 
@@ -31,7 +36,7 @@ fn norm(values: &[f32]) -> f32 {
 fn slot_weights(objective: Objective, pass: &Pass, outcomes: &[Outcome], rows: usize) -> Vec<f64> {
     let slots = || pass.counted.iter().map(|&slot| slot as usize);
     if objective.weighting == Weighting::Decay {
-        let weights: Vec<_> = slots().map(|slot| (-((slot % BLOCK - 1) as f64) / objective.gamma).exp()).collect();
+        let weights: Vec<_> = slots().map(|slot| (-((slot % BLOCK) as f64) / objective.gamma).exp()).collect();
         return weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect();
     }
     let smoothed = |outcome: &Outcome| (f64::from(outcome.of_label - outcome.log_sum).exp() + 1.0) / 2.0;
@@ -41,7 +46,8 @@ fn slot_weights(objective: Objective, pass: &Pass, outcomes: &[Outcome], rows: u
     slots().map(|slot| weight(slot) / rows as f64).collect()
 }
 
-fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
+fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, layers: usize) {
+    let objective = Objective { loss: Loss::Ce, weighting, gamma: 3.0 };
     // With a vocabulary of 16 every token is a selector's candidate, so the loss has no jumps.
     let fixture = Fixture::new("qwen3");
     let work = fixture.work();
@@ -53,7 +59,8 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
         ..DrafterOverrides::default()
     };
     let spec = DrafterSpec::for_target(&fixture.model.spec, &[1, 3], BLOCK, 15, &given).unwrap();
-    let drafter = Drafter::load(&spec, &Start::Random(3), &fixture.model, Precision::Native, stream).unwrap();
+    let drafter =
+        Drafter::load(&spec, &Start::Random(3), &fixture.model, Precision::Native, stream).unwrap().with_loss(loss);
     let ids: Vec<u32> = (0..23).map(|i| (i * i + 3 * i) % 15).collect();
     let mask: Vec<_> = (0..23).map(|i| i != 12).collect();
     let rows = [(0..16, vec![0, 7, 10, 14]), (16..23, vec![1, 3])].map(|(range, anchors)| AnchoredRow {
@@ -73,9 +80,18 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
     let views: Vec<Tensor> = drafter.structure.table.iter().map(|parameter| parameter.view(&drafter.master)).collect();
     let moved =
         |from: &[f32], along: &[f32], by: f32| from.iter().zip(along).map(|(x, d)| x + by * d).collect::<Vec<_>>();
-    for view in &views {
-        stream.write(view, &moved(&stream.read(view).unwrap(), &noise(view.count()), 0.25)).unwrap();
-    }
+    let first: Vec<_> = views.iter().map(|view| stream.read(view).unwrap()).collect();
+    let terms = |drafter: &Drafter| Terms::of(drafter, loss, pass, features, work);
+    // A difference must not reach across a kink of the loss.
+    let at_start = loop {
+        for (view, first) in views.iter().zip(&first) {
+            stream.write(view, &moved(first, &noise(view.count()), 0.25)).unwrap();
+        }
+        if let Some(terms) = Some(terms(&drafter)).filter(|terms| terms.margin > MARGIN) {
+            break terms;
+        }
+    };
+    let slopes = at_start.slopes(&drafter, loss, pass, features, work);
 
     let recipe = Recipe { objective, optimizer: Optimizer::Adamw, clip: 1.0, weight_decay: 0.0 };
     let mut trainer = Trainer::new(drafter, recipe, None, stream).unwrap();
@@ -86,9 +102,15 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
             work.scope(|| Ok(stream.read(&trainer.drafter().score(pass, features, objective, totals, work)?)?));
         bytemuck::cast_slice(&scored.unwrap()).into()
     };
-    let weights = slot_weights(objective, pass, &outcomes(), rows.len());
-    let loss =
-        || outcomes().iter().zip(&weights).map(|(outcome, weight)| f64::from(outcome.loss) * weight).sum::<f64>();
+    let weights = slot_weights(objective, &trainer.drafter().labelled(pass), &outcomes(), rows.len());
+    let total = || {
+        let mut losses: Vec<_> = outcomes().iter().map(|outcome| f64::from(outcome.loss)).collect();
+        if slopes.iter().any(|&slope| slope != 0.0) {
+            let overlaps = terms(trainer.drafter()).overlaps;
+            (0..losses.len()).for_each(|slot| losses[slot] -= slopes[slot] * overlaps[slot]);
+        }
+        losses.iter().zip(&weights).map(|(loss, weight)| loss * weight).sum::<f64>()
+    };
 
     for ((name, gradient), view) in trainer.gradients(stream).unwrap().iter().zip(&views) {
         let at = stream.read(view).unwrap();
@@ -99,7 +121,7 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
             // Of the fourth order: a plain central difference is itself further off than the tolerance.
             let term = |(steps, weight): (f32, f64)| {
                 stream.write(view, &moved(&at, &direction, steps * step)).unwrap();
-                weight * loss()
+                weight * total()
             };
             let stencil = [(-1.0, 1.0), (-0.5, -8.0), (0.5, 8.0), (1.0, -1.0)];
             let measured = stencil.map(term).iter().sum::<f64>() / f64::from(6.0 * length);
@@ -107,7 +129,7 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
             let error = (measured - f64::from(claimed)).abs() / f64::from(norm(gradient));
             assert!(
                 error < TOLERANCE,
-                "{architecture:?}, {objective:?}, {name}: {measured} against {claimed}, {error}"
+                "{architecture:?}, {loss:?}, {weighting:?}, {name}: {measured} against {claimed}, {error}"
             );
         }
         stream.write(view, &at).unwrap();
@@ -117,13 +139,14 @@ fn check(architecture: ArchitectureKind, objective: Objective, layers: usize) {
 #[test]
 fn every_gradient_is_the_slope_of_the_loss() {
     for architecture in ArchitectureKind::all() {
-        for loss in choices::<Loss>() {
+        for loss in choices::<TokenLoss>() {
             for weighting in choices::<Weighting>() {
-                // One layer is first and last at once, and of three one is neither.
-                for layers in [1, 3] {
-                    check(architecture, Objective { loss, weighting, gamma: 3.0 }, layers);
-                }
+                check(architecture, loss, weighting, 1);
             }
+        }
+        // One layer is first and last at once, and of three one is neither.
+        for weighting in choices::<Weighting>() {
+            check(architecture, architecture.usual_loss(), weighting, 3);
         }
     }
 }

@@ -4,21 +4,24 @@ use std::sync::Arc;
 
 use dflash_kernels::ops::{Sample, Sampling};
 
-use super::{Architecture, ArchitectureKind, Draft, DraftHead, HeadInput, HeadLoss, Registration};
-use crate::drafter::blocks::Pass;
+use super::{Architecture, ArchitectureKind, Draft, DraftHead, HeadInput, HeadLoss, HeadPass, Registration};
+use crate::drafter::TokenLoss;
 use crate::drafter::parameters::ParameterTable;
 use crate::{Result, Shape};
 
 pub(super) const REGISTRATION: Registration = Registration {
     name: "dflash",
     class: "DFlashDraftModel",
+    other_classes: &[],
     keys: &[],
-    usual: || Arc::new(Dflash),
+    top_keys: &[],
+    loss: TokenLoss::Ce,
+    usual: |_, _, _| Arc::new(Dflash),
     read: |_| Ok(Arc::new(Dflash)),
 };
 
 #[derive(Debug)]
-struct Dflash;
+pub(crate) struct Dflash;
 
 impl Architecture for Dflash {
     fn kind(&self) -> ArchitectureKind {
@@ -31,7 +34,7 @@ impl Architecture for Dflash {
 }
 
 impl DraftHead for Dflash {
-    fn loss<'a>(&'a self, _: HeadInput<'a>, _: &Pass) -> Result<Box<dyn HeadLoss + 'a>> {
+    fn loss<'a>(&'a self, _: HeadInput<'a>, _: HeadPass<'a>) -> Result<Box<dyn HeadLoss + 'a>> {
         Ok(Box::new(Self))
     }
 
@@ -41,7 +44,7 @@ impl DraftHead for Dflash {
 }
 
 impl HeadLoss for Dflash {
-    fn adds_to_gradient(&self) -> bool {
+    fn uses_gradient(&self) -> bool {
         false
     }
 }

@@ -7,9 +7,12 @@ use dflash_kernels::ops::{Convolution, Select, SelectBackward, Selector, TopK, W
 use dflash_kernels::{Dtype, Tensor};
 use serde_json::{Map, Value};
 
-use super::{Architecture, ArchitectureKind, Chunk, Draft, DraftHead, HeadInput, HeadLoss, Registration};
+use super::{
+    Architecture, ArchitectureKind, Chunk, Draft, DraftHead, HeadInput, HeadLoss, HeadPass, Registration, ScoreTokens,
+    Scored,
+};
+use crate::drafter::TokenLoss;
 use crate::drafter::backbone::{BlockConvolutions, Sublayer};
-use crate::drafter::blocks::Pass;
 use crate::drafter::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId};
 use crate::keys::required;
 use crate::{Result, Shape};
@@ -19,8 +22,11 @@ const KEYS: [&str; 4] = ["conv_kernel_size", "conv_group_size", "selector_rank",
 pub(super) const REGISTRATION: Registration = Registration {
     name: "dflash2",
     class: "DFlash2DraftModel",
+    other_classes: &[],
     keys: &KEYS,
-    usual: || Arc::new(Dflash2::default()),
+    top_keys: &[],
+    loss: TokenLoss::Ce,
+    usual: |_, _, _| Arc::new(Dflash2::default()),
     read: |config| Ok(Arc::new(Dflash2::read(config)?)),
 };
 
@@ -64,7 +70,7 @@ impl Architecture for Dflash2 {
         KEYS.into_iter().zip(values).map(|(key, value)| (key.into(), value.into())).collect()
     }
 
-    fn check(&self, &Shape { hidden, vocabulary, .. }: &Shape) -> Result<(), String> {
+    fn check(&self, &Shape { hidden, vocabulary, .. }: &Shape, _: usize) -> Result<(), String> {
         let Self { conv_group_size, selector_top_k, .. } = *self;
         if !hidden.is_multiple_of(conv_group_size) {
             return Err(format!("DFlash2's conv_group_size {conv_group_size} must divide the hidden size {hidden}"));
@@ -136,9 +142,13 @@ impl SelectorHead {
 }
 
 impl DraftHead for SelectorHead {
-    fn loss<'a>(&'a self, input: HeadInput<'a>, pass: &Pass) -> Result<Box<dyn HeadLoss + 'a>> {
+    fn loss<'a>(
+        &'a self,
+        input: HeadInput<'a>,
+        HeadPass { pass, gradients, .. }: HeadPass<'a>,
+    ) -> Result<Box<dyn HeadLoss + 'a>> {
         let previous = input.work.column(&pass.previous)?;
-        Ok(Box::new(SelectorLoss { head: self, input, candidates: self.candidates(input)?, previous }))
+        Ok(Box::new(SelectorLoss { head: self, input, candidates: self.candidates(input)?, previous, gradients }))
     }
 
     fn choose(&self, input: HeadInput<'_>, Draft { logits, runs, ids, out, .. }: Draft<'_>) -> Result<()> {
@@ -154,25 +164,27 @@ struct SelectorLoss<'a> {
     input: HeadInput<'a>,
     candidates: Candidates,
     previous: Tensor,
+    gradients: Option<&'a Gradients>,
 }
 
 impl HeadLoss for SelectorLoss<'_> {
-    fn score(&self, chunk: &Chunk, token_loss: &dyn Fn() -> Result<()>) -> Result<()> {
-        let Chunk { slots, logits, labels, weights, outcomes } = chunk;
+    fn score(&self, chunk: &Chunk, token_loss: ScoreTokens<'_>) -> Result<()> {
+        let Chunk { slots, logits, labels, weights, outcomes, .. } = chunk;
         let candidates = self.candidates.slice(slots.clone());
         let previous = &self.previous.slice_rows(slots.clone());
         self.input.work.run(candidates.top_k(logits))?;
-        token_loss()?;
+        token_loss(None)?;
         let selector = candidates.selector();
         self.input.work.run(Select { selector, previous, labels, weights, outcomes, d_logits: logits })
     }
 
-    fn backward(&self, slot_weights: &Tensor, d_normed: &Tensor, gradients: &Gradients) -> Result<()> {
-        let Self { head, input: HeadInput { normed, weights, work }, candidates, previous } = self;
+    fn finish(&self, scored: Scored<'_>, d_normed: Option<&Tensor>) -> Result<()> {
+        let Some((d_normed, gradients)) = d_normed.zip(self.gradients) else { return Ok(()) };
+        let Self { head, input: HeadInput { normed, weights, work, .. }, candidates, previous, .. } = self;
         let d_hidden = &work.take_like(&candidates.hidden)?;
         let d_codebooks = &head.codebooks.map(|id| gradients[id].clone());
         let selector = candidates.selector();
-        work.run(SelectBackward { selector, previous, weights: slot_weights, d_hidden, d_codebooks })?;
+        work.run(SelectBackward { selector, previous, weights: scored.weights, d_hidden, d_codebooks })?;
         let projection = weights.with_gradient(head.projection, gradients);
         work.linear_backward(d_hidden, *normed, projection, Some(d_normed), d_normed)
     }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{ARCHITECTURES, Architecture, Registration};
+use crate::Shape;
+use crate::drafter::TokenLoss;
 
 /// One of the drafter architectures, without its sizes.
 #[derive(Clone, Copy, Deserialize, Serialize)]
@@ -20,13 +22,19 @@ impl ArchitectureKind {
     /// The paper's, from which any other can be grown.
     pub const PLAIN: Self = Self(&super::dflash::REGISTRATION);
 
+    /// The loss that it was published with.
+    pub fn usual_loss(self) -> TokenLoss {
+        self.0.loss
+    }
+
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         ARCHITECTURES.iter().map(Self)
     }
 
     /// The one that a config names first.
     pub(crate) fn of(config: &Value) -> Option<Self> {
-        Self::all().find(|kind| config["architectures"][0] == kind.class())
+        let named = config["architectures"][0].as_str()?;
+        Self::all().find(|kind| kind.class() == named || kind.0.other_classes.contains(&named))
     }
 
     /// Its name under `architectures`.
@@ -34,13 +42,23 @@ impl ArchitectureKind {
         self.0.class
     }
 
-    /// The keys that it adds to `dflash_config`.
+    pub(crate) fn name(self) -> &'static str {
+        self.0.name
+    }
+
+    /// The keys that the servers need in `dflash_config`.
     pub(crate) fn keys(self) -> &'static [&'static str] {
         self.0.keys
     }
 
-    pub(crate) fn with_usual_sizes(self) -> Arc<dyn Architecture> {
-        (self.0.usual)()
+    /// Those that they need at the top of the config, where they then read the taps and the mask token too.
+    pub(crate) fn top_keys(self) -> &'static [&'static str] {
+        self.0.top_keys
+    }
+
+    /// On a backbone that `is_trained`, each slot keeps its label.
+    pub(crate) fn with_usual_sizes(self, shape: &Shape, block_size: usize, is_trained: bool) -> Arc<dyn Architecture> {
+        (self.0.usual)(shape, block_size, is_trained)
     }
 
     pub(crate) fn with_sizes_of(self, config: &Value) -> Result<Arc<dyn Architecture>, String> {

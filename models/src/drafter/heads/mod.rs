@@ -6,13 +6,16 @@ use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub(crate) use dflash::Dflash;
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::Runs;
 pub use kind::ArchitectureKind;
 use serde_json::{Map, Value};
 
+use super::TokenLoss;
 use super::backbone::{Pointwise, Sublayer};
 use super::blocks::Pass;
+use super::losses::ChunkLogits;
 use super::parameters::{Gradients, ParameterTable, Weights};
 use crate::workspace::Workspace;
 use crate::{Result, Shape};
@@ -20,6 +23,7 @@ use crate::{Result, Shape};
 register!(ARCHITECTURES: Registration = REGISTRATION in [
     dflash,
     pub(super) dflash2,
+    dspark,
 ]);
 
 /// An architecture before it has sizes.
@@ -28,10 +32,17 @@ struct Registration {
     name: &'static str,
     /// As `architectures` in a `config.json` gives it.
     class: &'static str,
-    /// The keys that it adds to `dflash_config`.
+    /// What other trainers call it.
+    other_classes: &'static [&'static str],
+    /// The keys that the servers need in `dflash_config`.
     keys: &'static [&'static str],
-    /// With its usual sizes.
-    usual: fn() -> Arc<dyn Architecture>,
+    /// Those that they need at the top of the config. They then read the taps and the mask token there too.
+    top_keys: &'static [&'static str],
+    /// The loss that it was published with.
+    loss: TokenLoss,
+    /// With its usual sizes for a backbone and a block size. The flag says that the backbone is already trained, so that
+    /// each slot must keep its label.
+    usual: fn(&Shape, usize, bool) -> Arc<dyn Architecture>,
     /// With those of a `config.json`.
     read: fn(&Value) -> Result<Arc<dyn Architecture>, String>,
 }
@@ -45,9 +56,29 @@ pub(crate) trait Architecture: Debug + Send + Sync {
         Map::new()
     }
 
-    /// Refuses a backbone that its sizes do not suit.
-    fn check(&self, _shape: &Shape) -> Result<(), String> {
+    /// Those at the top of the config.
+    fn top_config(&self) -> Map<String, Value> {
+        Map::new()
+    }
+
+    /// Its sizes and switches as llama.cpp names them.
+    fn gguf_keys(&self) -> Map<String, Value> {
+        self.config()
+    }
+
+    /// Refuses a backbone or a block size that its sizes do not suit.
+    fn check(&self, _shape: &Shape, _block_size: usize) -> Result<(), String> {
         Ok(())
+    }
+
+    /// Whether each slot, the anchor's too, predicts the token after its position and not the one at it.
+    fn drafts_from_anchor(&self) -> bool {
+        false
+    }
+
+    /// What the servers call their way of decoding with it.
+    fn method(&self) -> &'static str {
+        "dflash"
     }
 
     /// Declares what it puts around a layer's attention or MLP, for a `module` such as `layers.0.mlp`.
@@ -57,6 +88,11 @@ pub(crate) trait Architecture: Debug + Send + Sync {
 
     /// Declares what follows the backbone.
     fn head(&self, table: &mut ParameterTable, shape: &Shape) -> Box<dyn DraftHead>;
+}
+
+/// The entries of a JSON object.
+fn entries(object: Value) -> Map<String, Value> {
+    object.as_object().cloned().unwrap_or_default()
 }
 
 /// The slots after the backbone's final norm.
@@ -80,8 +116,24 @@ pub(crate) struct Draft<'a> {
     pub(crate) out: &'a Tensor,
 }
 
+/// A training pass, as a draft head sees it.
+#[derive(Clone, Copy)]
+pub(crate) struct HeadPass<'a> {
+    pub(crate) pass: &'a Pass,
+    /// Set if it is learnt from.
+    pub(crate) gradients: Option<&'a Gradients>,
+}
+
+/// Where a head allows the counted slots of a pass to be cut into chunks.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Chunking {
+    /// Anywhere. D-PACE's weights are then final only after the last chunk, and multiply the slots' gradient.
+    Slots,
+    /// Between blocks, so that a chunk's weights are final before it is scored.
+    Blocks,
+}
+
 /// Some of the counted slots of a training pass.
-#[derive(Clone)]
 pub(crate) struct Chunk {
     /// Which of them.
     pub(crate) slots: Range<usize>,
@@ -90,12 +142,31 @@ pub(crate) struct Chunk {
     pub(crate) labels: Tensor,
     pub(crate) weights: Tensor,
     pub(crate) outcomes: Tensor,
+    pub(crate) overlaps: Tensor,
+    /// Set where the loss needs it.
+    pub(crate) teacher: Option<ChunkLogits>,
 }
+
+/// All counted slots of a training pass, once they are scored.
+#[derive(Clone, Copy)]
+pub(crate) struct Scored<'a> {
+    pub(crate) weights: &'a Tensor,
+    pub(crate) outcomes: &'a Tensor,
+    /// Each one's overlap with what its loss aims at. A head that allows [`Chunking::Slots`] cannot count on them.
+    pub(crate) overlaps: &'a Tensor,
+}
+
+/// Scores a chunk by the run's own loss. It takes the gradient that the head's terms give each slot's logsumexp.
+pub(crate) type ScoreTokens<'a> = &'a dyn Fn(Option<&Tensor>) -> Result<()>;
 
 /// What an architecture does with the backbone's slots and their logits.
 pub(crate) trait DraftHead: Send + Sync {
+    fn chunking(&self) -> Chunking {
+        Chunking::Slots
+    }
+
     /// Starts the loss of a pass, whose counted slots are the input.
-    fn loss<'a>(&'a self, input: HeadInput<'a>, pass: &Pass) -> Result<Box<dyn HeadLoss + 'a>>;
+    fn loss<'a>(&'a self, input: HeadInput<'a>, of: HeadPass<'a>) -> Result<Box<dyn HeadLoss + 'a>>;
 
     /// Chooses the tokens of a draft.
     fn choose(&self, input: HeadInput<'_>, draft: Draft<'_>) -> Result<()>;
@@ -103,18 +174,23 @@ pub(crate) trait DraftHead: Send + Sync {
 
 /// A draft head's part in the loss of one pass.
 pub(crate) trait HeadLoss {
-    /// Scores a chunk. `token_loss` does so by the run's own loss, and the head may act before it and after.
-    fn score(&self, _chunk: &Chunk, token_loss: &dyn Fn() -> Result<()>) -> Result<()> {
-        token_loss()
+    /// Adds to the LM head's logits of some slots, before anything reads them.
+    fn add_bias(&self, _slots: Range<usize>, _logits: &Tensor) -> Result<()> {
+        Ok(())
     }
 
-    /// Whether [`HeadLoss::score`] adds to the gradient of the logits, which otherwise need never be stored unrounded.
-    fn adds_to_gradient(&self) -> bool {
+    /// Scores a chunk. The head may act before `token_loss` and after.
+    fn score(&self, _chunk: &Chunk, token_loss: ScoreTokens<'_>) -> Result<()> {
+        token_loss(None)
+    }
+
+    /// Whether [`HeadLoss::score`] uses the gradient of the logits, which otherwise need never be stored unrounded.
+    fn uses_gradient(&self) -> bool {
         true
     }
 
-    /// Adds to its own gradients and to `d_normed`, once every chunk is scored and the slots' weights are final.
-    fn backward(&self, _slot_weights: &Tensor, _d_normed: &Tensor, _gradients: &Gradients) -> Result<()> {
+    /// Adds its last terms, once the slots' weights are final. In learning it adds to its gradients and to `d_normed`.
+    fn finish(&self, _scored: Scored<'_>, _d_normed: Option<&Tensor>) -> Result<()> {
         Ok(())
     }
 }

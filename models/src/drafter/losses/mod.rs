@@ -4,17 +4,18 @@ mod distillation;
 mod objective;
 
 use std::mem::offset_of;
+use std::ops::Range;
 
 use dflash_kernels::ops::{
-    CrossEntropy, CrossEntropyQuantise, DpaceWeights, Fp8, Outcome, Quantised, ScoredSlots, TallyMetrics, Totals,
+    BlendedLoss, CrossEntropy, CrossEntropyQuantise, DpaceWeights, Fp8, Outcome, Quantised, ScoreLabels, ScoredSlots,
+    TallyMetrics, Totals,
 };
 use dflash_kernels::{Dtype, Tensor};
-pub(super) use distillation::Teacher;
-pub use objective::{Loss, Objective, Weighting, default_gamma};
+pub(super) use distillation::{ChunkLogits, Teacher};
+pub use objective::{Loss, Objective, TokenLoss, Weighting, default_gamma};
 
 use super::blocks::Pass;
-use super::heads::{Chunk, DraftHead, HeadInput};
-use super::parameters::Gradients;
+use super::heads::{Chunk, Chunking, DraftHead, HeadInput, HeadPass, Scored};
 use crate::weights::Matrix;
 use crate::{Precision, Result};
 
@@ -28,99 +29,136 @@ pub(super) const TOTALS_WIDTH: usize = 3 * Totals::WIDTH;
 
 /// The loss of one pass.
 pub(super) struct Scoring<'a> {
+    /// For the slots' weights.
     pub(super) objective: Objective,
-    pub(super) pass: &'a Pass,
+    pub(super) loss: TokenLoss,
+    pub(super) of: HeadPass<'a>,
     /// The counted slots.
     pub(super) input: HeadInput<'a>,
-    /// For each slot its row among those.
-    pub(super) slot_rows: &'a Tensor,
     pub(super) head: &'a dyn DraftHead,
     pub(super) lm_head: &'a Matrix,
     pub(super) teacher: Teacher<'a>,
 }
 
+/// The counted slots of a chunk, with their blocks if they make up whole ones.
+type Cut = (Range<usize>, Option<Range<usize>>);
+
 impl Scoring<'_> {
-    /// Adds the counted slots to the totals, and returns each one's outcome. If it `learns`, it writes the gradient of
-    /// the normed slots and adds to those of the draft head.
-    pub(super) fn run(&self, totals: &Tensor, learns: Option<(&Tensor, &Gradients)>) -> Result<Tensor> {
-        let Self { objective, pass, input: HeadInput { normed, work, .. }, lm_head, .. } = *self;
-        let by_slot: Vec<_> = (0..pass.block_size).map(|slot| objective.prior_weight(slot)).collect();
-        let weights: Vec<_> = pass.counted.iter().map(|&slot| by_slot[slot as usize % pass.block_size]).collect();
+    /// Adds the counted slots to the totals, and returns each one's outcome. In learning, it writes the gradient of the
+    /// normed slots and adds to those of the draft head.
+    pub(super) fn run(&self, totals: &Tensor, d_normed: Option<&Tensor>) -> Result<Tensor> {
+        let Self { objective, of: HeadPass { pass, .. }, input: HeadInput { normed, work, .. }, lm_head, .. } = *self;
+        let by_place: Vec<_> = (0..pass.verified()).map(|place| objective.prior_weight(place)).collect();
+        let weights: Vec<_> = pass.counted.iter().map(|&slot| by_place[pass.place_of_label(slot)]).collect();
         let weights = &work.column(&weights)?;
         let labels = &work.column(&pass.labels)?;
         let outcomes = &work.take_as(normed.rows(), Outcome::WIDTH, Dtype::F32)?;
-        let head = self.head.loss(self.input, pass)?;
-        let d_normed = learns.map(|(d_normed, _)| d_normed);
+        let overlaps = &work.take_like(weights)?;
+        let slot_rows = &work.column(&pass.rows_of_labels())?;
+        let scored = ScoredSlots::new(outcomes, weights, slot_rows, pass.verified());
+        let head = self.head.loss(self.input, self.of)?;
+        let is_dpace = objective.weighting == Weighting::Dpace;
         let rounds_at_once = d_normed.is_some()
             && lm_head.precision() == Precision::Fp8
-            && objective.loss != Loss::Kl
-            && !head.adds_to_gradient();
+            && !self.loss.is_soft()
+            && !head.uses_gradient();
 
-        let size = self.chunk_size();
-        for slots in (0..normed.rows()).step_by(size).map(|start| start..normed.rows().min(start + size)) {
-            let [x, labels, weights, outcomes] =
-                [normed, labels, weights, outcomes].map(|all| all.slice_rows(slots.clone()));
+        for (slots, blocks) in self.cuts() {
+            let [x, labels, weights, outcomes, overlaps] =
+                [normed, labels, weights, outcomes, overlaps].map(|all| all.slice_rows(slots.clone()));
+            let d_x = d_normed.map(|all| all.slice_rows(slots.clone()));
             work.scope(|| {
-                let logits = work.take(x.rows(), lm_head.outputs())?;
-                work.linear(&x, lm_head, None, &logits)?;
-                let chunk = Chunk { slots, logits, labels, weights, outcomes };
+                let logits = &work.take(x.rows(), lm_head.outputs())?;
+                work.linear(&x, lm_head, None, logits)?;
+                head.add_bias(slots.clone(), logits)?;
                 // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
-                let rounded = rounds_at_once.then(|| work.fp8_room(&chunk.logits, false, Fp8::E5m2)).transpose()?;
-                head.score(&chunk, &|| work.scope(|| self.token_loss(&chunk, rounded.as_ref())))?;
-                match (d_normed.map(|all| all.slice_rows(chunk.slots)), &rounded) {
+                let rounded = rounds_at_once.then(|| work.fp8_room(logits, false, Fp8::E5m2)).transpose()?;
+                work.scope(|| {
+                    let teacher = self.teacher_logits(pass, &slots)?;
+                    let labels = teacher.as_ref().filter(|_| self.loss.relabels()).map_or(labels, |t| t.labels.clone());
+                    let chunk = &Chunk { slots, logits: logits.clone(), labels, weights, outcomes, overlaps, teacher };
+                    if let Some(blocks) = blocks.filter(|_| is_dpace) {
+                        self.weigh_in_advance(chunk, blocks, scored)?;
+                    }
+                    head.score(chunk, &|d_logsumexps| self.token_loss(chunk, d_logsumexps, rounded.as_ref()))
+                })?;
+                match (d_x, &rounded) {
                     (Some(d_x), Some(rounded)) => work.quantised_input_gradient(rounded, lm_head, None, &d_x),
-                    (Some(d_x), None) => work.input_gradient(&chunk.logits, Fp8::E5m2, lm_head, None, &d_x),
+                    (Some(d_x), None) => work.input_gradient(logits, Fp8::E5m2, lm_head, None, &d_x),
                     (None, _) => Ok(()),
                 }
             })?;
         }
 
-        let scored = ScoredSlots::new(outcomes, weights, self.slot_rows, pass.block_size);
         // D-PACE's weights are known only once whole blocks have been scored, and then multiply the gradient's rows.
-        let is_dpace = objective.weighting == Weighting::Dpace;
-        if is_dpace {
+        if is_dpace && self.head.chunking() == Chunking::Slots {
             work.run(DpaceWeights::new(scored, d_normed))?;
         }
-        if let Some((d_normed, gradients)) = learns {
-            head.backward(weights, d_normed, gradients)?;
-        }
-        let tally = |number: usize| totals.slice_cols(number * Totals::WIDTH..(number + 1) * Totals::WIDTH);
-        work.run(TallyMetrics::new(scored, pass.data, is_dpace, &tally(0)))?;
-        // A tally sums its weights, and the plain cross-entropy is the difference of these two sums.
-        for (number, offset) in [(1, offset_of!(Outcome, of_label)), (2, offset_of!(Outcome, log_sum))] {
-            let column = offset / size_of::<f32>();
-            let terms = &outcomes.slice_cols(column..column + 1);
-            let slots = ScoredSlots::new(outcomes, terms, self.slot_rows, pass.block_size);
-            work.run(TallyMetrics::new(slots, pass.data, false, &tally(number)))?;
-        }
-        Ok(outcomes.clone())
+        head.finish(Scored { weights, outcomes, overlaps }, d_normed)?;
+        self.tally(scored, totals).map(|()| outcomes.clone())
     }
 
-    /// The slots whose logits exist at once.
-    fn chunk_size(&self) -> usize {
+    fn cuts(&self) -> Vec<Cut> {
+        let pass = self.of.pass;
         let stream = self.input.work.stream;
         let slots = self.input.normed.rows();
         let budget = if stream.device().is_gpu() { GPU_LOGITS } else { CPU_LOGITS };
         let most = (budget / stream.dtype().bytes(1, self.lm_head.outputs())).min(slots);
-        // Equal chunks suit a GPU best, but a dry run must meet the largest that can occur.
-        if stream.is_dry_run() { most } else { slots.div_ceil(slots.div_ceil(most)) }
+        let cut = |count: usize, most: usize| {
+            // Equal chunks suit a GPU best, but a dry run must meet the largest that can occur.
+            let size = if stream.is_dry_run() { most } else { count.div_ceil(count.div_ceil(most)) };
+            (0..count).step_by(size).map(move |start| start..count.min(start + size))
+        };
+        let most_blocks = match self.head.chunking() {
+            Chunking::Slots => return cut(slots, most).map(|slots| (slots, None)).collect(),
+            Chunking::Blocks if most < slots => (most / (pass.verified() - 1)).max(1),
+            Chunking::Blocks => pass.blocks(),
+        };
+        let cuts = cut(pass.blocks(), most_blocks).map(|blocks| (pass.counted_in(blocks.clone()), Some(blocks)));
+        cuts.filter(|(slots, _)| !slots.is_empty()).collect()
     }
 
-    /// The cross-entropy of a chunk: in distillation with the teacher's labels, or its distributions. The gradient goes
-    /// into `rounded` if there is that.
-    fn token_loss(&self, chunk: &Chunk, rounded: Option<&Quantised>) -> Result<()> {
-        let Chunk { logits, labels, weights, outcomes, .. } = chunk;
+    fn teacher_logits(&self, pass: &Pass, slots: &Range<usize>) -> Result<Option<ChunkLogits>> {
+        let compute = || self.teacher.logits(pass, slots.clone(), self.lm_head, self.input.work);
+        self.loss.distils().then(compute).transpose()
+    }
+
+    /// Gives a chunk of whole blocks D-PACE's weights before its loss, for one more pass over its logits.
+    fn weigh_in_advance(&self, chunk: &Chunk, blocks: Range<usize>, all: ScoredSlots<'_>) -> Result<()> {
         let work = self.input.work;
-        let score = |teacher| {
+        work.run(ScoreLabels::new(&chunk.logits, Some(&chunk.labels), &chunk.outcomes))?;
+        let slot_rows = &all.slot_rows.slice_rows(blocks.start * all.block_size..blocks.end * all.block_size);
+        work.run(DpaceWeights::new(ScoredSlots::new(all.outcomes, all.weights, slot_rows, all.block_size), None))
+    }
+
+    /// Scores a chunk's logits. Their gradient goes into `rounded` if there is that, and otherwise replaces them.
+    fn token_loss(&self, chunk: &Chunk, d_logsumexps: Option<&Tensor>, rounded: Option<&Quantised>) -> Result<()> {
+        let Chunk { logits, labels, weights, outcomes, overlaps, .. } = chunk;
+        let work = self.input.work;
+        let teacher = chunk.teacher.as_ref().filter(|_| self.loss.is_soft()).map(ChunkLogits::op);
+        let is_plain = matches!(self.loss, TokenLoss::Ce | TokenLoss::TargetArgmax | TokenLoss::Kl);
+        if is_plain && self.head.chunking() == Chunking::Slots {
             let op = CrossEntropy { logits, labels, teacher, weights, outcomes };
-            rounded.map_or_else(|| work.run(op), |out| work.run(CrossEntropyQuantise::new(op, false, out)))
-        };
-        if !self.objective.loss.distils() {
-            return score(None);
+            return rounded.map_or_else(|| work.run(op), |out| work.run(CrossEntropyQuantise::new(op, false, out)));
         }
-        let tensors = self.teacher.logits(self.pass, chunk, self.lm_head, work)?;
-        let teacher = tensors.op(labels);
-        work.run(teacher)?;
-        score((self.objective.loss == Loss::Kl).then_some(teacher))
+        let mut op = BlendedLoss::new([logits, labels, weights], self.loss.blend(), [outcomes, overlaps]);
+        op.teacher = teacher;
+        op.d_logsumexps = d_logsumexps;
+        work.run(op)
+    }
+
+    fn tally(&self, scored: ScoredSlots<'_>, totals: &Tensor) -> Result<()> {
+        let work = self.input.work;
+        let data = self.of.pass.data;
+        let tally = |number: usize| totals.slice_cols(number * Totals::WIDTH..(number + 1) * Totals::WIDTH);
+        work.run(TallyMetrics::new(scored, data, self.objective.weighting == Weighting::Dpace, &tally(0)))?;
+        // A tally sums its weights, and the plain cross-entropy is the difference of these two sums.
+        for (number, offset) in [(1, offset_of!(Outcome, of_label)), (2, offset_of!(Outcome, log_sum))] {
+            let column = offset / size_of::<f32>();
+            let terms = &scored.outcomes.slice_cols(column..column + 1);
+            let slots = ScoredSlots::new(scored.outcomes, terms, scored.slot_rows, scored.block_size);
+            work.run(TallyMetrics::new(slots, data, false, &tally(number)))?;
+        }
+        Ok(())
     }
 }

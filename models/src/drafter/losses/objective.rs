@@ -1,5 +1,6 @@
 //! The choices that define a run's loss.
 
+use dflash_kernels::ops::Blend;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,63 @@ impl Loss {
     }
 }
 
+/// Every loss of a slot's logits, of which [`Loss`] has the first three.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum TokenLoss {
+    /// The cross-entropy of the row's own token.
+    Ce,
+    /// That of the target's likeliest token there.
+    TargetArgmax,
+    /// The KL divergence from the target's distribution.
+    Kl,
+    /// The total variation distance to it, which is 1 less the acceptance rate.
+    Tv,
+    /// KL divergence that gives way to total variation as the acceptance rate grows.
+    Lk,
+    /// DSpark's: 0.1 of the row's cross-entropy and 0.9 of the L1 distance to the target's distribution.
+    CeL1,
+}
+
+impl From<Loss> for TokenLoss {
+    fn from(loss: Loss) -> Self {
+        match loss {
+            Loss::Ce => Self::Ce,
+            Loss::TargetArgmax => Self::TargetArgmax,
+            Loss::Kl => Self::Kl,
+        }
+    }
+}
+
+impl TokenLoss {
+    /// Whether it needs the target's final hidden state.
+    pub fn distils(self) -> bool {
+        self != Self::Ce
+    }
+
+    /// Whether the labels are the target's likeliest tokens, and not the row's.
+    pub(crate) fn relabels(self) -> bool {
+        !matches!(self, Self::Ce | Self::CeL1)
+    }
+
+    /// Whether it has a term in the target's whole distribution.
+    pub(crate) fn is_soft(self) -> bool {
+        !matches!(self, Self::Ce | Self::TargetArgmax)
+    }
+
+    pub(crate) fn blend(self) -> Blend {
+        match self {
+            Self::Ce | Self::TargetArgmax => Blend::new(1.0, 0.0, 0.0),
+            Self::Kl => Blend::new(0.0, 1.0, 0.0),
+            Self::Tv => Blend::new(0.0, 0.0, 1.0),
+            Self::Lk => Blend::lk(3.0),
+            // The L1 distance is twice the total variation.
+            Self::CeL1 => Blend::new(0.1, 0.0, 1.8),
+        }
+    }
+}
+
 /// What a slot weighs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -37,7 +95,7 @@ pub enum Weighting {
 /// All that defines the loss.
 #[derive(Clone, Copy, Debug)]
 pub struct Objective {
-    /// The labels.
+    /// The labels, unless the drafter has a loss [of its own](crate::drafter::Drafter::with_loss).
     pub loss: Loss,
     /// The weights.
     pub weighting: Weighting,

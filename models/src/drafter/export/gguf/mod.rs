@@ -13,7 +13,7 @@ use crate::layers::rope_keys;
 use crate::{Checkpoint, Error, Result, Rope, Source};
 
 /// A tensor's name here and there, without `.weight` and without its layer.
-const NAMES: [(&str, &str); 21] = [
+const NAMES: [(&str, &str); 25] = [
     ("fc", "fc"),
     ("hidden_norm", "enc.output_norm"),
     ("norm", "output_norm"),
@@ -35,6 +35,10 @@ const NAMES: [(&str, &str); 21] = [
     ("candidate_selector.hidden_projection", "selector_hidden"),
     ("candidate_selector.predecessor_codebook", "selector_predecessor"),
     ("candidate_selector.successor_codebook", "selector_successor"),
+    ("markov_head.markov_w1", "markov_w1"),
+    ("markov_head.markov_w2", "markov_w2"),
+    ("confidence_head.proj", "conf_proj"),
+    ("confidence_head.proj.bias", "conf_proj.bias"),
 ];
 
 type Keys = Vec<(&'static str, Entry)>;
@@ -43,7 +47,10 @@ fn renamed(name: &str) -> Option<String> {
     let layered = name.strip_prefix("layers.").and_then(|rest| rest.split_once('.'));
     let (prefix, own) = layered.map_or((String::new(), name), |(layer, own)| (format!("blk.{layer}."), own));
     let (_, theirs) = NAMES.iter().find(|(ours, _)| *ours == own.trim_end_matches(".weight"))?;
-    Some(format!("{prefix}{theirs}{}", if theirs.ends_with("_base") { "" } else { ".weight" }))
+    Some(format!(
+        "{prefix}{theirs}{}",
+        if theirs.ends_with("_base") || theirs.ends_with(".bias") { "" } else { ".weight" }
+    ))
 }
 
 fn size(number: usize) -> Entry {
@@ -74,11 +81,8 @@ fn sizes(spec: &DrafterSpec) -> Vec<(String, Entry)> {
     }
     // One flag serves all layers. Where they are mixed, it is that of the full ones.
     keys.push(("attention.causal", Entry::Bool(spec.is_causal.unwrap_or(slides().all(|is| is)))));
-    let own = spec
-        .architecture
-        .config()
-        .into_iter()
-        .map(|(key, value)| (key, size(value.as_u64().unwrap_or_default() as usize)));
+    let entry = |value: Value| value.as_bool().map_or(size(value.as_u64().unwrap_or_default() as usize), Entry::Bool);
+    let own = spec.architecture.gguf_keys().into_iter().map(|(key, value)| (key, entry(value)));
     keys.into_iter().map(|(key, entry)| (key.to_owned(), entry)).chain(own).collect()
 }
 

@@ -1,0 +1,89 @@
+//! What finite differences must know of a loss: where it is not smooth, and the parts through which no gradient flows.
+//!
+//! LK's share of KL and the confidence head's target both follow the overlap, but count as constants.
+
+use dflash_kernels::Tensor;
+
+use crate::drafter::{Drafter, Pass, TokenLoss};
+use crate::weights::Matrix;
+use crate::workspace::Workspace;
+
+/// From the definitions, for each counted slot.
+pub(super) struct Terms {
+    pub(super) overlaps: Vec<f64>,
+    divergences: Vec<f64>,
+    /// The least change of a log-probability that reaches a kink.
+    pub(super) margin: f64,
+}
+
+fn softmax(logits: &[f32]) -> Vec<f64> {
+    let sum: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
+    logits.iter().map(|&logit| f64::from(logit).exp() / sum).collect()
+}
+
+fn dot(a: &[f32], b: &[f32]) -> f32 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+impl Terms {
+    pub(super) fn of(drafter: &Drafter, loss: TokenLoss, pass: &Pass, features: &Tensor, work: Workspace<'_>) -> Self {
+        let shape = drafter.spec.shape;
+        let logits = drafter.logits(pass, features, work.stream, work.arena).unwrap();
+        let Matrix::Native(lm_head, _) = &drafter.lm_head else { unreachable!("the precision is native") };
+        let lm_head = work.stream.read(lm_head).unwrap();
+        let states = work.stream.read(&features.slice_cols(features.cols() - shape.hidden..features.cols())).unwrap();
+        let pass = drafter.labelled(pass);
+        let (positions, of_slots) = pass.teacher_rows(0..pass.counted.len());
+        let mut terms = Self { overlaps: vec![], divergences: vec![], margin: f64::INFINITY };
+        for ((logits, row), &label) in logits.chunks(shape.vocabulary).zip(of_slots).zip(&pass.labels) {
+            let state = &states[positions[row as usize] as usize * shape.hidden..][..shape.hidden];
+            let p = softmax(&lm_head.chunks(shape.hidden).map(|token| dot(token, state)).collect::<Vec<_>>());
+            let q = softmax(logits);
+            let pairs = || p.iter().zip(&q);
+            let likeliest = (0..p.len()).max_by(|&a, &b| p[a].total_cmp(&p[b])).unwrap();
+            terms.overlaps.push(match loss {
+                TokenLoss::Ce => q[label as usize],
+                TokenLoss::TargetArgmax => q[likeliest],
+                _ => pairs().map(|(p, q)| p.min(*q)).sum(),
+            });
+            terms.divergences.push(pairs().map(|(p, q)| p * (p / q).ln()).sum());
+            if loss.is_soft() {
+                terms.margin = pairs().map(|(p, q)| (p / q).ln().abs()).fold(terms.margin, f64::min);
+            }
+        }
+        terms
+    }
+
+    /// The slope of each slot's loss in the overlap that it takes as a constant.
+    pub(super) fn slopes(
+        &self,
+        drafter: &Drafter,
+        loss: TokenLoss,
+        pass: &Pass,
+        features: &Tensor,
+        work: Workspace<'_>,
+    ) -> Vec<f64> {
+        let of_share = |(overlap, divergence): (&f64, &f64)| match loss {
+            TokenLoss::Lk => -3.0 * (-3.0 * overlap).exp() * (divergence - (1.0 - overlap)),
+            _ => 0.0,
+        };
+        let mut slopes: Vec<_> = self.overlaps.iter().zip(&self.divergences).map(of_share).collect();
+        let read = |name: &str| {
+            let parameter = drafter.structure.table.iter().find(|parameter| parameter.name == name)?;
+            work.stream.read(&parameter.view(&drafter.master)).ok()
+        };
+        let names = ["confidence_head.proj.weight", "confidence_head.proj.bias", "markov_head.markov_w1.weight"];
+        if let [Some(weight), Some(bias), Some(table)] = names.map(read) {
+            let pass = drafter.labelled(pass);
+            let normed = drafter.normed(&pass, features, work).unwrap();
+            let (of_normed, of_token) = weight.split_at(drafter.spec.shape.hidden);
+            for ((slope, normed), &previous) in
+                slopes.iter_mut().zip(normed.chunks(of_normed.len())).zip(&pass.previous)
+            {
+                let embedded = &table[previous as usize * of_token.len()..];
+                *slope -= f64::from(dot(of_normed, normed) + dot(of_token, embedded) + bias[0]);
+            }
+        }
+        slopes
+    }
+}
