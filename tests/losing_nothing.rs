@@ -114,19 +114,9 @@ fn a_signal_on_a_skipped_step_saves() {
 #[test]
 fn a_driver_that_fails_is_no_reason_to_train_on_the_cpu() {
     let project = Project::new(10);
-    project.write(
-        "driver.c",
+    project.install_driver(
         "int cuInit() { return 999; } int cuGetErrorString() { return 1; } int cuGetErrorName() { return 1; }",
     );
-    assert!(
-        Command::new("cc")
-            .args(["-shared", "-o", "libcuda.so", "driver.c"])
-            .current_dir(project.path(""))
-            .status()
-            .unwrap()
-            .success()
-    );
-    fs::copy(project.path("libcuda.so"), project.path("libcuda.so.1")).unwrap();
     let mut run = project.command("out", &["device=auto"]);
     Ran::of(run.env("LD_LIBRARY_PATH", project.path(""))).failed(1, &["the NVIDIA driver did not start"]);
 }

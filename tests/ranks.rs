@@ -82,3 +82,25 @@ fn heartbeats_that_cannot_be_written_for_half_a_second_end_nothing() {
         fs::remove_file(aside).unwrap();
     });
 }
+
+#[test]
+fn a_rank_opens_the_gpu_of_its_local_rank() {
+    // Four GPUs that are too old, so that the refusal names the one that rank 0 opens. The others wait for it.
+    const DRIVER: &str = r#"
+        #include <stdio.h>
+        int cuInit() { return 0; }
+        int cuDriverGetVersion(int* version) { *version = 13000; return 0; }
+        int cuDeviceGetCount(int* count) { *count = 4; return 0; }
+        int cuDeviceGet(int* device, int ordinal) { *device = ordinal; return 0; }
+        int cuDeviceGetAttribute(int* value) { *value = 1; return 0; }
+        int cuDeviceGetName(char* name, int size, int device) { snprintf(name, size, "Mock %d", device); return 0; }"#;
+    let project = &Project::new(10);
+    project.install_driver(DRIVER);
+    let rank = |rank: usize| {
+        let place = [("RANK", rank), ("WORLD_SIZE", 4), ("LOCAL_RANK", 3 - rank), ("LOCAL_WORLD_SIZE", 4)];
+        let mut run = project.command("out", &["device=cuda:0", "rank_timeout=20s"]);
+        run.env("LD_LIBRARY_PATH", project.path("")).envs(place.map(|(name, value)| (name, value.to_string())));
+        Ran::of(&mut run).failed(1, &["(Mock 3)"]);
+    };
+    std::thread::scope(|scope| (0..4).for_each(|number| drop(scope.spawn(move || rank(number)))));
+}

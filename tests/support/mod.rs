@@ -217,6 +217,14 @@ impl Project {
         })
     }
 
+    /// Compiles a mock of NVIDIA's driver, which a program finds with the project in `LD_LIBRARY_PATH`.
+    pub fn install_driver(&self, source: &str) {
+        self.write("driver.c", source);
+        let arguments = ["-shared", "-fPIC", "-o", "libcuda.so", "driver.c"];
+        assert!(Command::new("cc").args(arguments).current_dir(self.path("")).status().unwrap().success());
+        fs::copy(self.path("libcuda.so"), self.path("libcuda.so.1")).unwrap();
+    }
+
     pub fn run(&self, output: &str, settings: &[&str]) -> Ran {
         Ran::of(&mut self.command(output, settings))
     }
