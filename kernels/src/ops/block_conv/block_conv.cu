@@ -21,7 +21,7 @@ forward(Rows<const bf16> x, Rows<const u32> slots, Rows<const float> base, Rows<
     const int col = (blockIdx.y * THREADS + threadIdx.x) * 8;
     if (col >= cols) return;
     const Taps taps(base, dynamic, col, cols);
-    const i64 first = (i64)blockIdx.x * STRETCH, end = min(rows, first + STRETCH);
+    const i64 stretch = gridDim.x == rows ? 1 : STRETCH, first = blockIdx.x * stretch, end = min(rows, first + stretch);
     Eight before = first > 0 ? load(x[first - 1] + col) : Eight{};
     _Pragma("unroll 4") for (i64 row = first; row < end; row++) {
         const Eight here = load(x[row] + col);

@@ -105,7 +105,9 @@ impl Convolution<'_> {
         let rows = self.x.rows();
         let cols = self.x.cols();
         super::require_head("conv_group_size", self.group(), &[8, 16, 32, 64, 128, 256])?;
-        let grid = Grid { blocks: [rows.div_ceil(STRETCH), cols.div_ceil(THREADS * 8)], threads: THREADS, shared: 0 };
+        // A few blocks, as in decoding, are done sooner with a thread for each slot.
+        let stretch = if function == "forward" && rows <= 16 * STRETCH { 1 } else { STRETCH };
+        let grid = Grid { blocks: [rows.div_ceil(stretch), cols.div_ceil(THREADS * 8)], threads: THREADS, shared: 0 };
         let args: [&dyn Argument; _] = [x, slots, base, dynamic, &rows, &cols];
         // SAFETY: passed on to the caller.
         unsafe { stream.launch(&module(self.group()), function, grid, &[&args[..], more].concat()) }

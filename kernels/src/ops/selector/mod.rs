@@ -286,7 +286,8 @@ impl Op for Walk<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { selector, runs, ids, out } = *self;
+        let grid = Grid::line(runs.count(), 32 * selector.tokens.cols());
         // SAFETY: the shapes were validated, and tokens lie inside the vocabulary.
-        unsafe { selector.launch("walk", Grid::line(runs.count(), 32), &[&runs.table, ids, out], stream) }
+        unsafe { selector.launch("walk", grid, &[&runs.table, ids, out], stream) }
     }
 }

@@ -64,19 +64,39 @@ backward(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<con
     }
 }
 
-// A warp per block of slots.
-extern "C" __global__ void
+// A thread block per block of slots, and a warp per candidate. Each choice waits for the one before, so all rows of the
+// codebooks that it can need are asked for at the start.
+extern "C" __global__ void __launch_bounds__(1024)
 walk(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors,
      Rows<const float> successors, i64 count, i64 rank, Rows<const int> runs, Rows<const u32> ids, Rows<u32> out) {
-    const Selector selector{tokens, values, hidden, predecessors, successors, count, rank};
+    __shared__ float scores[2][32];
     const Run run = run_at(runs, blockIdx.x);
-    const int own = min((int)threadIdx.x, (int)count - 1);
-    u32 previous = *ids[run.first];
-    *out[run.first] = previous;
-    for (int slot = run.first + 1; slot < run.first + run.count; slot++) {
-        const u32 token = tokens[slot][own];
-        const float score = selector.score(slot, previous, token, values[slot][own]), top = lanes_max<32>(score);
+    const int lane = threadIdx.x % 32, candidate = threadIdx.x / 32, own = min(lane, (int)count - 1), end = run.first + run.count;
+    for (int slot = run.first + 1 + lane; slot < end; slot += 32) {
+        const u32 token = tokens[slot][candidate];
+        for (int i = 0; i < rank; i += 32)
+            asm volatile("prefetch.global.L2 [%0]; prefetch.global.L2 [%1];" ::"l"(successors[token] + i), "l"(predecessors[token] + i));
+    }
+    u32 previous = *ids[run.first], token = tokens[min(run.first + 1, end - 1)][own];
+    if (threadIdx.x == 0) *out[run.first] = previous;
+    for (int slot = run.first + 1; slot < end; slot++) {
+        const u32 next = tokens[min(slot + 1, end - 1)][own];
+        const float logit = values[slot][own], *successor = successors[__shfl_sync(ALL_LANES, token, candidate)];
+        float sum = 0.f;
+        for (int first = lane; first < rank; first += 256) {
+            float terms[8];
+            EACH(n) {
+                const int i = min(first + 32 * n, (int)rank - 1);
+                terms[n] = predecessors[previous][i] * to_f32(hidden[slot][i]) * successor[i];
+            }
+            EACH(n) sum += first + 32 * n < rank ? terms[n] : 0.f;
+        }
+        sum = lanes_sum<32>(sum);
+        if (lane == 0) scores[slot % 2][candidate] = sum;
+        __syncthreads();
+        const float score = logit + scores[slot % 2][own], top = lanes_max<32>(score);
         previous = __shfl_sync(ALL_LANES, token, max(first_lane(score == top), 0));
-        *out[slot] = isfinite(top) ? previous : 0xffffffffu;
+        if (threadIdx.x == 0) *out[slot] = isfinite(top) ? previous : 0xffffffffu;
+        token = next;
     }
 }

@@ -4,7 +4,8 @@ use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Suite};
 use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
-const THREADS: usize = 512;
+/// A warp for each candidate.
+const THREADS: usize = 32 * TopK::MOST;
 
 /// Lists each row's highest logits from the top down, and among equals the lowest token first.
 #[derive(Clone, Copy)]
@@ -62,8 +63,11 @@ impl Op for TopK<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { logits, tokens, values } = *self;
         let args: [&dyn Argument; _] = [logits, &logits.cols(), tokens, values, &tokens.cols()];
+        // A key for each thread, or for each piece of eight in the best threads' shares.
+        let entrants = THREADS.max(tokens.cols() * logits.cols().div_ceil(8 * THREADS));
+        let grid = Grid { shared: entrants * size_of::<u64>(), ..Grid::line(logits.rows(), THREADS) };
         // SAFETY: the shapes were validated, and bf16 rows are padded to a multiple of eight.
-        unsafe { stream.launch(&module(), "top_k", Grid::line(logits.rows(), THREADS), &args) }
+        unsafe { stream.launch(&module(), "top_k", grid, &args) }
     }
 }
 
@@ -79,8 +83,14 @@ fn case(slots: usize, vocabulary: usize, count: usize, deviation: f32) -> Case {
 
 pub(super) fn suite() -> Suite {
     Suite {
-        checks: vec![case(9, 248_320, 16, 3.0), case(40, 1001, 32, 3.0), case(3, 19, 19, 3.0), case(2, 9000, 16, 0.0)],
-        benches: vec![case(3840, 151_936, 16, 3.0)],
+        checks: vec![
+            case(9, 248_320, 16, 3.0),
+            case(40, 1001, 32, 3.0),
+            case(3, 19, 19, 3.0),
+            case(2, 9000, 16, 0.0),
+            case(2, 300_001, 32, 0.01),
+        ],
+        benches: vec![case(3840, 151_936, 16, 3.0), case(8, 49_152, 16, 3.0)],
         modules: vec![module()],
     }
 }
