@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use dflash_engine::{Event, NodeResult};
+use dflash_engine::{Event, NodeResult, Work};
 use dflash_models::Error;
 use dflash_models::chat::Tokens;
 use dflash_models::drafter::can_anchor;
@@ -12,7 +12,7 @@ use super::Regenerate;
 use super::journal::{ANSWERS, Finished, Journal};
 use crate::data::Prompt;
 use crate::data::mix::Mix;
-use crate::items::Row;
+use crate::items::{Row, Rows};
 
 /// A row on its way through its turns.
 pub(super) struct Answering {
@@ -25,7 +25,7 @@ pub(super) struct Answering {
 }
 
 impl Answering {
-    pub(super) fn new(row: &Row) -> Self {
+    fn new(row: &Row) -> Self {
         Self { row: row.number, turn: 0, prompt: row.as_prompt(), pieces: Vec::new() }
     }
 
@@ -60,7 +60,14 @@ pub(super) struct Writer<'a> {
     pub(super) started: Instant,
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
+    /// The rows that an earlier run has not answered.
+    pub(super) fn unanswered<'w>(&self, work: &'w Work) -> impl Iterator<Item = Answering> + use<'a, 'w> {
+        let finished = self.finished;
+        let rows = work.items::<Rows>(0).flat_map(|rows| rows.0.iter());
+        rows.filter(|row| !finished.has(row.number)).map(Answering::new)
+    }
+
     pub(super) fn start(&mut self) {
         self.started = Instant::now();
         self.node.context.count_generated(0);

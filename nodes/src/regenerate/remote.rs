@@ -11,7 +11,7 @@ use dflash_models::chat::Chat;
 use super::answers::{Answering, Writer};
 use super::{Params, Regenerate};
 use crate::data::{Prompt, leave_open};
-use crate::items::{Rows, RowsInfo};
+use crate::items::RowsInfo;
 use crate::server::{Ask, Question, Refusal, Reply, Server};
 
 const POLL: Duration = Duration::from_millis(50);
@@ -171,12 +171,10 @@ impl Worker for Remote<'_> {
     }
 
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let finished = self.writer.finished;
-        for row in work.items::<Rows>(0).flat_map(|rows| rows.0.iter()).filter(|row| !finished.has(row.number)) {
+        for row in self.writer.unanswered(work) {
             self.wait(self.asker.params.rows.unwrap_or(1) - 1)?;
             let asker = self.asker.clone();
             let results = self.results.0.clone();
-            let row = Answering::new(row);
             std::thread::Builder::new().spawn(move || {
                 let answered = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| asker.answer(row)));
                 let _ = results.send(answered.unwrap_or_else(|_| Err("a request panicked".into())));

@@ -6,7 +6,6 @@ use dflash_models::decode::{Answer, Decoder, Request};
 
 use super::Regenerate;
 use super::answers::{Answering, Writer};
-use crate::items::Rows;
 
 pub(super) struct Replica<'a> {
     pub(super) writer: Writer<'a>,
@@ -45,9 +44,8 @@ impl Worker for Replica<'_> {
 
     /// Rows stay in flight across envelopes and steps, so that the batch stays full.
     fn process(&mut self, work: &Work) -> NodeResult<Outputs> {
-        let finished = self.writer.finished;
-        for row in work.items::<Rows>(0).flat_map(|rows| rows.0.iter()).filter(|row| !finished.has(row.number)) {
-            self.ask(Answering::new(row))?;
+        for row in self.writer.unanswered(work) {
+            self.ask(row)?;
         }
         while self.decoder.is_full() {
             self.advance()?;
