@@ -5,7 +5,7 @@ use sysinfo::{Cpu, CpuRefreshKind, RefreshKind, System};
 
 use crate::{Element, Tensor};
 
-const LANES: usize = 16;
+pub(crate) const LANES: usize = 16;
 
 /// The processor's name, which tuning results are kept under.
 pub(crate) fn name() -> String {
@@ -95,6 +95,43 @@ pub(crate) fn exp_shifted(values: &mut [f32], shift: f32) -> f32 {
 #[inline(always)]
 pub(crate) fn add_scaled(out: &mut [f32], scale: f32, values: &[f32]) {
     out.iter_mut().zip(values).for_each(|(out, value)| *out += scale * value);
+}
+
+/// Asks for values that will soon be read, where the processor could not foresee that.
+#[inline(always)]
+pub(crate) fn prefetch(values: &[f32]) {
+    #[cfg(target_arch = "x86_64")]
+    for line in values.chunks(LANES) {
+        // SAFETY: every x86-64 processor has the instruction, which only hints.
+        unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(line.as_ptr().cast()) };
+    }
+    let _ = values;
+}
+
+/// Writes element `i` of each row to `columns[i]`.
+#[inline(always)]
+pub(crate) fn transpose(rows: [&[f32]; LANES], columns: &mut [[f32; LANES]]) {
+    let (squares, rest) = columns.as_chunks_mut::<LANES>();
+    for (first, square) in (0..).step_by(LANES).zip(&mut *squares) {
+        let mut block = [[0.0; LANES]; LANES];
+        block.iter_mut().zip(rows).for_each(|(to, row)| to.copy_from_slice(&row[first..][..LANES]));
+        // Four perfect shuffles, which become vector instructions.
+        *square = shuffle(&shuffle(&shuffle(&shuffle(&block))));
+    }
+    for (index, column) in (squares.len() * LANES..).zip(rest) {
+        column.iter_mut().zip(rows).for_each(|(to, row)| *to = row[index]);
+    }
+}
+
+/// Interleaves the first half of the values with the second.
+#[inline(always)]
+fn shuffle(block: &[[f32; LANES]; LANES]) -> [[f32; LANES]; LANES] {
+    let mut out = [[0.0; LANES]; LANES];
+    let (low, high) = block.as_flattened().split_at(LANES * LANES / 2);
+    for (pair, (&low, &high)) in out.as_flattened_mut().as_chunks_mut().0.iter_mut().zip(low.iter().zip(high)) {
+        *pair = [low, high];
+    }
+    out
 }
 
 /// `1 / sqrt(mean(x²) + eps)`.

@@ -142,7 +142,7 @@ pub(crate) mod target {
         }
 
         pub fn cache_bytes(&self, dtype: Dtype) -> (usize, usize) {
-            ModelSpec::from(self).cache_bytes(0..self.layers.len(), dtype)
+            ModelSpec::from(self).cache_bytes(0..self.layers.len(), crate::layers::CacheForm::plain(dtype))
         }
     }
 

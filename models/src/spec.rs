@@ -2,11 +2,11 @@
 
 use std::ops::Range;
 
-use dflash_kernels::{Dtype, Stream};
+use dflash_kernels::Stream;
 use serde_json::{Map, Value};
 
 use crate::layers::{
-    CacheSize, KvSource, LayerCache, LayerSpec, LogitsSpec, MixerSpec, NormSpec, PerLayerEmbeddingSpec,
+    CacheForm, CacheSize, KvSource, LayerCache, LayerSpec, LogitsSpec, MixerSpec, NormSpec, PerLayerEmbeddingSpec,
 };
 use crate::weights::{Quantisation, TensorNames};
 use crate::{Error, Result, Rope, Shape};
@@ -151,8 +151,8 @@ impl ModelSpec {
     }
 
     /// The bytes that decoding caches in these layers for each token, and for each row.
-    pub(crate) fn cache_bytes(&self, layers: Range<usize>, dtype: Dtype) -> (usize, usize) {
-        let each = self.layers[layers].iter().map(|layer| layer.mixer.cache_bytes(dtype));
+    pub(crate) fn cache_bytes(&self, layers: Range<usize>, form: CacheForm) -> (usize, usize) {
+        let each = self.layers[layers].iter().map(|layer| layer.mixer.cache_bytes(form));
         each.fold((0, 0), |all, one| (all.0 + one.0, all.1 + one.1))
     }
 }

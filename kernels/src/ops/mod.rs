@@ -1,11 +1,13 @@
 //! The fused operations. Each has a folder with its arguments, CPU twin, CUDA source, candidates and cases.
 
 mod activation;
+mod kv_table;
 mod runs;
 mod scored_slots;
 mod update;
 
 pub use activation::Activation;
+pub use kv_table::KvTable;
 pub use runs::{Run, Runs};
 pub use scored_slots::ScoredSlots;
 pub use update::Clipping;
@@ -41,6 +43,7 @@ operations!(
     cross_entropy,
     decode_attention,
     delta_conv,
+    delta_decode,
     delta_prefill,
     delta_step,
     dequantise,
@@ -69,6 +72,7 @@ operations!(
     scatter,
     selector,
     soft_cap,
+    store_kv,
     sum_squares,
     swiglu,
     tally,

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use dflash_kernels::ops::Sampling;
-use dflash_kernels::{Device, Stream};
+use dflash_kernels::{Device, Dtype, Stream};
 
 use crate::drafter::{DrafterSpec, Start};
+use crate::layers::CacheForm;
 use crate::target::{Layout, Tapped, TargetModel};
 use crate::{Precision, Result};
 
@@ -69,18 +70,18 @@ impl DecoderConfig {
     /// The same for a target whose layers are split over `devices`. The first `threads` of those have a decoder each,
     /// with its own rows, LM head and drafter, and `sharers` such sets use the devices.
     pub fn fit(&mut self, devices: &[Device], threads: usize, sharers: usize) -> Result<()> {
-        let dtype = devices[0].dtype();
+        let form = self.cache_form(&devices[0]);
         let spec = &self.model.spec;
         let drafter = self.drafter.as_ref().map(|(spec, _)| spec);
         let drafter_weights = drafter.map_or(0, |spec| spec.parameter_count() * 6);
-        let drafter_cache = drafter.map_or(0, |spec| spec.cache_bytes(dtype));
+        let drafter_cache = drafter.map_or(0, |spec| spec.cache_bytes(form.dtype));
         let load_tables = |stream: &Stream| {
             self.model.lm_head(self.precision, false, stream)?;
             self.model.embedding(&self.model.weights.loader(Precision::Native, stream)).map(drop)
         };
         let tables = devices[0].costing()?;
         load_tables(&tables)?;
-        let (per_token, per_row) = spec.cache_bytes(0..spec.layer_count(), dtype);
+        let (per_token, per_row) = spec.cache_bytes(0..spec.layer_count(), form);
         let cache =
             self.rows.min(ROWS_BEFORE_EXPANDING) * (self.max_length * per_token + per_row) * threads / devices.len();
         let besides =
@@ -94,7 +95,7 @@ impl DecoderConfig {
             let mut per_row = 0;
             for share in layout.shares.iter().filter(|share| share.device.shares_memory_with(device)) {
                 layout.load_range(share.layers.clone(), stream)?;
-                let (of_token, of_row) = spec.cache_bytes(share.layers.clone(), dtype);
+                let (of_token, of_row) = spec.cache_bytes(share.layers.clone(), form);
                 per_token += threads * of_token;
                 per_row += threads * of_row;
             }
@@ -121,6 +122,18 @@ impl DecoderConfig {
     /// The tokens of a row that one round verifies: the anchor, and those drafted.
     pub fn block_size(&self) -> usize {
         self.drafter.as_ref().map_or(1, |(spec, _)| spec.drafted_tokens() + 1)
+    }
+
+    /// Whether the target has recurrent states.
+    pub(super) fn is_recurrent(&self) -> bool {
+        let spec = &self.model.spec;
+        spec.cache_bytes(0..spec.layer_count(), CacheForm::plain(Dtype::F32)).1 > 0
+    }
+
+    /// A drafter's blocks need states that are up to date, and so do the chunks of a prompt that a CPU takes.
+    pub(super) fn cache_form(&self, device: &Device) -> CacheForm {
+        let has_backlogs = device.is_gpu() && self.drafter.is_none();
+        CacheForm { dtype: device.dtype(), is_fp8: self.precision == Precision::Fp8, has_backlogs }
     }
 
     /// Every layer on one device, with the drafter's taps.

@@ -92,7 +92,7 @@ impl Passes {
             Drafting::new(Drafter::load(spec, start, model, Precision::Native, stream)?, *cache_tokens, stream)
         });
         let drafted = drafter.as_ref().map_or(0, |(spec, _)| rows * (spec.drafted_tokens() + 1));
-        let size = CacheSize { tokens: *cache_tokens, rows: *rows, drafted };
+        let size = CacheSize { tokens: *cache_tokens, rows: *rows, drafted, form: config.cache_form(stream.device()) };
         let layout = config.layout.clone().unwrap_or_else(|| config.unfitted(stream.device()).into());
         let model = Model {
             target: PlacedTarget::with_cache(&layout, Some(size), stream)?,
@@ -111,12 +111,13 @@ impl Passes {
         let work = Workspace { stream, arena };
         let lengths = rows.lengths();
         work.scope(|| {
-            let [seeds, out] = &rows.upload_seeds(work)?;
             let drafting = model.drafting.as_ref().filter(|_| drafts);
-            let step = drafting.map(|_| DecodeStep::new(phase, &rows.runs, &rows.ids, work)).transpose()?;
             let features = drafting.map(|_| work.take(rows.ids.len(), model.target.feature_width())).transpose()?;
             let tokens = Tokens { ids: &rows.ids, lengths: &lengths, step: Some((phase, &rows.runs)) };
             let x = &model.target.run(tokens, features.as_ref(), work)?;
+            // These are staged while the device is busy with the layers.
+            let [seeds, out] = &rows.upload_seeds(work)?;
+            let step = drafting.map(|_| DecodeStep::new(phase, &rows.runs, &rows.ids, work)).transpose()?;
             let pick = |last| {
                 if let (Some(drafting), Some(step), Some(features)) = (drafting, &step, &features) {
                     work.scope(|| drafting.extend_context(features, step, work))?;

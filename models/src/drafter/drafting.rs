@@ -1,5 +1,6 @@
 //! The drafter in decoding: it caches the context's keys and values, and fills one block of each row.
 
+use dflash_kernels::ops::KvTable;
 use dflash_kernels::{Stream, Tensor};
 
 use super::Drafter;
@@ -12,13 +13,17 @@ use crate::workspace::Workspace;
 /// A drafter with its KV cache.
 pub(crate) struct Drafting {
     drafter: Drafter,
-    kv_cache: Vec<Tensor>,
+    kv_cache: Vec<KvTable>,
 }
 
 impl Drafting {
     pub(crate) fn new(drafter: Drafter, tokens: usize, stream: &Stream) -> Result<Self> {
-        let (_, kv_width) = drafter.spec.shape.attention_widths();
-        let layers = drafter.spec.layer_types.iter().map(|_| stream.alloc(tokens, 2 * kv_width, stream.dtype()));
+        let shape = drafter.spec.shape;
+        let layers = drafter
+            .spec
+            .layer_types
+            .iter()
+            .map(|_| KvTable::new(tokens, shape.kv_heads, shape.head_dim, false, stream));
         Ok(Self { kv_cache: layers.collect::<Result<_, _>>()?, drafter })
     }
 

@@ -174,7 +174,10 @@ fn published_configs_give_the_published_drafters() {
         assert_eq!((&target.default_taps()[..], [heads, kv_heads, head_dim, intermediate]), (taps, sizes));
         assert_eq!((target.drafter.sliding_window, target.mask_token(None, None).unwrap()), (window, mask_token));
     }
-    assert_eq!(ModelSpec::from_json(&kimi).unwrap().cache_bytes(0..61, Dtype::Bf16), (61 * (512 + 64) * 2, 0));
+    assert_eq!(
+        ModelSpec::from_json(&kimi).unwrap().cache_bytes(0..61, crate::layers::CacheForm::plain(Dtype::Bf16)),
+        (61 * (512 + 64) * 2, 0)
+    );
     for (name, taps) in [
         ("Qwen3-30B-A3B-FP8", [1, 12, 23, 34, 45]),
         ("Qwen3.5-35B-A3B", [1, 10, 19, 28, 37]),

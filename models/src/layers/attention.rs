@@ -1,11 +1,11 @@
 //! Causal grouped-query attention with RoPE, over packed rows or a KV cache.
 
-use dflash_kernels::ops::{Convert, DecodeAttention, FlashAttention, Rotary, Scatter};
+use dflash_kernels::ops::{Convert, DecodeAttention, FlashAttention, KvTable, Rotary, StoreKv};
 use dflash_kernels::{Dtype, Stream, Tensor};
 
 use super::linear::Linear;
 use super::rope::Frequencies;
-use super::{Batch, LayerCache, LinearSpec, Norm, NormSpec, Phase, RopeSpec, Sublayer};
+use super::{Batch, CacheForm, CacheSize, LayerCache, LinearSpec, Norm, NormSpec, Phase, RopeSpec, Sublayer};
 use crate::Result;
 use crate::weights::Loader;
 use crate::workspace::{Input, Workspace};
@@ -74,38 +74,61 @@ impl AttentionSpec {
         }))
     }
 
-    /// The bytes of KV cache for each token.
-    pub(super) fn cache_bytes(&self, dtype: Dtype) -> usize {
-        dtype.bytes(1, self.own_width())
+    /// Keys with a bias and no norm, as Qwen2's, have channels so large that rounding them would drown the others.
+    fn caches_in_fp8(&self, form: CacheForm) -> bool {
+        let has_outliers = !self.qkv.biases.is_empty() && self.qk_norms[1].is_none();
+        form.is_fp8 && self.head_dim <= KvTable::WIDEST_IN_FP8 && !has_outliers
     }
 
-    pub(super) fn cache(&self, tokens: usize, earlier: &[LayerCache], stream: &Stream) -> Result<LayerCache> {
+    /// The bytes of KV cache for each token.
+    pub(super) fn cache_bytes(&self, form: CacheForm) -> usize {
+        let heads = if self.own_width() > 0 { self.kv_heads } else { 0 };
+        KvTable::token_bytes(heads, self.head_dim, self.caches_in_fp8(form), form.dtype)
+    }
+
+    pub(super) fn cache(&self, size: CacheSize, earlier: &[LayerCache], stream: &Stream) -> Result<LayerCache> {
         if let KvSource::Borrowed(layer) = self.kv_source {
             return Ok(earlier[layer].clone());
         }
-        Ok(LayerCache::Kv(stream.alloc(tokens, self.own_width(), stream.dtype())?))
+        let is_fp8 = self.caches_in_fp8(size.form);
+        Ok(LayerCache::Kv(KvTable::new(size.tokens, self.kv_heads, self.head_dim, is_fp8, stream)?))
     }
 }
 
 impl Attention {
-    /// Normalises and rotates queries or keys where they lie.
-    fn rotate(&self, x: &Tensor, norm: Option<&Norm>, angles: &Tensor, work: Workspace<'_>) -> Result<()> {
+    /// Runs a norm that spans all heads, and returns what normalises and rotates each head where it lies.
+    fn rotary<'t>(
+        &self,
+        x: &'t Tensor,
+        norm: Option<&'t Norm>,
+        angles: &'t Tensor,
+        work: Workspace<'_>,
+    ) -> Result<Rotary<'t>> {
         let head_dim = self.spec.head_dim;
         let per_head = norm.filter(|norm| norm.weight.cols() == head_dim);
         norm.iter().filter(|_| per_head.is_none()).try_for_each(|norm| work.run(norm.in_place(x)))?;
         let (weight, eps) = per_head.map_or((None, 0.0), |norm| (Some(&norm.weight), norm.eps));
-        work.run(Rotary { x, head_dim, weight, eps, angles, out: x })
+        Ok(Rotary { x, head_dim, weight, eps, angles, out: x })
     }
 
-    /// Makes its own keys and values ready, and puts them where later passes and layers find them.
-    fn keep(&self, kv: &Tensor, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<()> {
+    /// Makes the queries and its own keys and values ready, and puts the latter where later passes and layers find them.
+    fn rotate_and_keep(&self, q: &Tensor, kv: &Tensor, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<()> {
         let work = batch.work;
-        let [k, v] = &halves(kv);
         let angles = batch.angles(&self.spec.rope);
-        self.rotate(k, self.qk_norms[1].as_ref(), angles, work)?;
-        self.value_norm.iter().try_for_each(|norm| self.rotate(v, Some(norm), &angles.slice_cols(0..0), work))?;
+        let of_q = self.rotary(q, self.qk_norms[0].as_ref(), angles, work)?;
+        if kv.cols() == 0 {
+            return work.run(of_q);
+        }
+        let [k, v] = &halves(kv);
+        let of_k = self.rotary(k, self.qk_norms[1].as_ref(), angles, work)?;
+        if let Some(norm) = &self.value_norm {
+            work.run(self.rotary(v, Some(norm), &angles.slice_cols(0..0), work)?)?;
+        }
         if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache) {
-            work.run(Scatter { x: kv, indices: &step.cache_rows, table })?;
+            work.run(StoreKv::new(Some(of_q), of_k, v, &step.cache_rows, table))?;
+        } else {
+            work.run(of_q)?;
+            work.run(of_k)?;
         }
         match self.spec.kv_source {
             KvSource::Lent(layer) if batch.has_whole_rows() => work.run(Convert { x: kv, out: batch.lent_by(layer) }),
@@ -122,18 +145,14 @@ impl Attention {
             &self.qkv.project(normed, [q_width, self.spec.own_width(), q_width * usize::from(is_gated)], work)?;
         let gate = is_gated.then_some(gate);
         let sinks = self.sinks.as_ref();
-        self.rotate(q, self.qk_norms[0].as_ref(), batch.angles(&self.spec.rope), work)?;
-        if kv.cols() > 0 {
-            self.keep(kv, cache, batch)?;
-        }
+        self.rotate_and_keep(q, kv, cache, batch)?;
         let out = work.take_like(q)?;
         if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache)
             && step.phase != Phase::Prefill
         {
-            let [k, v] = &halves(table);
             let width = DecodeAttention::working_width(&step.runs, heads, kv_heads, head_dim);
             let partials = &work.take_as(q.rows(), width, Dtype::F32)?;
-            let attention = DecodeAttention::new([q, k, v], head_dim, &step.runs, partials, &out);
+            let attention = DecodeAttention::over(q, table, &step.runs, partials, &out);
             return work.run(attention.scaled(scale).masked(window, true).gated(gate).with_sinks(sinks)).map(|()| out);
         }
         let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer) } else { kv });

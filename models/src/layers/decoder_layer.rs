@@ -1,11 +1,11 @@
 //! A decoder layer: sublayers, each with its norms, that add to the residual stream in turn.
 
 use dflash_kernels::ops::{PostNorm, Runs};
-use dflash_kernels::{Dtype, Stream, Tensor};
+use dflash_kernels::{Stream, Tensor};
 
 use super::{
-    AttentionSpec, Batch, CacheSize, ExpertsSpec, GatedDeltaSpec, LatentAttentionSpec, LayerCache, MlpSpec, Norm,
-    NormSpec, ParallelSpec, PerLayerGateSpec, Sublayer,
+    AttentionSpec, Batch, CacheForm, CacheSize, ExpertsSpec, GatedDeltaSpec, LatentAttentionSpec, LayerCache, MlpSpec,
+    Norm, NormSpec, ParallelSpec, PerLayerGateSpec, Sublayer,
 };
 use crate::Result;
 use crate::weights::Loader;
@@ -21,22 +21,22 @@ pub(crate) enum MixerSpec {
 
 impl MixerSpec {
     /// The bytes that decoding caches for each token, and for each row.
-    pub(crate) fn cache_bytes(&self, dtype: Dtype) -> (usize, usize) {
+    pub(crate) fn cache_bytes(&self, form: CacheForm) -> (usize, usize) {
         match self {
-            Self::Attention(spec) => (spec.cache_bytes(dtype), 0),
-            Self::LatentAttention(spec) => (dtype.bytes(1, spec.cache_width()), 0),
-            Self::GatedDelta(spec) => (0, spec.state_bytes()),
+            Self::Attention(spec) => (spec.cache_bytes(form), 0),
+            Self::LatentAttention(spec) => (form.dtype.bytes(1, spec.cache_width()), 0),
+            Self::GatedDelta(spec) => (0, spec.state_bytes(form)),
         }
     }
 
     /// Its part of a KV cache, given those of the `earlier` layers.
     pub(crate) fn cache(&self, size: CacheSize, earlier: &[LayerCache], stream: &Stream) -> Result<LayerCache> {
         match self {
-            Self::Attention(spec) => spec.cache(size.tokens, earlier, stream),
+            Self::Attention(spec) => spec.cache(size, earlier, stream),
             Self::LatentAttention(spec) => {
-                Ok(LayerCache::Kv(stream.alloc(size.tokens, spec.cache_width(), stream.dtype())?))
+                Ok(LayerCache::Latent(stream.alloc(size.tokens, spec.cache_width(), stream.dtype())?))
             }
-            Self::GatedDelta(spec) => spec.cache(size.rows, size.drafted, stream),
+            Self::GatedDelta(spec) => spec.cache(size, stream),
         }
     }
 

@@ -1,11 +1,11 @@
 //! The gated delta layer (arXiv 2412.06464): linear attention with a recurrent state in place of a KV cache.
 
-use dflash_kernels::ops::{Convert, DeltaConv, DeltaPrefill, DeltaStep, GatedDelta, GatedNorm, Runs};
+use dflash_kernels::ops::{Convert, DeltaConv, DeltaDecode, DeltaPrefill, DeltaStep, GatedDelta, GatedNorm, Runs};
 use dflash_kernels::{Dtype, Stream, Tensor};
 use serde::Deserialize;
 
 use super::linear::Linear;
-use super::{Batch, LayerCache, LinearSpec, Norm, NormSpec, Phase, Sublayer};
+use super::{Batch, CacheForm, CacheSize, LayerCache, LinearSpec, Norm, NormSpec, Phase, Sublayer};
 use crate::Result;
 use crate::weights::Loader;
 use crate::workspace::Input;
@@ -36,6 +36,10 @@ impl DeltaShape {
 
     fn state_width(&self) -> usize {
         DeltaStep::state_width(self.key_dim, self.value_dim)
+    }
+
+    fn backlog_width(&self, form: CacheForm) -> Option<usize> {
+        form.has_backlogs.then(|| DeltaDecode::backlog_width(self.key_dim, self.value_dim))
     }
 }
 
@@ -79,14 +83,16 @@ impl GatedDeltaSpec {
     }
 
     /// The bytes of recurrent state for each row.
-    pub(super) fn state_bytes(&self) -> usize {
-        Dtype::F32.bytes(self.shape.value_heads, self.shape.state_width())
+    pub(super) fn state_bytes(&self, form: CacheForm) -> usize {
+        Dtype::F32.bytes(self.shape.value_heads, self.shape.state_width() + self.shape.backlog_width(form).unwrap_or(0))
     }
 
-    pub(super) fn cache(&self, rows: usize, drafted: usize, stream: &Stream) -> Result<LayerCache> {
+    pub(super) fn cache(&self, size: CacheSize, stream: &Stream) -> Result<LayerCache> {
+        let per_head = |width| stream.alloc(size.rows * self.shape.value_heads, width, Dtype::F32);
         Ok(LayerCache::Recurrent {
-            states: stream.alloc(rows * self.shape.value_heads, self.shape.state_width(), Dtype::F32)?,
-            pending: stream.alloc(drafted, self.shape.input_widths().iter().sum(), stream.dtype())?,
+            states: per_head(self.shape.state_width())?,
+            pending: stream.alloc(size.drafted, self.shape.input_widths().iter().sum(), stream.dtype())?,
+            backlogs: self.shape.backlog_width(size.form).map(per_head).transpose()?,
         })
     }
 }
@@ -97,7 +103,7 @@ impl GatedDeltaLayer {
         &self,
         inputs: &Tensor,
         runs: &Runs,
-        states: &Tensor,
+        (states, backlogs): (&Tensor, Option<&Tensor>),
         commit: bool,
         out: Option<&Tensor>,
         stream: &Stream,
@@ -105,7 +111,8 @@ impl GatedDeltaLayer {
         let Self { convolution: taps, a_log, dt_bias, .. } = self;
         let DeltaShape { key_heads, key_dim, .. } = self.shape;
         let [x, _, b, a] = &inputs.split(self.shape.input_widths());
-        Ok(stream.run(DeltaStep { x, taps, key_heads, key_dim, a, b, a_log, dt_bias, runs, states, commit, out })?)
+        let step = DeltaStep { x, taps, key_heads, key_dim, a, b, a_log, dt_bias, runs, states, commit, out };
+        Ok(backlogs.map_or_else(|| stream.run(step), |backlogs| stream.run(DeltaDecode::new(step, backlogs)))?)
     }
 
     /// The rule's result, and the gate of its norm.
@@ -116,21 +123,28 @@ impl GatedDeltaLayer {
         let [inputs] = &self.input.project(normed, [self.shape.input_widths().iter().sum()], work)?;
         let [x, gate, b, a] = &inputs.split(self.shape.input_widths());
         let out = work.take_like(gate)?;
-        if let Some((step, LayerCache::Recurrent { states, pending })) = batch.step.zip(cache)
+        if let Some((step, LayerCache::Recurrent { states, pending, backlogs })) = batch.step.zip(cache)
             && step.phase != Phase::Prefill
         {
             if step.phase == Phase::Verify {
                 work.run(Convert { x: inputs, out: &pending.slice_rows(0..inputs.rows()) })?;
             }
-            self.step(inputs, &step.runs, states, step.phase != Phase::Verify, Some(&out), work.stream)?;
+            self.step(
+                inputs,
+                &step.runs,
+                (states, backlogs.as_ref()),
+                step.phase != Phase::Verify,
+                Some(&out),
+                work.stream,
+            )?;
         } else {
             let convolved = work.take_like(x)?;
             work.run(DeltaConv { x, taps, positions: &batch.positions, key_heads, key_dim, out: &convolved })?;
             let [q, k, v] = &convolved.split([key_heads * key_dim, key_heads * key_dim, gate.cols()]);
             let rule = GatedDelta { q, k, v, key_dim, a, b, a_log, dt_bias, segments: batch.segments(), out: &out };
             match batch.step.zip(cache) {
-                Some((step, LayerCache::Recurrent { states, .. })) => {
-                    work.run(DeltaPrefill::new(rule, x, &step.runs, states))?
+                Some((step, LayerCache::Recurrent { states, backlogs, .. })) => {
+                    work.run(DeltaPrefill::new(rule, x, &step.runs, states).emptying(backlogs.as_ref()))?
                 }
                 _ => work.run(rule)?,
             }
@@ -158,7 +172,7 @@ impl Sublayer for GatedDeltaLayer {
     }
 
     fn commit(&self, accepted: &Runs, drafted: usize, cache: &LayerCache, stream: &Stream) -> Result<()> {
-        let LayerCache::Recurrent { states, pending } = cache else { return Ok(()) };
-        self.step(&pending.slice_rows(0..drafted), accepted, states, true, None, stream)
+        let LayerCache::Recurrent { states, pending, .. } = cache else { return Ok(()) };
+        self.step(&pending.slice_rows(0..drafted), accepted, (states, None), true, None, stream)
     }
 }

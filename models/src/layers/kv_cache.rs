@@ -1,7 +1,7 @@
 //! What a layer remembers of the rows that are being decoded, and where one pass's tokens lie in that.
 
-use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Run, Runs};
+use dflash_kernels::ops::{KvTable, Run, Runs};
+use dflash_kernels::{Dtype, Tensor};
 
 use crate::Result;
 use crate::workspace::Workspace;
@@ -9,10 +9,33 @@ use crate::workspace::Workspace;
 /// One layer's part of the KV cache.
 #[derive(Clone)]
 pub(crate) enum LayerCache {
-    /// A row per cached token: its keys and then its values, or its rotary key and then its latent.
-    Kv(Tensor),
-    /// The recurrent states, and the layer's inputs for the last drafts, of which the accepted ones are committed.
-    Recurrent { states: Tensor, pending: Tensor },
+    Kv(KvTable),
+    /// A row per cached token: its rotary key and then its latent.
+    Latent(Tensor),
+    Recurrent {
+        states: Tensor,
+        /// The layer's inputs for the last drafts, of which the accepted ones are committed.
+        pending: Tensor,
+        /// The updates that the states have yet to take.
+        backlogs: Option<Tensor>,
+    },
+}
+
+/// How a KV cache holds what it does.
+#[derive(Clone, Copy)]
+pub(crate) struct CacheForm {
+    /// The device's activation type.
+    pub(crate) dtype: Dtype,
+    /// Whether keys and values are in FP8, in the layers that allow it.
+    pub(crate) is_fp8: bool,
+    /// Whether recurrent states have backlogs. Then each pass after a prefill must take one token of a row.
+    pub(crate) has_backlogs: bool,
+}
+
+impl CacheForm {
+    pub(crate) fn plain(dtype: Dtype) -> Self {
+        Self { dtype, is_fp8: false, has_backlogs: false }
+    }
 }
 
 /// What a KV cache has room for.
@@ -22,6 +45,7 @@ pub(crate) struct CacheSize {
     pub(crate) rows: usize,
     /// The tokens of one verifying pass.
     pub(crate) drafted: usize,
+    pub(crate) form: CacheForm,
 }
 
 /// What a decoding pass is for.
@@ -48,15 +72,12 @@ pub(crate) struct DecodeStep {
 impl DecodeStep {
     pub(crate) fn new(phase: Phase, runs: &[Run], ids: &[u32], work: Workspace<'_>) -> Result<Self> {
         let numbered = |first: fn(&Run) -> usize| {
-            let numbers = runs.iter().flat_map(|run| first(run) as u32..(first(run) + run.count) as u32);
-            work.column(&numbers.collect::<Vec<_>>())
+            runs.iter().flat_map(move |run| first(run) as u32..(first(run) + run.count) as u32)
         };
-        Ok(Self {
-            phase,
-            runs: Runs::new(work.stream, work.arena, runs)?,
-            ids: work.column(ids)?,
-            positions: numbered(|run| run.position)?,
-            cache_rows: numbered(|run| run.base + run.position)?,
-        })
+        // One upload, since at one row each costs as much as a kernel.
+        let numbers = numbered(|run| run.position).chain(numbered(|run| run.base + run.position));
+        let columns = work.column(&ids.iter().copied().chain(numbers).collect::<Vec<_>>())?;
+        let [ids, positions, cache_rows] = [0, 1, 2].map(|at| columns.slice_rows(at * ids.len()..(at + 1) * ids.len()));
+        Ok(Self { phase, runs: Runs::new(work.stream, work.arena, runs)?, ids, positions, cache_rows })
     }
 }

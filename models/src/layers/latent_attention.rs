@@ -180,7 +180,7 @@ impl Sublayer for LatentAttention {
         let work = batch.work;
         let [q, cached] = &self.project(input, batch)?;
         let mixed = &work.take(q.rows(), self.spec.heads * self.spec.value_dim)?;
-        if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache) {
+        if let Some((step, LayerCache::Latent(table))) = batch.step.zip(cache) {
             work.run(Scatter { x: cached, indices: &step.cache_rows, table })?;
             if step.phase != Phase::Prefill {
                 self.attend_absorbed(q, table, mixed, step, work)?;

@@ -23,7 +23,7 @@ use dflash_kernels::{Stream, Tensor};
 pub(crate) use experts::{ExpertLayout, ExpertsSpec, RouterSpec};
 pub use gated_delta::DeltaShape;
 pub(crate) use gated_delta::GatedDeltaSpec;
-pub(crate) use kv_cache::{CacheSize, DecodeStep, LayerCache, Phase};
+pub(crate) use kv_cache::{CacheForm, CacheSize, DecodeStep, LayerCache, Phase};
 pub(crate) use latent_attention::LatentAttentionSpec;
 pub(crate) use linear::LinearSpec;
 pub(crate) use logits::LogitsSpec;

@@ -190,7 +190,7 @@ impl PlacedTarget {
     /// Moves the recurrent states over the tokens that are `accepted` of those just `drafted`.
     pub(crate) fn commit(&self, accepted: &[Run], drafted: usize, work: Workspace<'_>) -> Result<()> {
         for (number, layers) in self.ranges.iter().enumerate() {
-            if layers.cache.iter().all(|cache| matches!(cache, LayerCache::Kv(_))) {
+            if layers.cache.iter().all(|cache| !matches!(cache, LayerCache::Recurrent { .. })) {
                 continue;
             }
             match self.stations.get(number) {

@@ -8,7 +8,7 @@ using Values = Tile<STEP, SLICE>;
 
 extern "C" __global__ void __launch_bounds__(32)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int> runs, i64 tiles, i64 splits, i64 window,
-       i64 causal, float scale, Rows<float> partials) {
+       i64 causal, float scale, Rows<float> partials, Rows<const bf16> gate, Rows<const float> sinks, Rows<bf16> out) {
     const Run run = run_at(runs, blockIdx.y / tiles);
     const int first = blockIdx.y % tiles * 16, rows = run.count * GROUP, slice = blockIdx.x % SLICES * SLICE;
     const int head = blockIdx.x / SLICES / splits, split = blockIdx.x / SLICES % splits;
@@ -63,28 +63,12 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     }
     await_copies<0>();
 
-    // For each token, head and split: the sums, then the top score and the sum of weights.
     UNROLL for (int h = 0; h < 2; h++) {
         const int row = first + lane_id() / 4 + 8 * h;
         sum[h] = lanes_sum<4>(sum[h]);
         if (row >= rows) continue;
-        float* to = partials[run.first + row / GROUP] + ((head * GROUP + row % GROUP) * splits + split) * (VALUE + 2);
-        UNROLL for (int i = 2 * h; i < SLICE / 2; i += 4) *(float2*)(to + slice + column_of(i)) = make_float2(result[i], result[i + 1]);
-        if (slice == 0 && lane_id() % 4 == 0) *(float2*)(to + VALUE) = make_float2(top[h], sum[h]);
+        const HeadResult to(partials, gate, sinks, out, run.first + row / GROUP, head * GROUP + row % GROUP, split, splits,
+                            top[h], sum[h], slice == 0 && lane_id() % 4 == 0);
+        UNROLL for (int i = 2 * h; i < SLICE / 2; i += 4) to.put(slice + column_of(i), result[i], result[i + 1]);
     }
-}
-
-// A block joins the splits, at most 32, of one head of one token.
-extern "C" __global__ void __launch_bounds__(VALUE)
-join(Rows<const float> partials, i64 splits, Rows<const bf16> gate, Rows<const float> sinks, Rows<bf16> out) {
-    const float* parts = partials[blockIdx.x] + blockIdx.y * splits * (VALUE + 2);
-    const float2 own = lane_id() < splits ? *(const float2*)(parts + lane_id() * (VALUE + 2) + VALUE) : make_float2(-1e30f, 0.f);
-    float values[32];
-    UNROLL for (int split = 0; split < 32; split++) values[split] = split < splits ? parts[split * (VALUE + 2) + threadIdx.x] : 0.f;
-    const float top = lanes_max<32>(own.x), weight = fast_exp2(own.x - top);
-    float value = 0.f;
-    UNROLL for (int split = 0; split < 32; split++) value += __shfl_sync(ALL_LANES, weight, split) * values[split];
-    value /= lanes_sum<32>(weight * own.y) + (sinks ? fast_exp2(sinks.first[blockIdx.y] * LOG2_E - top) : 0.f);
-    const int col = blockIdx.y * VALUE + threadIdx.x;
-    out[blockIdx.x][col] = to_bf16(gate ? value * sigmoid(to_f32(gate[blockIdx.x][col])) : value);
 }

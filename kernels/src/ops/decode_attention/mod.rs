@@ -1,12 +1,14 @@
 //! Attention for decoding: a few new tokens of each row, over that row's part of the KV cache.
 
-use rayon::prelude::*;
+mod cases;
+mod cpu;
 
-use super::attention::{WIDEST_SLICE, expect_outputs, require_heads};
-use super::{Run, Runs};
+pub(super) use cases::suite;
+
+use super::attention::{WIDEST_SLICE, require_heads};
+use super::{KvTable, Runs};
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// With few rows, their keys are shared out over this many warps in all, so that the whole GPU reads.
 const WARPS_WANTED: usize = 1024;
@@ -40,6 +42,8 @@ pub struct DecodeAttention<'a> {
     pub partials: &'a Tensor,
     /// A row per token.
     pub out: &'a Tensor,
+    /// Those of a [`KvTable`] in FP8, whose layout `k` and `v` then have.
+    scales: Option<&'a Tensor>,
 }
 
 fn splits(runs: &Runs, heads: usize, kv_heads: usize) -> usize {
@@ -53,8 +57,12 @@ fn step(head_dim: usize) -> usize {
 }
 
 fn module(head_dim: usize, value_dim: usize, group: usize) -> Module {
-    let source =
-        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("../runs.cuh"), include_str!("decode_attention.cu"));
+    let source = concat!(
+        include_str!("../../cuda/tiles.cuh"),
+        include_str!("../runs.cuh"),
+        include_str!("results.cuh"),
+        include_str!("decode_attention.cu")
+    );
     Module::new("decode attention", source)
         .define("HEAD", head_dim)
         .define("VALUE", value_dim)
@@ -62,6 +70,14 @@ fn module(head_dim: usize, value_dim: usize, group: usize) -> Module {
         .define("STEP", step(head_dim))
         .define("GROUP", group)
         .define("WGMMA", 0)
+}
+
+fn fp8_module(head_dim: usize, group: usize) -> Module {
+    let source = concat!(include_str!("../runs.cuh"), include_str!("results.cuh"), include_str!("fp8.cu"));
+    Module::new("decode attention in FP8", source)
+        .define("HEAD", head_dim)
+        .define("VALUE", head_dim)
+        .define("GROUP", group)
 }
 
 impl<'a> DecodeAttention<'a> {
@@ -74,7 +90,29 @@ impl<'a> DecodeAttention<'a> {
         out: &'a Tensor,
     ) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        Self { q, k, v, head_dim, scale, runs, window: None, causal: true, gate: None, sinks: None, partials, out }
+        Self {
+            q,
+            k,
+            v,
+            head_dim,
+            scale,
+            runs,
+            window: None,
+            causal: true,
+            gate: None,
+            sinks: None,
+            partials,
+            out,
+            scales: None,
+        }
+    }
+
+    /// The same over a table in either precision.
+    pub fn over(q: &'a Tensor, table: &'a KvTable, runs: &'a Runs, partials: &'a Tensor, out: &'a Tensor) -> Self {
+        Self {
+            scales: table.scales.as_ref(),
+            ..Self::new([q, &table.k, &table.v], table.head_dim, runs, partials, out)
+        }
     }
 
     /// Sets the scale.
@@ -106,48 +144,38 @@ impl<'a> DecodeAttention<'a> {
         self.v.cols() / (self.k.cols() / self.head_dim)
     }
 
-    /// One key head's group of query heads, for one token.
-    #[inline(always)]
-    fn attend(&self, run: Run, token: usize, kv_head: usize) {
-        let dim = self.head_dim;
-        let group = self.q.cols() / self.k.cols();
-        let position = run.position + token;
-        let start = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
-        let keys = run.base + start..run.base + if self.causal { position + 1 } else { run.position + run.count };
-        for head in kv_head * group..(kv_head + 1) * group {
-            let columns = |dim: usize| [head, kv_head].map(|head| head * dim..(head + 1) * dim);
-            let [dims, own] = columns(dim);
-            let row = run.first + token;
-            let q = &self.q.row::<f32>(row)[dims];
-            let mut weights: Vec<_> =
-                keys.clone().map(|key| cpu::dot(q, &self.k.row(key)[own.clone()]) * self.scale).collect();
-            let top = cpu::max(&weights);
-            let sink = self.sinks.map_or(0.0, |all| cpu::exp(all.row::<f32>(0)[head] - top));
-            let sum = cpu::exp_shifted(&mut weights, top) + sink;
-            let [dims, own] = columns(self.value_dim());
-            let out = self.out.slice_cols(dims.clone());
-            // SAFETY: this head of this token belongs to this task alone.
-            let out = unsafe { out.row_mut::<f32>(row) };
-            out.fill(0.0);
-            keys.clone()
-                .zip(weights)
-                .for_each(|(key, weight)| cpu::add_scaled(out, weight / sum, &self.v.row(key)[own.clone()]));
-            if let Some(gate) = self.gate {
-                out.iter_mut().zip(&gate.row::<f32>(row)[dims]).for_each(|(out, &gate)| *out *= cpu::sigmoid(gate));
-            }
-        }
+    fn kv_heads(&self) -> usize {
+        self.scales.map_or(self.k.cols() / self.head_dim, Tensor::rows)
+    }
+
+    fn cached_tokens(&self) -> usize {
+        self.scales.map_or(self.k.rows(), |scales| scales.cols() / 2)
+    }
+
+    /// The query heads of each key head.
+    fn group(&self) -> usize {
+        self.q.cols() / self.head_dim / self.kv_heads()
+    }
+
+    fn splits(&self) -> usize {
+        splits(self.runs, self.q.cols() / self.head_dim, self.kv_heads())
     }
 }
 
 impl Op for DecodeAttention<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let Self { q, k, v, head_dim, runs, gate, sinks, partials, out, .. } = *self;
-        k.expect("the cached keys", k.rows(), k.cols().next_multiple_of(head_dim), dtype)?;
-        q.expect("the queries", q.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
-        expect_outputs([q, k, v], head_dim, gate, sinks, out)?;
-        let width = Self::working_width(runs, q.cols() / head_dim, k.cols() / head_dim, self.value_dim());
+        let Self { q, k, v, head_dim, runs, gate, sinks, partials, out, scales, .. } = *self;
+        let cached = scales.map_or(dtype, |_| super::Fp8::E4m3.dtype(dtype));
+        k.expect("the cached keys", k.rows(), k.cols().next_multiple_of(head_dim), cached)?;
+        v.expect("the cached values", k.rows(), v.cols().next_multiple_of(k.cols() / head_dim), cached)?;
+        q.expect("the queries", q.rows(), q.cols().next_multiple_of(self.kv_heads() * head_dim), dtype)?;
+        let heads = q.cols() / head_dim;
+        out.expect("attention's output", q.rows(), heads * self.value_dim(), dtype)?;
+        gate.map_or(Ok(()), |gate| gate.expect_like("attention's gate", out))?;
+        sinks.map_or(Ok(()), |sinks| sinks.expect("attention's sinks", 1, heads, Dtype::F32))?;
+        let width = Self::working_width(runs, heads, self.kv_heads(), self.value_dim());
         partials.expect("attention's working memory", q.rows(), width, Dtype::F32)?;
-        runs.expect_within([q.rows(), k.rows(), usize::MAX])
+        runs.expect_within([q.rows(), self.cached_tokens(), usize::MAX])
     }
 
     fn operands(&self) -> Operands<'_> {
@@ -155,6 +183,7 @@ impl Op for DecodeAttention<'_> {
             .read("q", self.q)
             .read("k", self.k)
             .read("v", self.v)
+            .read("scales", self.scales)
             .read("runs", &self.runs.table)
             .read("gate", self.gate)
             .read("sinks", self.sinks)
@@ -164,108 +193,43 @@ impl Op for DecodeAttention<'_> {
 
     fn cost(&self) -> OpCost {
         let seen: usize = self.runs.lengths.iter().map(|&length| length.min(self.window.unwrap_or(length))).sum();
-        let cached = self.k.dtype().bytes(seen, self.k.cols() + self.v.cols());
-        OpCost::moving(cached + self.q.bytes() + 2 * self.partials.bytes() + self.out.bytes())
+        let cached = self.k.bytes() + self.v.bytes() + self.scales.map_or(0, Tensor::bytes);
+        let partials = if self.splits() > 1 { 2 * self.partials.bytes() } else { 0 };
+        OpCost::moving(cached / self.cached_tokens().max(1) * seen + self.q.bytes() + partials + self.out.bytes())
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let kv_heads = self.k.cols() / self.head_dim;
-        stream.threads(|| {
-            let runs = (0..self.runs.count()).map(|index| self.runs.read(index));
-            let tokens: Vec<_> = runs.flat_map(|run| (0..run.count).map(move |token| (run, token))).collect();
-            (0..tokens.len() * kv_heads).into_par_iter().for_each(|task| {
-                let (run, token) = tokens[task / kv_heads];
-                cpu::vectorised(
-                    #[inline(always)]
-                    || self.attend(run, token, task % kv_heads),
-                );
-            });
-        })
+        stream.threads(|| self.run_on_cpu())
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { q, k, v, head_dim, scale, runs, window, causal, gate, sinks, partials, out } = *self;
+        let Self { q, k, v, head_dim, scale, runs, window, causal, gate, sinks, partials, out, scales } = *self;
         let value_dim = self.value_dim();
         require_heads(head_dim, value_dim)?;
+        let splits = self.splits();
+        let tokens = self.cached_tokens();
         let slice = value_dim.min(WIDEST_SLICE);
-        let group = q.cols() / k.cols();
-        let kv_heads = k.cols() / head_dim;
-        let module = module(head_dim, value_dim, group);
-        let splits = splits(runs, kv_heads * group, kv_heads);
-        let tiles = (runs.longest * group).div_ceil(16);
-        let grid = Grid {
-            blocks: [kv_heads * splits * value_dim / slice, runs.count() * tiles],
-            threads: 32,
-            shared: 2 * (16 * head_dim + 2 * step(head_dim) * (head_dim + slice)),
+        let tiles = (runs.longest * self.group()).div_ceil(if scales.is_some() { 8 } else { 16 });
+        let mut grid = Grid { blocks: [self.kv_heads() * splits, runs.count() * tiles], threads: 32, shared: 0 };
+        let (module, cache): (_, &[&dyn Argument]) = if let Some(scales) = scales {
+            super::require_head("a head in an FP8 KV cache", head_dim, &[64, 128, 256])?;
+            (fp8_module(head_dim, self.group()), &[q, k, scales, &tokens])
+        } else {
+            grid.blocks[0] *= value_dim / slice;
+            grid.shared = 2 * (16 * head_dim + 2 * step(head_dim) * (head_dim + slice));
+            (module(head_dim, value_dim, self.group()), &[q, k, v])
         };
         let window = window.unwrap_or(usize::MAX).min(1 << 30);
         let causal = usize::from(causal);
-        let args: [&dyn Argument; _] = [q, k, v, &runs.table, &tiles, &splits, &window, &causal, &scale, partials];
-        let per_head = Grid { blocks: [q.rows(), kv_heads * group], threads: value_dim, shared: 0 };
+        let rest: [&dyn Argument; _] =
+            [&runs.table, &tiles, &splits, &window, &causal, &scale, partials, &gate, &sinks, out];
         // SAFETY: the shapes were validated, and the runs against them.
-        unsafe {
-            stream.launch(&module, "attend", grid, &args)?;
-            stream.launch(&module, "join", per_head, &[partials, &splits, &gate, &sinks, out])
+        unsafe { stream.launch(&module, "attend", grid, &[cache, &rest].concat()) }?;
+        if splits == 1 {
+            return Ok(());
         }
-    }
-}
-
-/// Rows of (position, count), with heads of (query, key, dimensions).
-fn case(
-    rows: Vec<(usize, usize)>,
-    (heads, kv_heads, head_dim): (usize, usize, usize),
-    window: Option<usize>,
-    causal: bool,
-) -> Case {
-    let name = format!(
-        "cached attention (decode) {} x {:?}, {heads}/{kv_heads} of {head_dim}, window {window:?}, causal {causal}",
-        rows.len(),
-        rows[0]
-    );
-    Case::new(name, ROUNDED, move |harness| {
-        let mut runs = Vec::new();
-        let mut tokens = 0;
-        let mut keys = 3;
-        for &(position, count) in &rows {
-            runs.push(Run { first: tokens, count, position, base: keys, slot: 0 });
-            (tokens, keys) = (tokens + count, keys + position + count);
-        }
-        let runs = &Runs::new(&harness.stream, &harness.arena, &runs)?;
-        let q_width = heads * head_dim;
-        let cache = harness.random(keys, 2 * kv_heads * head_dim)?;
-        let [k, v] = &cache.split([kv_heads * head_dim; 2]);
-        // Latent attention's values are a part of its keys.
-        let v = &if head_dim == 576 { k.slice_cols(64..576) } else { v.clone() };
-        let value_dim = v.cols() / kv_heads;
-        let q = &harness.random(tokens, q_width)?;
-        let out = &harness.output(tokens, heads * value_dim)?;
-        let sinks = (heads == 16).then(|| harness.random_as(1, heads, Dtype::F32, 3.0)).transpose()?;
-        let partials =
-            &harness.output_as(tokens, DecodeAttention::working_width(runs, heads, kv_heads, value_dim), Dtype::F32)?;
-        let gate = (head_dim == 256).then(|| harness.random(tokens, q_width)).transpose()?;
-        let op =
-            DecodeAttention::new([q, k, v], head_dim, runs, partials, out).masked(window, causal).gated(gate.as_ref());
-        let op = if head_dim == 64 { op.scaled(1.0 / 64.0) } else { op };
-        harness.measure(op.with_sinks(sinks.as_ref()))?;
-        Ok(vec![out.clone()])
-    })
-}
-
-pub(super) fn suite() -> Suite {
-    Suite {
-        checks: vec![
-            case(vec![(1500, 16), (0, 1), (31, 3)], (8, 2, 128), None, true),
-            case(vec![(300, 8), (2, 8)], (9, 3, 64), Some(40), true),
-            case(vec![(77, 32), (5, 2)], (6, 1, 256), None, false),
-            case(vec![(200, 8), (0, 2)], (16, 2, 64), Some(128), true),
-            case(vec![(700, 5), (9, 1)], (8, 2, 512), None, true),
-            case(vec![(333, 4), (0, 1)], (20, 1, 576), None, true),
-            case((0..150).map(|row| (row * 3, 1)).collect(), (8, 8, 128), Some(200), false),
-        ],
-        benches: vec![
-            case(vec![(400, 1); 256], (32, 8, 128), None, true),
-            case(vec![(600, 1)], (32, 8, 128), None, true),
-        ],
-        modules: vec![module(128, 128, 4), module(256, 256, 6), module(576, 512, 20)],
+        let per_head = Grid { blocks: [q.rows(), q.cols() / head_dim], threads: value_dim, shared: 0 };
+        // SAFETY: as above.
+        unsafe { stream.launch(&module, "join", per_head, &[partials, &splits, &gate, &sinks, out]) }
     }
 }

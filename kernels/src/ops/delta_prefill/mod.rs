@@ -1,7 +1,7 @@
 //! The gated delta rule over whole prompts, in chunks, leaving the recurrent states from which decoding goes on.
 
 use super::delta_step::channels;
-use super::{DeltaStep, GatedDelta, Run, Runs, Segments};
+use super::{DeltaDecode, DeltaStep, GatedDelta, Run, Runs, Segments};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
 use crate::{Arena, Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
@@ -13,12 +13,18 @@ pub struct DeltaPrefill<'a> {
     x: &'a Tensor,
     runs: &'a Runs,
     states: &'a Tensor,
+    backlogs: Option<&'a Tensor>,
 }
 
 impl<'a> DeltaPrefill<'a> {
     /// `x` is what was convolved into the rule's inputs, and `runs` are the rule's rows, each from position 0.
     pub fn new(rule: GatedDelta<'a>, x: &'a Tensor, runs: &'a Runs, states: &'a Tensor) -> Self {
-        Self { rule, x, runs, states }
+        Self { rule, x, runs, states, backlogs: None }
+    }
+
+    /// Also empties those slots' backlogs, so that [`DeltaDecode`] can go on from them.
+    pub fn emptying(self, backlogs: Option<&'a Tensor>) -> Self {
+        Self { backlogs, ..self }
     }
 }
 
@@ -28,17 +34,25 @@ fn module() -> Module {
 
 impl Op for DeltaPrefill<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let Self { rule, x, runs, states } = *self;
+        let Self { rule, x, runs, states, backlogs } = *self;
         rule.validate(dtype)?;
         x.expect("the convolution's input", rule.q.rows(), 2 * rule.q.cols() + rule.v.cols(), dtype)?;
         let width = DeltaStep::state_width(rule.key_dim, rule.value_dim());
         states.expect("the recurrent states", states.rows(), width, Dtype::F32)?;
+        let width = DeltaDecode::backlog_width(rule.key_dim, rule.value_dim());
+        backlogs
+            .map_or(Ok(()), |all| all.expect("the recurrent states' backlogs", states.rows(), width, Dtype::F32))?;
         runs.table.expect("the prompts", rule.row_count(), runs.table.cols(), Dtype::U32)?;
         runs.expect_within([x.rows(), usize::MAX, states.rows() / rule.heads()])
     }
 
     fn operands(&self) -> Operands<'_> {
-        self.rule.operands().read("x", self.x).read("runs", &self.runs.table).write("states", self.states)
+        self.rule
+            .operands()
+            .read("x", self.x)
+            .read("runs", &self.runs.table)
+            .write("states", self.states)
+            .write("backlogs", self.backlogs)
     }
 
     fn cost(&self) -> OpCost {
@@ -46,7 +60,7 @@ impl Op for DeltaPrefill<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let Self { rule, x, runs, states } = *self;
+        let Self { rule, x, runs, states, .. } = *self;
         rule.run(Some((runs, states)), stream)?;
         stream.threads(|| {
             for head in 0..rule.heads() {
@@ -64,10 +78,11 @@ impl Op for DeltaPrefill<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { rule, x, runs, states } = *self;
+        let Self { rule, x, runs, states, .. } = *self;
         rule.run(Some((runs, states)), stream)?;
         let grid = Grid { blocks: [rule.heads(), runs.count()], threads: 128, shared: 0 };
-        let args: [&dyn Argument; _] = [x, &runs.table, &rule.key_heads(), &rule.key_dim, &rule.value_dim(), states];
+        let args: [&dyn Argument; _] =
+            [x, &runs.table, &rule.key_heads(), &rule.key_dim, &rule.value_dim(), states, &self.backlogs];
         // SAFETY: the shapes were validated, and the runs against them.
         unsafe { stream.launch(&module(), "history", grid, &args) }
     }

@@ -57,7 +57,7 @@ impl DeltaStep<'_> {
         key_dim * value_dim + 3 * (2 * key_dim + value_dim)
     }
 
-    fn value_dim(&self) -> usize {
+    pub(super) fn value_dim(&self) -> usize {
         self.x.cols().saturating_sub(2 * self.key_heads * self.key_dim) / self.a.cols()
     }
 

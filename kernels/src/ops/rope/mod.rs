@@ -55,7 +55,7 @@ pub struct RotaryBackward<'a> {
 }
 
 fn table_module(rotary: usize) -> Module {
-    Module::new("rope", include_str!("rope.cu")).define("ROTARY", rotary)
+    Module::new("rope", concat!(include_str!("rotation.cuh"), include_str!("rope.cu"))).define("ROTARY", rotary)
 }
 
 fn module(head_dim: usize, rotary: usize) -> Result<Module> {
@@ -216,7 +216,7 @@ impl Op for RotaryBackward<'_> {
 }
 
 /// The angles of positions around 32,000, where bf16 could not tell neighbours apart.
-fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
+pub(super) fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Result<Tensor> {
     let frequencies: Vec<_> = (0..rotary / 2).map(|pair| 1e6f32.powf(-2.0 * pair as f32 / rotary as f32)).collect();
     let frequencies = harness.stream.tensor(1, rotary / 2, &frequencies)?;
     let out = harness.output_as(rows, rotary, Dtype::F32)?;

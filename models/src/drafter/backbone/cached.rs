@@ -1,6 +1,6 @@
 //! The context in decoding: a KV cache for each layer, in which a token lies where it does in the target's.
 
-use dflash_kernels::ops::{DecodeAttention, Scatter};
+use dflash_kernels::ops::{DecodeAttention, KvTable, StoreKv};
 use dflash_kernels::{Dtype, Tensor};
 
 use super::{Backbone, Context, Layer, Slots};
@@ -10,8 +10,8 @@ use crate::workspace::Workspace;
 use crate::{Result, Shape};
 
 pub(crate) struct CachedContext<'a> {
-    /// For each layer, a row per token: its keys, then its values.
-    pub(crate) kv_cache: &'a [Tensor],
+    /// For each layer.
+    pub(crate) kv_cache: &'a [KvTable],
     pub(crate) step: &'a DecodeStep,
     /// Those of the step's positions.
     pub(crate) angles: Tensor,
@@ -27,18 +27,26 @@ impl CachedContext<'_> {
         work: Workspace<'_>,
     ) -> Result<()> {
         let context = backbone.context(taps, weights, work)?.context;
-        let kv = &work.take(taps.rows(), self.kv_cache[0].cols())?;
+        let kv = &work.take(taps.rows(), 2 * backbone.shape.attention_widths().1)?;
         backbone.layers.iter().try_for_each(|layer| {
             work.fused_linear(context.input(), true, &weights[layer.qkv].slice(layer.kv_rows()), None, kv)?;
-            self.store(layer, kv, weights, work)
+            self.store(layer, None, kv, weights, work)
         })
     }
 
-    /// Norms and rotates a layer's new keys, and caches them with the values beside them.
-    fn store(&self, layer: &Layer, kv: &Tensor, weights: &Weights, work: Workspace<'_>) -> Result<()> {
-        let k = &kv.slice_cols(0..kv.cols() / 2);
-        work.run(layer.rope(layer.k_norm, weights, [k, &self.angles, k]))?;
-        work.run(Scatter { x: kv, indices: &self.step.cache_rows, table: &self.kv_cache[layer.number] })
+    /// Norms and rotates a layer's queries and new keys, and caches those with the values beside them.
+    fn store(
+        &self,
+        layer: &Layer,
+        q: Option<&Tensor>,
+        kv: &Tensor,
+        weights: &Weights,
+        work: Workspace<'_>,
+    ) -> Result<()> {
+        let [k, v] = &kv.split([kv.cols() / 2; 2]);
+        let of_q = q.map(|q| layer.rope(layer.q_norm, weights, [q, &self.angles, q]));
+        let of_k = layer.rope(layer.k_norm, weights, [k, &self.angles, k]);
+        work.run(StoreKv::new(of_q, of_k, v, &self.step.cache_rows, &self.kv_cache[layer.number]))
     }
 }
 
@@ -57,15 +65,13 @@ impl Context for CachedContext<'_> {
         let qkv = work.take(self.angles.rows(), q_width + 2 * kv_width)?;
         project(&qkv)?;
         let [q, kv] = &qkv.split([q_width, 2 * kv_width]);
-        work.run(layer.rope(layer.q_norm, weights, [q, &self.angles, q]))?;
-        self.store(layer, kv, weights, work)?;
+        self.store(layer, Some(q), kv, weights, work)?;
 
         let runs = &self.step.runs;
-        let [k, v] = &self.kv_cache[layer.number].split([kv_width; 2]);
         let width = DecodeAttention::working_width(runs, heads, kv_heads, head_dim);
         let partials = &work.take_as(q.rows(), width, Dtype::F32)?;
         let out = work.take_like(q)?;
-        let attention = DecodeAttention::new([q, k, v], head_dim, runs, partials, &out);
+        let attention = DecodeAttention::over(q, &self.kv_cache[layer.number], runs, partials, &out);
         work.run(attention.masked(layer.mask.window, layer.mask.causal))?;
         Ok((out, ()))
     }
