@@ -109,32 +109,50 @@ impl<T> Decoder<T> {
     }
 
     /// Queues a request. [`Error::Row`] says that it leaves no room for a reply.
-    ///
-    /// One that goes on from an answer of the last [`Decoder::advance`] takes over its KV cache, if decoding its new
-    /// tokens is cheaper than prefilling all.
     pub fn submit(&mut self, mut request: Request<T>) -> Result<()> {
+        let needed = self.room_for(&mut request)?;
+        self.waiting.push_back((request, needed));
+        Ok(())
+    }
+
+    /// The same for the next turn of an answer that the last [`Decoder::advance`] gave. It keeps the KV cache of the
+    /// tokens that both start with, if decoding the rest is cheaper than prefilling all.
+    pub fn submit_next_turn(&mut self, mut request: Request<T>) -> Result<()> {
+        let needed = self.room_for(&mut request)?;
+        let length = request.prompt.len();
+        let at_once = (self.active.len() + self.chunk).min(self.config.rows);
+        let gain = (self.prefill_gain / at_once).max(LEAST_PREFILL_GAIN);
+        let kept = self.vacated.iter().map(|old| self.reusable(old, &request.prompt)).zip(0..).max();
+        let kept = kept.filter(|&(kept, _)| (length - kept) * gain <= length);
+        match kept.map(|(kept, index)| (kept, self.vacated.swap_remove(index))) {
+            Some((kept, Vacated { slot, room, .. })) if room.start + needed <= self.next_in_use(room.end) => {
+                let room = room.start..room.end.max(room.start + needed);
+                let answer = Answer { request, reply: Vec::new(), rounds: Vec::new() };
+                self.admit(Row { answer, slot, room, unseen: length - kept });
+            }
+            // With twice the room, a chat of any length is prefilled only a few times.
+            Some(_) => self.waiting.push_back((request, (2 * needed).min(self.config.max_length))),
+            None => self.waiting.push_back((request, needed)),
+        }
+        Ok(())
+    }
+
+    /// Shortens a request's reply to what `max_length` allows, and returns the tokens of KV cache that it needs.
+    fn room_for(&self, request: &mut Request<T>) -> Result<usize> {
         let length = request.prompt.len();
         let limit = self.config.max_length;
         request.most = request.most.min(limit.saturating_sub(length));
         if length == 0 || request.most == 0 {
             return Err(Error::Row(format!("a prompt of {length} tokens leaves no room for a reply within {limit}")));
         }
-        let needed = length + request.most;
-        let goes_on = |old: &Vacated| old.seen.len() < length && request.prompt.starts_with(&old.seen);
-        let at_once = (self.active.len() + self.chunk).min(self.config.rows);
-        let gain = (self.prefill_gain / at_once).max(LEAST_PREFILL_GAIN);
-        let kept = self.vacated.iter().position(|old| goes_on(old) && (length - old.seen.len()) * gain <= length);
-        match kept.map(|index| self.vacated.swap_remove(index)) {
-            Some(Vacated { seen, slot, room }) if room.start + needed <= self.next_in_use(room.end) => {
-                let room = room.start..room.end.max(room.start + needed);
-                let answer = Answer { request, reply: Vec::new(), rounds: Vec::new() };
-                self.admit(Row { answer, slot, room, unseen: length - seen.len() });
-            }
-            // With twice the room, a chat of any length is prefilled only a few times.
-            Some(_) => self.waiting.push_back((request, (2 * needed).min(limit))),
-            None => self.waiting.push_back((request, needed)),
-        }
-        Ok(())
+        Ok(length + request.most)
+    }
+
+    /// How many of a prompt's tokens a finished row has cached. A template may rewrite a reply, or a tokenizer split it
+    /// anew, and a recurrent state cannot go back to where that happened.
+    fn reusable(&self, old: &Vacated, prompt: &[u32]) -> usize {
+        let shared = old.seen.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(seen, token)| seen == token).count();
+        if shared < old.seen.len() && self.config.is_recurrent() { 0 } else { shared }
     }
 
     /// Whether enough requests are queued to fill the next free slots.
@@ -276,7 +294,8 @@ mod tests {
 
     #[test]
     fn a_chats_kv_cache_is_kept_between_its_turns_and_changes_no_answer() {
-        for (family, rows) in [("qwen3", 1), ("qwen3", 8), ("qwen3_5_text", 2), ("qwen3_5_text", 8)] {
+        let cases = [("qwen3", 1, false), ("qwen3", 8, true), ("qwen3_5_text", 2, false), ("qwen3_5_text", 8, true)];
+        for (family, rows, rewrites) in cases {
             let fixture = Fixture::new(family);
             let stream = fixture.work().stream;
             let mut config = DecoderConfig::new(fixture.model.clone(), Precision::Native, 1200, Vec::new());
@@ -308,9 +327,10 @@ mod tests {
                             std::iter::repeat_with(|| fresh.advance(stream).unwrap()).find_map(|mut done| done.pop());
                         assert_eq!(reply, alone.unwrap().reply, "{family}, turn {turn}");
                     }
-                    chats[which].extend(reply.into_iter().chain([turn as u32 % 16, 5]));
+                    let is_rewritten = rewrites && (family == "qwen3" || turn == 28);
+                    chats[which].extend(reply.into_iter().skip(is_rewritten.into()).chain([turn as u32 % 16, 5]));
                     if turn < 149 {
-                        decoder.submit(request(&chats, which, turn + 1)).unwrap();
+                        decoder.submit_next_turn(request(&chats, which, turn + 1)).unwrap();
                     }
                 }
             }

@@ -23,7 +23,8 @@ impl Replica<'_> {
         }
         let prompt = row.prompt.ids.clone();
         let seed = crate::decoding::seed(context.seed, row.row, row.turn);
-        Ok(self.decoder.submit(Request { prompt, most: params.max_new_tokens, seed, tag: row })?)
+        let submit = if row.turn == 0 { Decoder::submit } else { Decoder::submit_next_turn };
+        Ok(submit(&mut self.decoder, Request { prompt, most: params.max_new_tokens, seed, tag: row })?)
     }
 
     fn advance(&mut self) -> NodeResult {
