@@ -1,5 +1,4 @@
-// What Hopper kernels need whose warps have roles: buffers that some warps fill and others use, and results that leave
-// straight from the registers.
+// What Hopper kernels need whose warps have roles: buffers that some warps fill and others use.
 
 INLINE void fence_for_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
@@ -47,23 +46,3 @@ template <int OFFSET, int COUNT> struct Ring {
                      ::"r"(shared_address(offset)), "l"(from), "r"(bytes), "r"(full()) : "memory");
     }
 };
-
-// Calls `emit(half, column, values)` with 16 bytes of one of the lane's two rows at a time, each row times its factor.
-// The four lanes that share a row swap their pairs to that end.
-template <int N, class Emit> INLINE void emit_rows(const float (&acc)[N], const float (&factors)[2], Emit emit) {
-    UNROLL for (int first = 0; first < N; first += 16)
-        UNROLL for (int h = 0; h < 2; h++) {
-            u32 r[4];
-            UNROLL for (int j = 0; j < 4; j++)
-                r[j] = pack(acc[first + 4 * j + 2 * h] * factors[h], acc[first + 4 * j + 2 * h + 1] * factors[h]);
-            UNROLL for (int bit = 1; bit < 4; bit *= 2)
-                UNROLL for (int j = 0; j < 4; j++) {
-                    if (j & bit) continue;
-                    const bool is_upper = lane_id() & bit;
-                    const u32 theirs = __shfl_xor_sync(ALL_LANES, is_upper ? r[j] : r[j | bit], bit);
-                    r[j] = is_upper ? theirs : r[j];
-                    r[j | bit] = is_upper ? r[j | bit] : theirs;
-                }
-            emit(h, 2 * first + lane_id() % 4 * 8, make_uint4(r[0], r[1], r[2], r[3]));
-        }
-}

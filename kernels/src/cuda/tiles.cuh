@@ -153,6 +153,26 @@ template <int N> INLINE void pack_all(u32 (&pairs)[N], const float (&acc)[2 * N]
     UNROLL for (int i = 0; i < N; i++) pairs[i] = pack(acc[2 * i], acc[2 * i + 1]);
 }
 
+// Calls `emit(half, column, values)` with 16 bytes of one of the lane's two rows at a time, each row times its factor.
+// The four lanes that share a row swap their pairs to that end.
+template <int N, class Emit> INLINE void emit_rows(const float (&acc)[N], const float (&factors)[2], Emit emit) {
+    UNROLL for (int first = 0; first < N; first += 16)
+        UNROLL for (int h = 0; h < 2; h++) {
+            u32 r[4];
+            UNROLL for (int j = 0; j < 4; j++)
+                r[j] = pack(acc[first + 4 * j + 2 * h] * factors[h], acc[first + 4 * j + 2 * h + 1] * factors[h]);
+            UNROLL for (int bit = 1; bit < 4; bit *= 2)
+                UNROLL for (int j = 0; j < 4; j++) {
+                    if (j & bit) continue;
+                    const bool is_upper = lane_id() & bit;
+                    const u32 theirs = __shfl_xor_sync(ALL_LANES, is_upper ? r[j] : r[j | bit], bit);
+                    r[j] = is_upper ? theirs : r[j];
+                    r[j | bit] = is_upper ? r[j | bit] : theirs;
+                }
+            emit(h, 2 * first + lane_id() % 4 * 8, make_uint4(r[0], r[1], r[2], r[3]));
+        }
+}
+
 // Four 8 x 8 matrices, whose rows the lanes name eight each.
 template <bool TRANSPOSE> INLINE void load_matrices(u32 (&r)[4], int offset) {
     if constexpr (TRANSPOSE)

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::jobs::{self, Jobs};
 use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, WIDEST_SLICE, cases, fused_gradient};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
@@ -28,7 +29,7 @@ const SOURCES: [&str; 3] = [
         "#endif\n"
     ),
     source!("query_gradient.cu"),
-    source!("key_gradient.cu"),
+    concat!(source!("sums.cuh"), include_str!("key_gradient.cu")),
 ];
 
 /// How a block is fed.
@@ -133,8 +134,14 @@ impl<const PASS: usize> Kernel<PASS> {
             .define("STEP", tiling.step)
     }
 
-    fn launch(&self, tiling: &Tiling, op: &FlashAttention<'_>, rest: &[&dyn Argument], stream: &Stream) -> Result<()> {
-        let owned = if PASS == KEY_GRADIENT { op.k.rows() } else { op.q.rows() * op.group() };
+    /// `owned` is the rows that its blocks own between them, for each head.
+    fn launch(
+        &self,
+        (tiling, owned): (&Tiling, usize),
+        op: &FlashAttention<'_>,
+        rest: &[&dyn Argument],
+        stream: &Stream,
+    ) -> Result<()> {
         let blocks = [self.kv_heads * self.value_dim / self.slice(), owned.div_ceil(tiling.warps * 16)];
         let mut grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
         let mut function = "attend";
@@ -158,17 +165,30 @@ impl<const PASS: usize> Kernel<PASS> {
     }
 
     fn launch_forward(&self, tiling: &Tiling, op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
-        self.launch(tiling, op, &[&op.gate, &op.sinks, op.out, &op.logsumexps], stream)
+        self.launch((tiling, op.q.rows() * op.group()), op, &[&op.gate, &op.sinks, op.out, &op.logsumexps], stream)
     }
 
-    fn launch_backward(&self, tiling: &Tiling, op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
+    /// The keys' gradient may have jobs, with their sums.
+    fn launch_backward(
+        &self,
+        tiling: &Tiling,
+        op: &FlashAttentionBackward<'_>,
+        shares: Option<(&Jobs, &Tensor)>,
+        stream: &Stream,
+    ) -> Result<()> {
         let FlashAttentionBackward { ref forward, d_out, offsets, d_q, d_k, d_v, .. } = *op;
         if PASS == QUERY_GRADIENT {
-            return self.launch(tiling, forward, &[forward.out, &forward.logsumexps, d_out, offsets, d_q], stream);
+            let rest: [&dyn Argument; _] = [forward.out, &forward.logsumexps, d_out, offsets, d_q];
+            return self.launch((tiling, d_q.rows() * forward.group()), forward, &rest, stream);
         }
         let reach = forward.visibility.reach.as_ref();
         let reach = reach.ok_or_else(|| Error::Unsupported("attention without blocks has no backward pass".into()))?;
-        self.launch(tiling, forward, &[reach, &d_k.rows(), &forward.logsumexps, d_out, offsets, d_k, d_v], stream)
+        let (table, sums) = shares.map(|(jobs, sums)| (&jobs.all, sums)).unzip();
+        let owned = table.map_or(d_k.rows(), |table| table.rows() * jobs::KEYS);
+        let rest: [&dyn Argument; _] =
+            [reach, &d_k.rows(), &forward.logsumexps, d_out, offsets, d_k, d_v, &table, &sums];
+        let launch = || self.launch((tiling, owned), forward, &rest, stream);
+        shares.map_or_else(launch, |(jobs, sums)| jobs.run(op, sums, &self.module_of(tiling), stream, launch))
     }
 }
 
@@ -180,16 +200,17 @@ pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
 
 pub(super) fn backward(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
     crate::ops::require_head("the drafter's head_dim", op.forward.head_dim, &[64, 128])?;
-    let Visibility { reach, jobs, .. } = op.forward.visibility;
-    let fits =
-        stream.device().gpu().is_some_and(|gpu| gpu.fits(true, fused_gradient::shared_memory(op.forward.head_dim)));
-    if let (true, Some(sums), Some(reach), Some(jobs)) = (fits, op.sums, reach, jobs) {
-        return fused_gradient::launch(op, [sums, reach], jobs, stream);
+    let FlashAttention { q, k, head_dim, visibility: Visibility { reach, jobs, .. }, .. } = op.forward;
+    let parts = op.sums.map(|sums| sums.split(jobs::parts(q, k, head_dim)));
+    let fits = stream.device().gpu().is_some_and(|gpu| gpu.fits(true, fused_gradient::shared_memory(head_dim)));
+    if let (true, Some(parts), Some(reach), Some(jobs)) = (fits, &parts, reach, jobs) {
+        return fused_gradient::launch(op, parts, reach, jobs, stream);
     }
+    let shares = jobs.as_ref().zip(parts.as_ref().map(|[.., kv_sums]| kv_sums));
     let queries = Kernel::<QUERY_GRADIENT>::of(&op.forward);
     let keys = Kernel::<KEY_GRADIENT>::of(&op.forward);
-    stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, stream))?;
-    stream.choose(keys)?.map_or(Ok(()), |tiling| keys.launch_backward(&tiling, op, stream))
+    stream.choose(queries)?.map_or(Ok(()), |tiling| queries.launch_backward(&tiling, op, None, stream))?;
+    stream.choose(keys)?.map_or(Ok(()), |tiling| keys.launch_backward(&tiling, op, shares, stream))
 }
 
 impl<const PASS: usize> Tunable for Kernel<PASS> {
@@ -263,6 +284,7 @@ impl<const PASS: usize> Tunable for Kernel<PASS> {
         self.launch_backward(
             tiling,
             &FlashAttentionBackward::new(forward, d_out, offsets, [&scratch.output, d_k, d_v]),
+            None,
             stream,
         )
     }

@@ -1,8 +1,7 @@
 // All three gradients on Hopper, from one computation of the scores. A job is KEYS keys against a range of tiles of STEP
 // queries, one query head at a time. Each of two warpgroups owns half of the keys, so its scores are transposed: a row
-// per key. The queries' gradient is added to f32 sums, and so is that of keys which several jobs share. Those sums lie
-// as the registers do, so that the additions are coalesced.
-constexpr int KEYS = 128, STEP = 64, STAGES = 3, PANELS = HEAD / 64;
+// per key. The queries' gradient is added to f32 sums, and so is that of keys which several jobs share.
+constexpr int STEP = QUERY_TILE, STAGES = 3, PANELS = HEAD / 64;
 using Keys = Tile<KEYS, HEAD>;
 using Queries = Tile<STEP, HEAD>;
 using Scores = Tile<KEYS, STEP>;
@@ -13,28 +12,6 @@ using KeyRing = Ring<NUMBERS_AT + STAGES * NUMBERS, 1>;
 using QueryRing = Ring<KeyRing::END, STAGES>;
 // A warpgroup that has seen a round's scores whole knows that nobody reads those of two rounds before any more.
 using ScoreRing = Ring<QueryRing::END, 3>;
-
-// Adds a thread's part of a product to its sums, where THREADS threads have such parts.
-template <int THREADS, int N> INLINE void add_to_sums(float* sums, const float (&acc)[N]) {
-    UNROLL for (int i = 0; i < N; i += 4)
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums + i * THREADS + threadIdx.x % THREADS * 4),
-                     "f"(acc[i]), "f"(acc[i + 1]), "f"(acc[i + 2]), "f"(acc[i + 3]) : "memory");
-}
-
-template <int THREADS, int N> INLINE void read_sums(float (&acc)[N], const float* sums) {
-    UNROLL for (int i = 0; i < N; i += 4) {
-        const float4 four = __ldcs((const float4*)(sums + i * THREADS) + threadIdx.x);
-        acc[i] = four.x, acc[i + 1] = four.y, acc[i + 2] = four.z, acc[i + 3] = four.w;
-    }
-}
-
-// Stores a block's product, whose corner is at (first, col) of a gradient with this many rows.
-template <int N> INLINE void store_rows(Rows<bf16> gradient, int first, int col, int rows, const float (&acc)[N], float factor) {
-    const int row = first + threadIdx.x / 32 * 16 + lane_id() / 4;
-    emit_rows(acc, {factor, factor}, [&](int h, int at, uint4 raw) {
-        if (row + 8 * h < rows) *(uint4*)(gradient[row + 8 * h] + col + at) = raw;
-    });
-}
 
 // A block per head and tile writes its numbers, and clears its sums. Past the last query every probability is zero.
 extern "C" __global__ void __launch_bounds__(256)
@@ -68,8 +45,7 @@ INLINE void start_query_gradient(float (&acc)[32], Scores d_scores, int half) {
     commit_product();
 }
 
-// A job is its tile of keys, its range of tiles of queries, and which of `kv_sums` it adds to, if any. `reach` has for
-// each 64 keys the range of queries that see some of them, then a range that sees all.
+// `reach` has for each 64 keys the range of queries that see some of them, then a range that sees all.
 extern "C" __global__ void __launch_bounds__(384, 1)
 attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<const int4> reach, Rows<const int4> jobs,
        i64 queries, i64 keys, float scale, Rows<const float> numbers, Rows<float> q_sums, Rows<float> kv_sums,
@@ -175,7 +151,7 @@ attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<
             store_rows(d_k, first_key, blockIdx.x * HEAD, keys, of_keys, scale);
             store_rows(d_v, first_key, blockIdx.x * HEAD, keys, of_values, 1.f);
         } else {
-            float* sums = kv_sums.first + (i64)(job.w * gridDim.x + blockIdx.x) * 2 * KEYS * HEAD;
+            float* sums = sums_of(kv_sums, job);
             add_to_sums<256>(sums, of_keys), add_to_sums<256>(sums + KEYS * HEAD, of_values);
         }
     }
@@ -187,13 +163,4 @@ finish_queries(Rows<const float> q_sums, i64 queries, float scale, Rows<bf16> d_
     float acc[32];
     read_sums<128>(acc, q_sums.first + ((i64)blockIdx.y * gridDim.x + blockIdx.x) * STEP * 64);
     store_rows(d_q, blockIdx.y * STEP, blockIdx.x * 64, queries, acc, scale);
-}
-
-// A block for the keys, and one for the values, of each head of a shared tile.
-extern "C" __global__ void __launch_bounds__(256)
-finish_keys(Rows<const float> kv_sums, Rows<const int4> shared_tiles, i64 keys, float scale, Rows<bf16> d_k, Rows<bf16> d_v) {
-    float acc[HEAD / 2];
-    read_sums<256>(acc, kv_sums.first + ((i64)blockIdx.y * gridDim.x + blockIdx.x) * KEYS * HEAD);
-    const bool are_values = blockIdx.x % 2;
-    store_rows(are_values ? d_v : d_k, shared_tiles.first[blockIdx.y].x * KEYS, blockIdx.x / 2 * HEAD, keys, acc, are_values ? 1.f : scale);
 }

@@ -1,74 +1,15 @@
-//! The backward pass on Hopper: its jobs, its working memory and its launches.
-
-use std::cmp::Reverse;
-use std::ops::Range;
+//! The launches of the backward pass on Hopper.
 
 use super::FlashAttentionBackward;
+use super::jobs::{Jobs, KEYS, STEP};
 use crate::cuda::{Argument, Grid, Module, TileMap};
-use crate::ops::Fill;
 use crate::{Result, Stream, Tensor};
-
-/// The keys of a job, and the queries of a round.
-const KEYS: usize = 128;
-const STEP: usize = 64;
-/// No job is longer than this share of a key head's work, so that a few keys that every query sees do not leave most of
-/// the GPU idle. It also bounds the tiles of keys that jobs share.
-const SHARES: usize = 96;
-/// Fewer tiles of queries would not pay for a job's start and end.
-const SHORTEST_CUT: usize = 8;
-const NOT_SHARED: u32 = u32::MAX;
-
-/// Tiles of keys against ranges of tiles of queries, on the device.
-#[derive(Clone)]
-pub(super) struct Jobs {
-    all: Tensor,
-    /// A job of each tile of keys that several have.
-    shared: Tensor,
-}
-
-impl Jobs {
-    /// The most rows that [`Jobs::lay_out`] gives for this many keys.
-    pub(super) fn most_rows(keys: usize) -> usize {
-        keys.div_ceil(KEYS) + 3 * SHARES
-    }
-
-    /// The rows of the table, and how many of them are jobs, given the queries that see each 64 keys.
-    pub(super) fn lay_out(seen_by: &[Range<usize>]) -> (Vec<[u32; 4]>, usize) {
-        let tiles_of = |groups: &[Range<usize>]| {
-            let seen = groups.iter().filter(|queries| !queries.is_empty());
-            let tiles = seen.map(|queries| queries.start / STEP..queries.end.div_ceil(STEP));
-            tiles.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
-        };
-        let ranges: Vec<_> = seen_by.chunks(2).map(tiles_of).collect();
-        let longest = ranges.iter().map(Range::len).sum::<usize>().div_ceil(SHARES).max(SHORTEST_CUT);
-        let mut jobs = Vec::new();
-        let mut shared = Vec::new();
-        for (keys, queries) in (0..).zip(ranges) {
-            if queries.len() <= longest {
-                jobs.push([keys, queries.start as u32, queries.end as u32, NOT_SHARED]);
-                continue;
-            }
-            // All are cut at the same places, so that jobs which run together read the same queries.
-            let cuts = queries.start / longest..queries.end.div_ceil(longest);
-            let bound = |cut: usize| (cut * longest).clamp(queries.start, queries.end) as u32;
-            jobs.extend(cuts.map(|cut| [keys, bound(cut), bound(cut + 1), shared.len() as u32]));
-            shared.push(jobs[jobs.len() - 1]);
-        }
-        jobs.sort_by_key(|&[_, first, end, _]| Reverse((end - first, end)));
-        let count = jobs.len();
-        ([jobs, shared].concat(), count)
-    }
-
-    /// From the uploaded rows.
-    pub(super) fn new(table: &Tensor, count: usize) -> Self {
-        Self { all: table.slice_rows(0..count), shared: table.slice_rows(count..table.rows()) }
-    }
-}
 
 pub(super) fn module(head_dim: usize, group: usize) -> Module {
     let source = concat!(
         include_str!("../../cuda/tiles.cuh"),
         include_str!("../../cuda/ring.cuh"),
+        include_str!("sums.cuh"),
         include_str!("fused_gradient.cu")
     );
     Module::new("attention gradients", source).define("WGMMA", 1).define("HEAD", head_dim).define("GROUP", group)
@@ -78,16 +19,11 @@ pub(super) fn shared_memory(head_dim: usize) -> usize {
     2 * (2 * KEYS * head_dim + 6 * STEP * head_dim + 3 * KEYS * STEP) + 3 * 24 * STEP + 128
 }
 
-/// The lengths of the working memory's parts: the queries' numbers, their sums, and the sums of shared keys.
-pub(super) fn parts(q: &Tensor, k: &Tensor, head_dim: usize) -> [usize; 3] {
-    let padded = q.rows().next_multiple_of(STEP);
-    [2 * padded * q.cols() / head_dim, padded * q.cols(), k.rows().div_ceil(KEYS).min(SHARES) * 2 * KEYS * k.cols()]
-}
-
 pub(super) fn launch(
     op: &FlashAttentionBackward<'_>,
-    [sums, reach]: [&Tensor; 2],
-    Jobs { all, shared }: &Jobs,
+    [numbers, q_sums, kv_sums]: &[Tensor; 3],
+    reach: &Tensor,
+    jobs: &Jobs,
     stream: &Stream,
 ) -> Result<()> {
     let FlashAttentionBackward { ref forward, d_out, d_q, d_k, d_v, .. } = *op;
@@ -98,7 +34,6 @@ pub(super) fn launch(
     let heads = forward.q.cols() / head_dim;
     let kv_heads = forward.k.cols() / head_dim;
     let tiles = queries.div_ceil(STEP);
-    let [numbers, q_sums, kv_sums] = &sums.split(parts(forward.q, forward.k, head_dim));
     let map = |tensor, rows| TileMap::new(tensor, rows, !stream.is_dry_run());
     let args: [&dyn Argument; _] = [
         &map(forward.q, STEP)?,
@@ -107,7 +42,7 @@ pub(super) fn launch(
         &map(d_out, STEP)?,
         &forward.visibility.spans,
         reach,
-        all,
+        &jobs.all,
         queries,
         keys,
         &forward.scale,
@@ -122,32 +57,7 @@ pub(super) fn launch(
         unsafe { stream.launch(module, function, Grid { blocks, threads, shared }, args) }
     };
     launch("prepare", [heads, tiles], 256, 0, &[forward.out, d_out, &forward.logsumexps, queries, numbers, q_sums])?;
-    stream.run(Fill::constant(&kv_sums.slice_cols(0..shared.rows().max(1) * 2 * KEYS * d_k.cols()), 0.0))?;
-    launch("attend", [kv_heads, all.rows()], 384, shared_memory(head_dim), &args)?;
-    launch("finish_queries", [d_q.cols() / 64, tiles], 128, 0, &[q_sums, queries, &forward.scale, d_q])?;
-    launch("finish_keys", [2 * kv_heads, shared.rows()], 256, 0, &[kv_sums, shared, keys, &forward.scale, d_k, d_v])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn jobs_cover_each_tile_of_keys_once_within_their_bounds() {
-        for (groups, queries) in [(1, 5), (15, 8192), (64, 8192), (999, 30_000)] {
-            let seen_by: Vec<_> = (0..groups).map(|group| group * queries / groups..queries).collect();
-            let (rows, count) = Jobs::lay_out(&seen_by);
-            assert!(rows.len() <= Jobs::most_rows(groups * 64) && rows.len() - count <= SHARES);
-            for (keys, pair) in (0..).zip(seen_by.chunks(2)) {
-                let own: Vec<_> = rows[..count].iter().filter(|job| job[0] == keys).collect();
-                let mut tiles: Vec<_> = own.iter().flat_map(|job| job[1] as usize..job[2] as usize).collect();
-                tiles.sort_unstable();
-                assert_eq!(tiles, (pair[0].start / STEP..queries.div_ceil(STEP)).collect::<Vec<_>>());
-                assert!(own.iter().all(|job| match own.len() {
-                    1 => job[3] == NOT_SHARED,
-                    _ => rows[count + job[3] as usize][0] == keys,
-                }));
-            }
-        }
-    }
+    let blocks = [kv_heads, jobs.all.rows()];
+    jobs.run(op, kv_sums, module, stream, || launch("attend", blocks, 384, shared_memory(head_dim), &args))?;
+    launch("finish_queries", [d_q.cols() / 64, tiles], 128, 0, &[q_sums, queries, &forward.scale, d_q])
 }

@@ -1,18 +1,21 @@
-// The gradients of keys and values. A block owns OWNED keys and walks the queries that see any of them, so every sum
-// is made in one place and needs no atomics. Its scores are transposed: a row per key.
+// The gradients of keys and values. A block owns OWNED keys and walks the queries that see any of them, or with `jobs`
+// those of its job. Its scores are transposed: a row per key.
 //
 // `reach` has for each 64 keys the range of queries that see some of them, then a range that sees all.
 extern "C" __global__ void __launch_bounds__(THREADS)
 attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const int4> spans, i64 queries, float scale,
        Rows<const int4> reach, i64 keys, Rows<const float> logsumexps, Rows<const bf16> d_out, Rows<const float> offsets,
-       Rows<bf16> d_k, Rows<bf16> d_v) {
-    const int first_key = blockIdx.y * OWNED, last_group = (keys - 1) / 64;
+       Rows<bf16> d_k, Rows<bf16> d_v, Rows<const int4> jobs, Rows<float> kv_sums) {
+    constexpr int PARTS = KEYS / OWNED;
+    const int part = blockIdx.y % PARTS, last_group = (keys - 1) / 64;
+    const int4 job = jobs ? jobs.first[blockIdx.y / PARTS] : make_int4(blockIdx.y / PARTS, 0, queries / QUERY_TILE + 1, -1);
+    const int first_key = job.x * KEYS + part * OWNED;
     int first = 0x7fffffff, end = 0;
     for (int group = first_key / 64; group <= min((first_key + OWNED - 1) / 64, last_group); group++) {
         const int4 range = reach.first[group];
         if (range.x < range.y) first = min(first, range.x * GROUP), end = max(end, range.y * GROUP);
     }
-    first = min(first, end);
+    end = min(end, job.z * QUERY_TILE * GROUP), first = min(max(first, job.y * QUERY_TILE * GROUP), end);
     const int rounds = (end - first + STEP - 1) / STEP;
     const int4 own = reach.first[min((first_key + warp_id() * 16) / 64, last_group)];
 
@@ -71,6 +74,11 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
         add_times(of_keys, packed, q_tile(round));
     }
 
+    if (job.w >= 0) {
+        float* sums = sums_of(kv_sums, job) + part * THREADS * 4;
+        if (rounds > 0) add_to_sums<256>(sums, of_keys), add_to_sums<256>(sums + KEYS * HEAD, of_values);
+        return;
+    }
     __syncthreads();
     UNROLL for (int i = 0; i < HEAD / 2; i++) of_keys[i] *= scale;
     auto into = [&](Rows<bf16> gradient) {

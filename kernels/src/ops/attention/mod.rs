@@ -5,6 +5,7 @@ mod cases;
 mod cpu;
 mod cuda;
 mod fused_gradient;
+mod jobs;
 mod visibility;
 
 pub(super) use cases::suite;
@@ -63,7 +64,7 @@ pub struct FlashAttentionBackward<'a> {
     pub d_k: &'a Tensor,
     /// Receives the values' gradient.
     pub d_v: &'a Tensor,
-    /// Working memory, with which a Hopper GPU computes the scores once and not twice.
+    /// Working memory, with which a GPU shares out the queries of much-seen keys, and Hopper computes the scores once.
     pub sums: Option<&'a Tensor>,
 }
 
@@ -80,7 +81,7 @@ impl<'a> FlashAttentionBackward<'a> {
 
     /// The length of the f32 row that [`FlashAttentionBackward::with_sums`] takes.
     pub fn sums_length(&self) -> usize {
-        fused_gradient::parts(self.forward.q, self.forward.k, self.forward.head_dim).iter().sum()
+        jobs::parts(self.forward.q, self.forward.k, self.forward.head_dim).iter().sum()
     }
 
     /// Gives it working memory.

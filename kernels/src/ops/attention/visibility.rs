@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::fused_gradient::Jobs;
+use super::jobs::Jobs;
 use crate::{Arena, Dtype, Error, Result, Stream, Tensor};
 
 /// Keys per entry of the backward pass's table.
