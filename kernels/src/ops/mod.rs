@@ -2,12 +2,14 @@
 
 mod activation;
 mod kv_table;
+mod lattice_shape;
 mod runs;
 mod scored_slots;
 mod update;
 
 pub use activation::Activation;
 pub use kv_table::KvTable;
+pub use lattice_shape::Lattice;
 pub use runs::{Run, Runs};
 pub use scored_slots::ScoredSlots;
 pub use update::Clipping;
@@ -58,6 +60,10 @@ operations!(
     gather,
     glu,
     head_matmul,
+    lattice_attention,
+    lattice_chain,
+    lattice_features,
+    lattice_states,
     markov,
     matmul,
     muon,
@@ -71,8 +77,10 @@ operations!(
     scaled_matmul,
     scatter,
     selector,
+    silu,
     soft_cap,
     store_kv,
+    sum_rows,
     sum_squares,
     swiglu,
     tally,
