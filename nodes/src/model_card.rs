@@ -6,7 +6,7 @@ use std::path::Path;
 use dflash_engine::NodeResult;
 use dflash_models::Source;
 use dflash_models::chat::Chat;
-use dflash_models::drafter::{DrafterSpec, Findings, check_export};
+use dflash_models::drafter::{DrafterSpec, Findings, Support, check_export};
 use dflash_models::target::{ModelSpec, TargetModel};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -28,6 +28,8 @@ pub(crate) struct ModelCard {
     #[serde(default, skip_serializing_if = "Value::is_null")]
     pub(crate) target_identity: Value,
     sglang_serves: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    llama_refuses: bool,
     /// A line for each server, and whether that is a warning.
     #[serde(default)]
     servers: Vec<(String, bool)>,
@@ -123,6 +125,7 @@ impl ModelCard {
             is_random: target.is_random(),
             target_identity: Value::Null,
             sglang_serves: target.spec.sglang_serves(),
+            llama_refuses: matches!(config.support(&target.spec), [.., Support { since: Err(_), .. }]),
             servers: config
                 .support(&target.spec)
                 .map(|of| (of.to_string(), of.since.is_err() || of.caveat.is_some()))
@@ -227,6 +230,7 @@ impl ModelCard {
              TARGET.gguf -md drafter.gguf --spec-type draft-{method} --spec-draft-n-max {drafted}",
             quote(drafter),
         );
+        let llama = if self.llama_refuses { "llama.cpp does not take it.".into() } else { llama };
         format!("{first}Serve it with vLLM:\n  {vllm}\n{sglang}\n{llama}")
     }
 

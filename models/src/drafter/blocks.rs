@@ -185,6 +185,12 @@ impl Pass {
         rows
     }
 
+    /// For each block, the row of the context that has the token before its anchor, or [`NO_ROW`].
+    pub(super) fn rows_before_anchors(&self) -> Vec<u32> {
+        let before = |block: &Block| block.anchor.checked_sub(1).map_or(NO_ROW, |at| (block.row_start + at) as u32);
+        self.blocks.iter().map(before).collect()
+    }
+
     /// The number of slots.
     pub fn slots(&self) -> usize {
         self.blocks.len() * self.block_size

@@ -51,6 +51,12 @@ struct Uploaded {
     x: Tensor,
 }
 
+impl Uploaded {
+    fn for_head<'a>(&'a self, pass: &'a Pass) -> HeadPass<'a> {
+        HeadPass { pass, context: self.context.normed(), d_context: None, gradients: None }
+    }
+}
+
 /// Where a pass adds its gradients and metrics.
 pub(super) struct Sinks<'a> {
     pub(super) gradients: &'a Gradients,
@@ -147,10 +153,11 @@ impl Drafter {
         let work = Workspace { stream, arena };
         work.scope(|| {
             let pass = &*self.labelled(pass);
-            let normed = &self.normed_slots(&self.upload(pass, features, work)?, work)?;
+            let uploaded = self.upload(pass, features, work)?;
+            let normed = &self.normed_slots(&uploaded, work)?;
             let logits = work.take(normed.rows(), self.lm_head.outputs())?;
             work.linear(normed, &self.lm_head, None, &logits)?;
-            let head = self.structure.head.loss(self.head_input(normed, work), HeadPass { pass, gradients: None })?;
+            let head = self.structure.head.loss(self.head_input(normed, work), uploaded.for_head(pass))?;
             head.add_bias(0..normed.rows(), &logits)?;
             Ok(stream.read(&logits)?)
         })
@@ -168,7 +175,7 @@ impl Drafter {
         let pass = &*self.labelled(pass);
         let uploaded = self.upload(pass, features, work)?;
         let normed = self.normed_slots(&uploaded, work)?;
-        self.scoring(objective, HeadPass { pass, gradients: None }, features, &normed, work).run(totals, None)
+        self.scoring(objective, uploaded.for_head(pass), features, &normed, work).run(totals, None)
     }
 
     /// Adds the gradients of `sum(weight * loss)` over a pass. The step divides by its own sum of weights, or its rows.
@@ -186,10 +193,11 @@ impl Drafter {
         let slots = self.slots(&uploaded, work);
         let forward = backbone.forward(uploaded.x.clone(), &uploaded.context, slots, true)?;
         let d_normed = &work.take_like(&forward.normed)?;
-        let scoring =
-            self.scoring(objective, HeadPass { pass, gradients: Some(gradients) }, features, &forward.normed, work);
-        work.scope(|| scoring.run(totals, Some(d_normed)))?;
-        backbone.backward(&forward, d_normed, &uploaded.context, slots, gradients, layer_done)
+        let reads_context = self.spec.architecture.reads_context();
+        let d_context = reads_context.then(|| work.take_like(uploaded.context.normed())).transpose()?;
+        let of = HeadPass { d_context: d_context.as_ref(), gradients: Some(gradients), ..uploaded.for_head(pass) };
+        work.scope(|| self.scoring(objective, of, features, &forward.normed, work).run(totals, Some(d_normed)))?;
+        backbone.backward(&forward, (d_normed, d_context), &uploaded.context, slots, gradients, layer_done)
     }
 
     /// A pass with the labels that this architecture's slots predict.
@@ -198,7 +206,7 @@ impl Drafter {
     }
 
     pub(super) fn head_input<'a>(&'a self, normed: &'a Tensor, work: Workspace<'a>) -> HeadInput<'a> {
-        HeadInput { normed, weights: &self.weights, work }
+        HeadInput { normed, embedding: &self.embedding, weights: &self.weights, work }
     }
 
     /// The counted slots of a pass with this architecture's labels, after the final norm.
@@ -247,6 +255,7 @@ impl Drafter {
             of,
             input: self.head_input(normed, work),
             head: &*self.structure.head,
+            head_needs_teacher: self.spec.architecture().needs_teacher(),
             lm_head: &self.lm_head,
             teacher: Teacher { features, final_state: taps..taps + normed.cols(), logits: self.target_logits },
         }

@@ -31,6 +31,8 @@ pub(crate) enum Role {
 pub(crate) enum Init {
     /// Seeded noise.
     Normal,
+    /// The same with a deviation of its own.
+    Noise(f32),
     Constant(f32),
     /// A constant for each row, repeating.
     Rows(&'static [f32]),
@@ -108,9 +110,18 @@ impl ParameterTable {
         MatrixId(self.matrices.len() - 1)
     }
 
+    /// Declares one matrix under its whole name.
+    pub(crate) fn matrix(&mut self, name: String, shape: [usize; 2], init: Init) -> MatrixId {
+        self.single(name, shape, Role::Matrix, init)
+    }
+
     /// Declares a matrix of [`Role::Output`].
     pub(crate) fn output(&mut self, name: String, shape: [usize; 2]) -> MatrixId {
-        let place = self.push(name, shape.into(), Role::Output, Init::Normal);
+        self.single(name, shape, Role::Output, Init::Normal)
+    }
+
+    fn single(&mut self, name: String, shape: [usize; 2], role: Role, init: Init) -> MatrixId {
+        let place = self.push(name, shape.into(), role, init);
         self.matrices.push(place);
         self.length = self.length.next_multiple_of(ALIGNMENT);
         MatrixId(self.matrices.len() - 1)

@@ -127,9 +127,21 @@ impl DrafterSpec {
         self.check().map_err(Error::Settings).map(|()| self)
     }
 
-    /// The same drafter with blocks of another size, on which no weight depends.
+    /// The same drafter with blocks of another size, and the same weights.
     pub fn with_block_size(self, block_size: usize) -> Result<Self> {
         Self { block_size, ..self }.grown_to(None)
+    }
+
+    /// The same for training, whose export must have the weights of that block size.
+    pub fn with_block_size_to_train(self, block_size: usize) -> Result<Self> {
+        if self.architecture.weights_fix_block_size() && block_size != self.block_size {
+            return Err(Error::Settings(format!(
+                "this {:?} drafter has weights for blocks of {}, so it cannot be trained at a block_size of {block_size}",
+                self.architecture(),
+                self.block_size
+            )));
+        }
+        self.with_block_size(block_size)
     }
 
     /// Which kind of drafter it is.
@@ -224,6 +236,7 @@ impl DrafterSpec {
 
     /// The bytes of KV cache for each token.
     pub(crate) fn cache_bytes(&self, dtype: Dtype) -> usize {
-        self.layer_types.len() * dtype.bytes(1, 2 * self.shape.attention_widths().1)
+        let context = if self.architecture.reads_context() { dtype.bytes(1, self.shape.hidden) } else { 0 };
+        context + self.layer_types.len() * dtype.bytes(1, 2 * self.shape.attention_widths().1)
     }
 }

@@ -22,7 +22,7 @@ pub enum Start {
     Echo(u64),
     /// A stored drafter.
     From(Source),
-    /// A stored plain drafter, with seeded noise for what its new architecture adds. At first that changes next to nothing.
+    /// A stored plain drafter, with seeded noise for what its new architecture adds.
     Extend(Source, u64),
 }
 
@@ -33,6 +33,7 @@ fn draw(parameter: &Parameter, flat: &Tensor, seed: u64, stream: &Stream) -> Res
     let seed = seed_for(&format!("drafter {}", parameter.name), seed);
     Ok(match parameter.init {
         Init::Normal => stream.run(Fill::normal(tensor, seed, DEVIATION).unrounded()),
+        Init::Noise(deviation) => stream.run(Fill::normal(tensor, seed, deviation).unrounded()),
         Init::Constant(value) => stream.run(Fill::constant(tensor, value)),
         Init::Rows(values) => (0..tensor.rows())
             .zip(values.iter().cycle())

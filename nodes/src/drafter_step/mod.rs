@@ -47,6 +47,8 @@ pub struct DrafterStep {
     group: Arc<Group>,
     start: Start,
     loss: TokenLoss,
+    /// As far as it is known before the target is.
+    architecture: ArchitectureKind,
     /// The config of `init`.
     given: Option<DrafterSpec>,
     setup: Option<Setup>,
@@ -75,8 +77,8 @@ impl DrafterStep {
     }
 
     /// The config of `init`, unless a parameter contradicts it.
-    fn warm_config(&self, given: &DrafterSpec) -> NodeResult<DrafterSpec> {
-        let given = given.clone().grown_to(self.params.architecture)?;
+    fn warm_config(&self, given: DrafterSpec) -> NodeResult<DrafterSpec> {
+        let given = given.grown_to(self.params.architecture)?;
         let asked = serde_json::to_value(self.params.overrides())?;
         let has = serde_json::to_value(given.as_overrides())?;
         match asked.as_object().into_iter().flatten().find(|(key, value)| !value.is_null() && has[key] != **value) {
@@ -131,13 +133,14 @@ impl Node for DrafterStep {
             (None, Fresh::Random) => Start::Random(context.seed),
             (None, Fresh::Echo) => Start::Echo(context.seed),
         };
-        let architecture = params.architecture.or(given.as_ref().map(DrafterSpec::architecture));
-        let loss = *params.loss.get_or_insert(architecture.unwrap_or(ArchitectureKind::PLAIN).usual_loss());
-        Ok(Self { params, context, devices, group, start, loss, given, setup: None, dry_runs: vec![] })
+        let stored = given.as_ref().map(DrafterSpec::architecture);
+        let architecture = params.architecture.or(stored).unwrap_or(ArchitectureKind::PLAIN);
+        let loss = *params.loss.get_or_insert(architecture.usual_loss());
+        Ok(Self { params, context, devices, group, start, loss, architecture, given, setup: None, dry_runs: vec![] })
     }
 
     fn needs(&mut self, needs: &mut Needs) -> NodeResult {
-        if self.loss.distils() {
+        if self.loss.distils() || self.architecture.needs_teacher() {
             needs.require(need::FINAL_STATE, true)?;
         }
         let Some(given) = &self.given else { return Ok(()) };
@@ -153,6 +156,9 @@ impl Node for DrafterStep {
         let &Steps(steps) = inputs[0].get()?;
         let target = &features.model.spec;
         let overrides = self.params.overrides();
+        if self.architecture.needs_teacher() && !features.tapped.final_state {
+            return Err(format!("{:?} needs the target's final hidden state, which its features do not have; set final_state on the node that stores or makes them", self.architecture).into());
+        }
         if self.loss.distils() && !features.tapped.final_state {
             return Err("its loss needs the target's final hidden state, which its features do not have; set loss to ce, or set final_state on the node that stores or makes them".into());
         }
@@ -165,7 +171,7 @@ impl Node for DrafterStep {
         let wanted = self.given.as_ref().map(|given| given.mask_token).or(overrides.mask_token_id).or(rows.mask_token);
         let mask_token = target.mask_token(wanted, rows.chat.as_deref())?;
         let config = match &self.given {
-            Some(given) => self.warm_config(given)?.with_block_size(block_size)?,
+            Some(given) => self.warm_config(given.clone().with_block_size_to_train(block_size)?)?,
             None => DrafterSpec::for_target(target, &features.tapped.taps, block_size, mask_token, &overrides)?,
         };
         if let (Start::From(source), Some(given)) = (&self.start, &self.given)

@@ -20,7 +20,7 @@ pub(super) enum Fresh {
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 pub struct Params {
-    /// dflash2 adds convolutions along the block and a selector, and dspark a Markov head and a confidence head. By default that of init, or dflash.
+    /// dflash2 adds convolutions along the block and a selector, dspark a Markov head and a confidence head, and lilicorr the convolutions and a reranker of the likeliest tokens. By default that of init, or dflash.
     pub(super) architecture: Option<ArchitectureKind>,
     /// A slot learns the row's token (ce), the target's likeliest (target-argmax), its whole distribution (kl), the acceptance rate (tv, lk) or DSpark's mix (ce-l1). By default ce-l1 for dspark, and otherwise ce.
     pub(super) loss: Option<TokenLoss>,

@@ -21,7 +21,7 @@ use crate::items::{Features, FeaturesInfo, Row, RowsInfo, content, need};
 #[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default)]
 pub struct Params {
-    /// Whether to store the target's final hidden state too, which the losses target-argmax and kl need.
+    /// Whether to store the target's final hidden state too, which lilicorr and every loss but ce need.
     final_state: bool,
 }
 

@@ -3,7 +3,7 @@
 use dflash_kernels::ops::{DecodeAttention, KvTable, StoreKv};
 use dflash_kernels::{Dtype, Tensor};
 
-use super::{Backbone, Context, Layer, Slots};
+use super::{Backbone, Context, ContextStates, Layer, Slots};
 use crate::drafter::parameters::Weights;
 use crate::layers::DecodeStep;
 use crate::workspace::Workspace;
@@ -18,20 +18,21 @@ pub(crate) struct CachedContext<'a> {
 }
 
 impl CachedContext<'_> {
-    /// Adds the step's tokens by their taps. Rejected ones are overwritten before a slot sees them.
+    /// Adds the step's tokens by their taps, and returns their context. Rejected ones are overwritten before a slot sees them.
     pub(crate) fn extend(
         &self,
         backbone: &Backbone,
         taps: &Tensor,
         weights: &Weights,
         work: Workspace<'_>,
-    ) -> Result<()> {
-        let context = backbone.context(taps, weights, work)?.context;
+    ) -> Result<Tensor> {
+        let ContextStates { normed, context, .. } = backbone.context(taps, weights, work)?;
         let kv = &work.take(taps.rows(), 2 * backbone.shape.attention_widths().1)?;
         backbone.layers.iter().try_for_each(|layer| {
             work.fused_linear(context.input(), true, &weights[layer.qkv].slice(layer.kv_rows()), None, kv)?;
             self.store(layer, None, kv, weights, work)
-        })
+        })?;
+        Ok(normed)
     }
 
     /// Norms and rotates a layer's queries and new keys, and caches those with the values beside them.

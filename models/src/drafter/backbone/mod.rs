@@ -136,12 +136,12 @@ impl Backbone {
         Ok(Forward { normed, before_norm, layers })
     }
 
-    /// Adds to the gradients, given that of the normed slots. `layer_done` is called with each layer's number, from
-    /// the last, when its gradients have all that this pass adds.
+    /// Adds to the gradients, given that of the normed slots and perhaps a first one of the context. `layer_done` is
+    /// called with each layer's number, from the last, when its gradients have all that this pass adds.
     pub(crate) fn backward(
         &self,
         forward: &Forward<'_, packed::Saved>,
-        d_normed: &Tensor,
+        (d_normed, d_context): (&Tensor, Option<Tensor>),
         context: &PackedContext,
         slots: Slots<'_>,
         gradients: &Gradients,
@@ -156,8 +156,8 @@ impl Backbone {
         // The normed slots have served, and make room for the gradient before their norm.
         norm_backward(&forward.before_norm, self.norm, d_normed, &forward.normed)?;
         let ContextStates { features, projected, normed, .. } = &context.states;
-        let d_context = work.take_like(normed)?;
-        work.run(Fill::constant(&d_context, 0.0))?;
+        let zeros = || work.take_like(normed).and_then(|zeros| work.run(Fill::constant(&zeros, 0.0)).map(|()| zeros));
+        let d_context = d_context.map_or_else(zeros, Ok)?;
         let mut d_x = work.gather(&forward.normed, self.counted_at_end(slots).map(|counted| &counted.slot_rows))?;
         for (layer, saved) in self.layers.iter().zip(&forward.layers).rev() {
             d_x = layer.backward(saved, d_x, context, &d_context, self.slots_of(layer, slots), gradients)?;

@@ -62,6 +62,11 @@ impl PackedContext {
         Ok(Self { states, angles, visibility })
     }
 
+    /// A row for each of the context's tokens.
+    pub(crate) fn normed(&self) -> &Tensor {
+        &self.states.normed
+    }
+
     fn take_qkv(&self, shape: &Shape, work: Workspace<'_>) -> Result<Qkv> {
         let (q_width, kv_width) = shape.attention_widths();
         let all = work.take(self.angles.rows(), q_width + 2 * kv_width)?;

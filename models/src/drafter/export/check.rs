@@ -191,7 +191,8 @@ pub fn check_export(source: &Source, trained: Option<&Value>, target: &ModelSpec
     if config["block_size"].is_null() {
         config["block_size"] = config["dflash_config"]["block_size"].clone();
     }
-    let own = ArchitectureKind::all().flat_map(ArchitectureKind::keys).map(|key| format!("/dflash_config/{key}"));
+    let own = ArchitectureKind::all().flat_map(ArchitectureKind::keys).collect::<std::collections::BTreeSet<_>>();
+    let own = own.into_iter().map(|key| format!("/dflash_config/{key}"));
     let own = own.chain(ArchitectureKind::all().flat_map(ArchitectureKind::top_keys).map(|key| format!("/{key}")));
     for (path, trained) in DECIDING.map(String::from).into_iter().chain(own).zip(trained.into_iter().cycle()) {
         let [is, was] = [&config, trained].map(|config| config.pointer(&path).unwrap_or(&Value::Null));

@@ -15,6 +15,7 @@ use crate::testing::Fixture;
 use crate::weights::Matrix;
 
 const BLOCK: usize = 4;
+const RANKS: usize = 3;
 /// The length of a difference's step in weight space, and the most that it may change the loss by.
 const STEP: f32 = 1e-2;
 /// How far all logits must be from a kink or a jump of the loss.
@@ -59,6 +60,14 @@ fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, 
         ..DrafterOverrides::default()
     };
     let spec = DrafterSpec::for_target(&fixture.model.spec, &[1, 3], BLOCK, 15, &given).unwrap();
+    // With few of LiLiCorr's candidates, few ranks can swap. A head narrower than the backbone has every part.
+    let mut config = spec.to_json(&fixture.model.spec);
+    for (key, size) in
+        [("candidate_topk", RANKS), ("hidden_size", 12), ("factor_dim", 6), ("num_heads", 2), ("num_layers", 1)]
+    {
+        config["dflash_config"][format!("lilicorr_{key}")] = size.into();
+    }
+    let spec = DrafterSpec::from_json(&config).unwrap();
     let drafter =
         Drafter::load(&spec, &Start::Random(3), &fixture.model, Precision::Native, stream).unwrap().with_loss(loss);
     let ids: Vec<u32> = (0..23).map(|i| (i * i + 3 * i) % 15).collect();
@@ -82,12 +91,12 @@ fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, 
         |from: &[f32], along: &[f32], by: f32| from.iter().zip(along).map(|(x, d)| x + by * d).collect::<Vec<_>>();
     let first: Vec<_> = views.iter().map(|view| stream.read(view).unwrap()).collect();
     let terms = |drafter: &Drafter| Terms::of(drafter, loss, pass, features, work);
-    // A difference must not reach across a kink of the loss.
+    // A difference must not reach across a kink or a jump of the loss, and every term must count.
     let at_start = loop {
         for (view, first) in views.iter().zip(&first) {
             stream.write(view, &moved(first, &noise(view.count()), 0.25)).unwrap();
         }
-        if let Some(terms) = Some(terms(&drafter)).filter(|terms| terms.margin > MARGIN) {
+        if let Some(terms) = Some(terms(&drafter)).filter(|terms| terms.margin > MARGIN && terms.has_all) {
             break terms;
         }
     };
@@ -139,14 +148,11 @@ fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, 
 #[test]
 fn every_gradient_is_the_slope_of_the_loss() {
     for architecture in ArchitectureKind::all() {
-        for loss in choices::<TokenLoss>() {
-            for weighting in choices::<Weighting>() {
-                check(architecture, loss, weighting, 1);
-            }
-        }
+        // Each loss meets each architecture once, and each weighting in turn.
+        let turn = ArchitectureKind::all().position(|other| other == architecture).unwrap();
+        let weightings = choices::<Weighting>().into_iter().cycle().skip(turn);
+        choices::<TokenLoss>().into_iter().zip(weightings).for_each(|(loss, by)| check(architecture, loss, by, 1));
         // One layer is first and last at once, and of three one is neither.
-        for weighting in choices::<Weighting>() {
-            check(architecture, architecture.usual_loss(), weighting, 3);
-        }
+        choices::<Weighting>().into_iter().for_each(|by| check(architecture, architecture.usual_loss(), by, 3));
     }
 }

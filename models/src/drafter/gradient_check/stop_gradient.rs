@@ -4,6 +4,7 @@
 
 use dflash_kernels::Tensor;
 
+use super::{BLOCK, RANKS};
 use crate::drafter::{Drafter, Pass, TokenLoss};
 use crate::weights::Matrix;
 use crate::workspace::Workspace;
@@ -12,8 +13,10 @@ use crate::workspace::Workspace;
 pub(super) struct Terms {
     pub(super) overlaps: Vec<f64>,
     divergences: Vec<f64>,
-    /// The least change of a log-probability that reaches a kink.
+    /// The least change of a log-probability that reaches a kink, or swaps two of LiLiCorr's candidates.
     pub(super) margin: f64,
+    /// For LiLiCorr, whether a whole block's first two labels are candidates, so that its chain has a link to learn.
+    pub(super) has_all: bool,
 }
 
 fn softmax(logits: &[f32]) -> Vec<f64> {
@@ -34,7 +37,9 @@ impl Terms {
         let states = work.stream.read(&features.slice_cols(features.cols() - shape.hidden..features.cols())).unwrap();
         let pass = drafter.labelled(pass);
         let (positions, of_slots) = pass.teacher_rows(0..pass.counted.len());
-        let mut terms = Self { overlaps: vec![], divergences: vec![], margin: f64::INFINITY };
+        let mut terms = Self { overlaps: vec![], divergences: vec![], margin: f64::INFINITY, has_all: true };
+        let has_lattice = drafter.spec.architecture().name() == "lilicorr";
+        let mut are_candidates = Vec::new();
         for ((logits, row), &label) in logits.chunks(shape.vocabulary).zip(of_slots).zip(&pass.labels) {
             let state = &states[positions[row as usize] as usize * shape.hidden..][..shape.hidden];
             let p = softmax(&lm_head.chunks(shape.hidden).map(|token| dot(token, state)).collect::<Vec<_>>());
@@ -50,7 +55,17 @@ impl Terms {
             if loss.is_soft() {
                 terms.margin = pairs().map(|(p, q)| (p / q).ln().abs()).fold(terms.margin, f64::min);
             }
+            if has_lattice {
+                let mut sorted = q.clone();
+                sorted.sort_by(|a, b| b.total_cmp(a));
+                terms.margin =
+                    sorted[..=RANKS].windows(2).map(|pair| (pair[0] / pair[1]).ln()).fold(terms.margin, f64::min);
+                are_candidates.push(q[if loss.relabels() { likeliest } else { label as usize }] > sorted[RANKS]);
+            }
         }
+        let mut blocks = (0..pass.blocks()).map(|block| pass.counted_in(block..block + 1));
+        terms.has_all =
+            !has_lattice || blocks.any(|own| own.len() == BLOCK - 1 && are_candidates[own][..2] == [true; 2]);
         terms
     }
 

@@ -16,6 +16,7 @@ pub(super) const REGISTRATION: Registration = Registration {
     keys: &[],
     top_keys: &[],
     loss: TokenLoss::Ce,
+    needs_teacher: false,
     usual: |_, _, _| Arc::new(Dflash),
     read: |_| Ok(Arc::new(Dflash)),
 };

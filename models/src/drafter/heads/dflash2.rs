@@ -26,6 +26,7 @@ pub(super) const REGISTRATION: Registration = Registration {
     keys: &KEYS,
     top_keys: &[],
     loss: TokenLoss::Ce,
+    needs_teacher: false,
     usual: |_, _, _| Arc::new(Dflash2::default()),
     read: |config| Ok(Arc::new(Dflash2::read(config)?)),
 };

@@ -29,6 +29,7 @@ pub(super) const REGISTRATION: Registration = Registration {
         "confidence_head_with_markov",
     ],
     loss: TokenLoss::CeL1,
+    needs_teacher: false,
     usual: |_, _, keeps_labels| {
         Arc::new(Dspark { rank: 256, from_anchor: !keeps_labels, has_confidence: true, confidence_with_markov: true })
     },

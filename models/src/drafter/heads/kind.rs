@@ -27,6 +27,11 @@ impl ArchitectureKind {
         self.0.loss
     }
 
+    /// Whether it needs the target's final hidden state with any loss.
+    pub fn needs_teacher(self) -> bool {
+        self.0.needs_teacher
+    }
+
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         ARCHITECTURES.iter().map(Self)
     }

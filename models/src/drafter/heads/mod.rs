@@ -24,6 +24,7 @@ register!(ARCHITECTURES: Registration = REGISTRATION in [
     dflash,
     pub(super) dflash2,
     dspark,
+    lilicorr,
 ]);
 
 /// An architecture before it has sizes.
@@ -40,6 +41,8 @@ struct Registration {
     top_keys: &'static [&'static str],
     /// The loss that it was published with.
     loss: TokenLoss,
+    /// Whether its head needs the teacher logits, whatever the loss.
+    needs_teacher: bool,
     /// With its usual sizes for a backbone and a block size. The flag says that the backbone is already trained, so that
     /// each slot must keep its label.
     usual: fn(&Shape, usize, bool) -> Arc<dyn Architecture>,
@@ -76,6 +79,16 @@ pub(crate) trait Architecture: Debug + Send + Sync {
         false
     }
 
+    /// Whether the shapes of its weights follow from the block size.
+    fn weights_fix_block_size(&self) -> bool {
+        false
+    }
+
+    /// Whether its head reads the context, and not only the slots.
+    fn reads_context(&self) -> bool {
+        false
+    }
+
     /// What the servers call their way of decoding with it.
     fn method(&self) -> &'static str {
         "dflash"
@@ -99,6 +112,8 @@ fn entries(object: Value) -> Map<String, Value> {
 #[derive(Clone, Copy)]
 pub(crate) struct HeadInput<'a> {
     pub(crate) normed: &'a Tensor,
+    /// The target's.
+    pub(crate) embedding: &'a Tensor,
     pub(crate) weights: &'a Weights,
     pub(crate) work: Workspace<'a>,
 }
@@ -112,6 +127,8 @@ pub(crate) struct Draft<'a> {
     /// The slots' input tokens, of which each block's first is its anchor.
     pub(crate) ids: &'a Tensor,
     pub(crate) seeds: &'a Tensor,
+    /// For a head that reads the context, a row for each token of the KV cache.
+    pub(crate) context: Option<&'a Tensor>,
     /// Receives a token for each slot.
     pub(crate) out: &'a Tensor,
 }
@@ -120,6 +137,10 @@ pub(crate) struct Draft<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct HeadPass<'a> {
     pub(crate) pass: &'a Pass,
+    /// A row for each of its context's tokens.
+    pub(crate) context: &'a Tensor,
+    /// In learning, a head that reads the context writes its gradient here.
+    pub(crate) d_context: Option<&'a Tensor>,
     /// Set if it is learnt from.
     pub(crate) gradients: Option<&'a Gradients>,
 }
@@ -131,6 +152,8 @@ pub(crate) enum Chunking {
     Slots,
     /// Between blocks, so that a chunk's weights are final before it is scored.
     Blocks,
+    /// Nowhere.
+    Never,
 }
 
 /// Some of the counted slots of a training pass.
@@ -143,7 +166,7 @@ pub(crate) struct Chunk {
     pub(crate) weights: Tensor,
     pub(crate) outcomes: Tensor,
     pub(crate) overlaps: Tensor,
-    /// Set where the loss needs it.
+    /// Set where the loss or the head needs it.
     pub(crate) teacher: Option<ChunkLogits>,
 }
 

@@ -36,6 +36,7 @@ pub(super) struct Scoring<'a> {
     /// The counted slots.
     pub(super) input: HeadInput<'a>,
     pub(super) head: &'a dyn DraftHead,
+    pub(super) head_needs_teacher: bool,
     pub(super) lm_head: &'a Matrix,
     pub(super) teacher: Teacher<'a>,
 }
@@ -112,7 +113,7 @@ impl Scoring<'_> {
         let most_blocks = match self.head.chunking() {
             Chunking::Slots => return cut(slots, most).map(|slots| (slots, None)).collect(),
             Chunking::Blocks if most < slots => (most / (pass.verified() - 1)).max(1),
-            Chunking::Blocks => pass.blocks(),
+            Chunking::Blocks | Chunking::Never => pass.blocks(),
         };
         let cuts = cut(pass.blocks(), most_blocks).map(|blocks| (pass.counted_in(blocks.clone()), Some(blocks)));
         cuts.filter(|(slots, _)| !slots.is_empty()).collect()
@@ -120,7 +121,7 @@ impl Scoring<'_> {
 
     fn teacher_logits(&self, pass: &Pass, slots: &Range<usize>) -> Result<Option<ChunkLogits>> {
         let compute = || self.teacher.logits(pass, slots.clone(), self.lm_head, self.input.work);
-        self.loss.distils().then(compute).transpose()
+        (self.loss.distils() || self.head_needs_teacher).then(compute).transpose()
     }
 
     /// Gives a chunk of whole blocks D-PACE's weights before its loss, for one more pass over its logits.
