@@ -17,7 +17,7 @@ import tiny
 ROWS = 12
 SLIDING = {"drafter.layer_types": ["sliding_attention"] * 2, "drafter.sliding_window": 12}
 FULL = {"drafter.layer_types": ["full_attention"] * 2, "drafter.heads": 2, "drafter.kv_heads": 1}
-# Each case's target, and its drafter's settings. Without Triton, vLLM refuses the last two.
+# Each case's target, and its drafter's settings. Without Triton, vLLM refuses the last four.
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "dflash": ("qwen3", {}),
     "sliding": ("qwen3", SLIDING),
@@ -26,6 +26,8 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "hybrid": ("hybrid", FULL | {"target.taps": [1, 5]}),
     "dflash2": ("qwen3", {"drafter.architecture": "dflash2"}),
     "mixed": ("qwen3", {"drafter.sliding_window": 12}),
+    "dspark": ("qwen3", {"drafter.architecture": "dspark", "pack.block_size": 7}),
+    "lilicorr": ("qwen3", {"drafter.architecture": "lilicorr", "pack.block_size": 8, "pack.anchors": 24}),
 }
 Row = tuple[list[int], int]
 
@@ -77,7 +79,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(CASES)}")
     args = parser.parse_args()
     differing = 0
-    for case in args.cases or list(CASES)[: -2 if args.server == "vllm" else None]:
+    for case in args.cases or list(CASES)[: -4 if args.server == "vllm" else None]:
         kind, settings = CASES[case]
         model = args.work.resolve() / kind
         if not (model / "chats.jsonl").exists():

@@ -1,9 +1,10 @@
-"""Decodes with SGLang's DFlash classes on a CPU, where its server does not: the attention and the loop are this file's.
+"""Decodes with SGLang's drafter classes on a CPU, where its server does not: the attention and the loop are ours.
 
 It takes a target, an export and a number of rows, and prints each row's reply and rounds.
 """
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -14,7 +15,7 @@ import transformers
 from safetensors.torch import load_file
 from sglang.srt import distributed, runtime_context
 from sglang.srt.layers.radix_attention import AttentionType
-from sglang.srt.models import dflash
+from sglang.srt.models import dflash, dspark, lilicorr
 
 MOST_TOKENS = 256
 
@@ -40,14 +41,25 @@ class Attention(torch.nn.Module):
 
 def load(export: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(export)
-    drafter = getattr(dflash, config.architectures[0])(config)
+    (name,) = config.architectures
+    drafter = getattr({"Qwen3DSparkModel": dspark, "LiLiCorrDraftModel": lilicorr}.get(name, dflash), name)(config)
     for parameter in drafter.parameters():
         parameter.data.fill_(torch.nan)
-    drafter.load_weights((name, tensor.float()) for name, tensor in load_file(export / "model.safetensors").items())
+    stored = load_file(export / "model.safetensors")
+    drafter.load_weights((name, tensor.float()) for name, tensor in stored.items())
+    assert sum(p.numel() for p in drafter.parameters()) == sum(t.numel() for t in stored.values()), "a tensor is unused"
     assert all(parameter.isfinite().all() for parameter in drafter.parameters()), "a parameter was not filled"
     for layer in drafter.layers:
         layer.self_attn.attn = Attention(layer.self_attn)
     return drafter
+
+
+def by_markov_head(drafter: Any, logits: torch.Tensor, anchor: torch.Tensor) -> list[int]:
+    tokens = [anchor[None]]
+    for row in logits:
+        bias, _ = drafter.markov_head.step_bias(tokens[-1], hidden_states=None, state=None)
+        tokens.append((row + bias).argmax(-1))
+    return [int(token) for token in tokens[1:]]
 
 
 def draft(drafter: Any, target: Any, features: torch.Tensor, anchor: torch.Tensor) -> list[int]:
@@ -59,15 +71,24 @@ def draft(drafter: Any, target: Any, features: torch.Tensor, anchor: torch.Tenso
         layer.self_attn.attn.context = [k, v]
     block = torch.tensor([int(anchor)] + [drafter.draft_config.mask_token_id] * (drafter.block_size - 1))
     positions = torch.arange(len(block)) + len(context)
-    hidden = drafter(block, positions, None, target.get_input_embeddings()(block)).hidden_states[1:]
+    embed = target.get_input_embeddings()
+    hidden = drafter(block, positions, None, embed(block)).hidden_states
+    hidden = hidden if getattr(drafter, "sample_from_anchor", False) else hidden[1:]
     logits = target.lm_head(hidden)
+    greedy = {"uniforms": torch.zeros(1, len(hidden)), "temperatures": torch.ones(1), "greedy_mask": torch.ones(1) > 0}
+    if isinstance(drafter, dspark.DSparkDraftModel):
+        return by_markov_head(drafter, logits, anchor)
+    if isinstance(drafter, lilicorr.LiLiCorrDraftModel):
+        values, tokens = logits[None].log_softmax(-1).topk(drafter.lilicorr.candidate_topk)
+        candidates = {"token_embeddings": embed(tokens), "candidate_tokens": tokens, "candidate_log_probs": values}
+        states = {"pass_hidden": hidden[None], "anchor_hidden": context[-1:], "anchor_valid": torch.ones(1) > 0}
+        return list(drafter.lilicorr.select_with_proposal(**candidates, **states, **greedy)[0][0].tolist())
     if (selector := drafter.candidate_selector) is None:
         return list(logits.argmax(-1).tolist())
     values, tokens = logits[None].topk(selector.top_k)
     scores = selector.build_lattice(
         candidate_ids=tokens, unary_logits=values, hidden_states=hidden[None], anchor_token_ids=anchor[None]
     )
-    greedy = {"uniforms": torch.zeros(1, len(hidden)), "temperatures": torch.ones(1), "greedy_mask": torch.ones(1) > 0}
     return list(selector.sample_path(candidate_ids=tokens, scores=scores, **greedy)[0][0].tolist())
 
 
@@ -92,6 +113,7 @@ def main(model: Path, export: Path, rows: int) -> None:
 
 
 if __name__ == "__main__":
+    os.environ["SGLANG_RAGGED_VERIFY_MODE"] = "compact"  # or it leaves DSpark's confidence head out
     torch.compiler.set_stance("force_eager")
     with runtime_context.get_context().override_server_args(device="cpu"), tempfile.TemporaryDirectory() as folder:
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")

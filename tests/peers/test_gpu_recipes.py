@@ -35,6 +35,9 @@ NEWER = {
     "dspark": {"drafter.architecture": "dspark", "pack.block_size": 7},
     "dspark-dpace": {"drafter.architecture": "dspark", "drafter.loss": "ce", "drafter.weighting": "dpace"},
     "dspark-fp8": {"drafter.architecture": "dspark", "drafter.precision": "fp8", "drafter.optimizer": "muon"},
+    "lilicorr": {"drafter.architecture": "lilicorr", "pack.block_size": 8},
+    "lilicorr-dpace": {"drafter.architecture": "lilicorr", "drafter.loss": "lk", "drafter.weighting": "dpace"},
+    "lilicorr-fp8": {"drafter.architecture": "lilicorr", "drafter.precision": "fp8", "pack.block_size": 8},
 }
 
 
@@ -45,7 +48,7 @@ def test_the_newer_heads_and_losses_follow_the_cpus(name, settings, tmp_path):
     assert worst_gap(gpu, cpu) < 0.02
 
 
-@pytest.mark.parametrize("architecture", ["dspark"])
+@pytest.mark.parametrize("architecture", ["dspark", "lilicorr"])
 def test_eval_drafts_as_on_a_cpu(architecture, settings, tmp_path):
     recipe = {"drafter.architecture": architecture, "drafter.optimizer": "muon", "drafter.layers": 2}
     ours.train(tmp_path, settings | recipe | {"steps": 300, "pack.block_size": 8, "pack.anchors": 64})

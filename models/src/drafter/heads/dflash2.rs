@@ -130,7 +130,7 @@ impl Candidates {
 
 impl SelectorHead {
     /// Projects the slots, and takes room for their candidates.
-    fn candidates(&self, HeadInput { normed, weights, work }: HeadInput<'_>) -> Result<Candidates> {
+    fn candidates(&self, HeadInput { normed, weights, work, .. }: HeadInput<'_>) -> Result<Candidates> {
         let hidden = work.take(normed.rows(), weights[self.projection].outputs())?;
         work.linear(normed, &weights[self.projection], None, &hidden)?;
         Ok(Candidates {
