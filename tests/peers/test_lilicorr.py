@@ -24,6 +24,19 @@ def folder(tmp_path_factory):
     return tiny.target(tmp_path_factory.mktemp("target"), "qwen3", head_dim=16, vocab_size=VOCABULARY)
 
 
+def named_as_there(tensors):
+    """Model-Optimizer numbers the modules that the servers, and so our exports, have names for."""
+    numbers = {
+        "feature_norm": "feature_mlp.0",
+        "feature_mlp.up_proj": "feature_mlp.1",
+        "feature_mlp.down_proj": "feature_mlp.3",
+    }
+    numbers |= {"mlp.up_proj": "mlp.0", "mlp.down_proj": "mlp.2"}
+    for named, numbered in numbers.items():
+        tensors = {name.replace(named, numbered) if "lilicorr" in name else name: x for name, x in tensors.items()}
+    return tensors
+
+
 def converted(folder, config):
     """The target with Model-Optimizer's drafter in it, as an export's config describes that."""
     import modelopt.torch.speculative as speculative
@@ -68,7 +81,7 @@ def test_loss_and_gradients_equal_model_optimizers(block_size, sizes, folder, tm
     config = json.loads((own / "config.json").read_text())
     model = converted(folder, config | {"dflash_config": config["dflash_config"] | sizes})
     if not sizes:
-        model.dflash_module.load_state_dict(load_file(own / "model.safetensors"))
+        model.dflash_module.load_state_dict(named_as_there(load_file(own / "model.safetensors")))
     torch.manual_seed(2)
     head = tiny.randomise(model.dflash_module).lilicorr
     # Some vectors are then shorter than the narrow head's vector_eps, and some longer.
@@ -80,13 +93,15 @@ def test_loss_and_gradients_equal_model_optimizers(block_size, sizes, folder, tm
     print(f"loss: {abs(float(found['loss']) / loss - 1):.1e}")
     assert float(found["loss"]) == pytest.approx(loss, rel=1e-4)
     assert metrics["lilicorr_oracle_prefix"] > 0.8 and metrics["lilicorr_penalty"] > 0.05
-    assert worst_gradient(found, model.dflash_module) < 1e-4
+    assert worst_gradient(named_as_there(found), model.dflash_module) < 1e-4
+    checked = subprocess.run([ours.BINARY, "check", tmp_path / "theirs", "--model", folder], capture_output=True)
+    assert b"only as lilicorr.feature_norm.weight" in checked.stdout
 
 
 def test_a_trained_one_has_model_optimizers_acceptance(folder, tmp_path):
     own = export(tmp_path, folder, ROWS, 4, steps=25, layers=2, lr=0.01, architecture="lilicorr")[0]
     model = converted(folder, json.loads((own / "config.json").read_text()))
-    model.dflash_module.load_state_dict(load_file(own / "model.safetensors"))
+    model.dflash_module.load_state_dict(named_as_there(load_file(own / "model.safetensors")))
     whole = [row | {"anchors": [a for a in row["anchors"] if sum(row["mask"][a : a + 4]) == 4]} for row in ROWS]
     expected = 1 + modelopt_backward(model)[1]["lilicorr_selected_prefix"]
     assert float(numbers(folder, own, whole)["acceptance"]) == pytest.approx(expected) and expected > 1.5

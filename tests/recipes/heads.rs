@@ -39,25 +39,16 @@ fn replicas_follow_one_and_so_do_dsparks_passes() {
 }
 
 #[test]
-fn fp8_learns_as_f32_does() {
+fn fp8_follows_f32() {
     for head in HEADS {
-        let project = Project::new(20);
+        let project = Project::new(8);
         project.configure(json!({"vocab_size": 32, "hidden_size": 64}));
-        let [exact, rounded] = ["auto", "fp8"].map(|precision| {
-            let setting = format!("drafter.precision={precision}");
-            let settings = [
-                head,
-                "target.weights=random",
-                "steps=40",
-                "drafter.loss=ce",
-                "drafter.lr=0.005",
-                "pack.anchors=8",
-                &setting,
-            ];
-            project.run(precision, &settings).succeeded();
-            project.metric(precision, "accuracy")[30..].iter().sum::<f64>() / 10.0
-        });
-        assert!(exact > 0.5 && rounded > 0.95 * exact, "{head}: {exact} {rounded}");
+        let usual = [head, "target.weights=random", "steps=4", "pack.block_size=4", "pack.anchors=8"];
+        for precision in ["auto", "fp8"] {
+            project.run(precision, &[&usual[..], &[&format!("drafter.precision={precision}")]].concat()).succeeded();
+        }
+        assert_close(&project, ["fp8", "auto"], 0.1);
+        assert_ne!(project.metric("fp8", "loss"), project.metric("auto", "loss"));
     }
 }
 

@@ -12,7 +12,7 @@ use super::heads::{Architecture, ArchitectureKind, Dflash, DraftHead};
 use super::parameters::ParameterTable;
 use crate::keys::MOST_LAYERS;
 use crate::spec::ModelSpec;
-use crate::{Error, Result, Rope, Shape};
+use crate::{Checkpoint, Error, Result, Rope, Shape};
 
 /// The window of sliding layers for which neither the user nor the target's family gives one.
 const USUAL_WINDOW: usize = 2048;
@@ -227,6 +227,14 @@ impl DrafterSpec {
     /// The names and shapes of its tensors.
     pub(crate) fn tensors(&self) -> Vec<(String, Vec<usize>)> {
         self.structure().table.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone())).collect()
+    }
+
+    /// The name of one of its tensors in a file, which another trainer may have written.
+    pub(super) fn stored_name(&self, tensor: &str, file: &Checkpoint) -> String {
+        self.architecture
+            .other_name(tensor)
+            .filter(|other| !file.has(tensor) && file.has(other))
+            .unwrap_or(tensor.into())
     }
 
     /// The number of its weights.

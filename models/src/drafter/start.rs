@@ -42,18 +42,19 @@ fn draw(parameter: &Parameter, flat: &Tensor, seed: u64, stream: &Stream) -> Res
 }
 
 /// Reads the parameters that are `stored`, and refuses a file with others.
-fn load(source: &Source, stored: &[&Parameter], flat: &Tensor, stream: &Stream) -> Result<()> {
+fn load(source: &Source, spec: &DrafterSpec, stored: &[&Parameter], flat: &Tensor, stream: &Stream) -> Result<()> {
     if stream.is_dry_run() {
         return Ok(());
     }
     let checkpoint = Checkpoint::open(source)?;
-    let is_known = |name: &str| stored.iter().any(|known| known.name == name) || BORROWED.contains(&name);
+    let names: Vec<_> = stored.iter().map(|parameter| spec.stored_name(&parameter.name, &checkpoint)).collect();
+    let is_known = |name: &str| names.iter().any(|known| known == name) || BORROWED.contains(&name);
     if let Some(name) = checkpoint.names().filter(|name| !is_known(name)).min() {
         return Err(
             source.missing(format!("the tensor {name} is no part of the drafter that its config.json describes"))
         );
     }
-    for parameter @ Parameter { name, shape, init, .. } in stored {
+    for (parameter @ Parameter { shape, init, .. }, name) in stored.iter().zip(&names) {
         let values = checkpoint.read(name, shape)?;
         if !values.iter().all(|value| value.is_finite()) {
             return Err(source.missing(format!("the tensor {name} holds values that are not finite")));
@@ -90,6 +91,6 @@ impl Start {
         if let Self::Echo(_) = self {
             echo::arrange(spec, target, flat, stream)?;
         }
-        self.source().map_or(Ok(()), |source| load(source, &stored, flat, stream))
+        self.source().map_or(Ok(()), |source| load(source, spec, &stored, flat, stream))
     }
 }

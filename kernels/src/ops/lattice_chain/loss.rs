@@ -103,9 +103,11 @@ impl<'a> ChainLoss<'a> {
         let query = self.chain.query(slot, before);
         let (of_query, query_is_unit) = self.chain.normaliser(query);
         // SAFETY: the gradients are this operation's alone, and these are rows of different slots.
-        let d_query = match slot % lattice.slots {
-            0 => unsafe { d_starts.row_mut::<f32>(slot / lattice.slots) },
-            _ => unsafe { &mut d_factors.row_mut::<f32>((slot - 1) * lattice.ranks + before)[..width] },
+        let d_query = unsafe {
+            match slot % lattice.slots {
+                0 => d_starts.row_mut::<f32>(slot / lattice.slots),
+                _ => &mut d_factors.row_mut::<f32>((slot - 1) * lattice.ranks + before)[..width],
+            }
         };
         for (rank, (score, d_score)) in scores.iter().zip(d_scores).enumerate() {
             let key = self.chain.key(slot, rank);

@@ -140,6 +140,12 @@ impl Findings {
 
     fn tensors(&mut self, drafter: &DrafterSpec, weights: &Checkpoint) {
         let table = drafter.structure().table;
+        let mut names = table.iter().map(|parameter| (&parameter.name, drafter.stored_name(&parameter.name, weights)));
+        if let Some((ours, theirs)) = names.find(|(ours, theirs)| *ours != theirs) {
+            return self.faults.push(format!(
+                "the servers read the tensor {theirs} only as {ours}; a run with this drafter as `init` exports their names"
+            ));
+        }
         // DSpark's loaders take the target's tables from the drafter's file too.
         let may_copy = |name: &str| drafter.serving_method() == "dspark" && BORROWED[..2].contains(&name);
         let mut extra: Vec<_> = weights.names().filter(|name| !table.has(name) && !may_copy(name)).collect();

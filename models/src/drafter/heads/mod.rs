@@ -94,6 +94,11 @@ pub(crate) trait Architecture: Debug + Send + Sync {
         "dflash"
     }
 
+    /// The name that another trainer stores a tensor under, which the servers do not read.
+    fn other_name(&self, _tensor: &str) -> Option<String> {
+        None
+    }
+
     /// Declares what it puts around a layer's attention or MLP, for a `module` such as `layers.0.mlp`.
     fn sublayer(&self, _table: &mut ParameterTable, _module: &str, _shape: &Shape) -> Box<dyn Sublayer> {
         Box::new(Pointwise)

@@ -164,8 +164,8 @@ impl Layer {
             },
             output: Linear::declare(table, &name("attn.out_proj"), width, width),
             mlp_norm: Norm::declare(table, &name("mlp_norm"), width, eps),
-            up: Linear::declare(table, &name("mlp.0"), width, sizes.mlp_width()),
-            down: Linear::declare(table, &name("mlp.2"), sizes.mlp_width(), width),
+            up: Linear::declare(table, &name("mlp.up_proj"), width, sizes.mlp_width()),
+            down: Linear::declare(table, &name("mlp.down_proj"), sizes.mlp_width(), width),
         }
     }
 

@@ -38,6 +38,15 @@ pub(super) const REGISTRATION: Registration = Registration {
     read: |config| Ok(Arc::new(Lilicorr::read(config)?)),
 };
 
+/// Modules as the servers name them, and as Model-Optimizer does.
+const OTHER_NAMES: [(&str, &str); 5] = [
+    (".feature_norm.", ".feature_mlp.0."),
+    (".feature_mlp.up_proj.", ".feature_mlp.1."),
+    (".feature_mlp.down_proj.", ".feature_mlp.3."),
+    (".mlp.up_proj.", ".mlp.0."),
+    (".mlp.down_proj.", ".mlp.2."),
+];
+
 #[derive(Clone, Copy, Debug)]
 struct Lilicorr {
     /// That of its tables, which serve shorter blocks too.
@@ -155,6 +164,11 @@ impl Architecture for Lilicorr {
 
     fn reads_context(&self) -> bool {
         true
+    }
+
+    fn other_name(&self, tensor: &str) -> Option<String> {
+        let (ours, theirs) = OTHER_NAMES.iter().find(|(ours, _)| tensor.contains(ours))?;
+        tensor.starts_with(layer::PREFIX).then(|| tensor.replace(ours, theirs))
     }
 
     fn sublayer(&self, table: &mut ParameterTable, module: &str, shape: &Shape) -> Box<dyn Sublayer> {

@@ -81,12 +81,12 @@ impl Network {
             of_token: (width != hidden).then(|| Linear::declare(table, "token_proj", hidden, width)),
             of_slot: Linear::declare(table, "pass_hidden_proj", hidden, width),
             features: [
-                table.norm(PREFIX, "feature_mlp.0", count),
-                zeros(table, "feature_mlp.0.bias", vec![count]),
-                table.plain(format!("{PREFIX}feature_mlp.1.weight"), vec![width, count], Init::Normal),
-                zeros(table, "feature_mlp.1.bias", vec![width]),
+                table.norm(PREFIX, "feature_norm", count),
+                zeros(table, "feature_norm.bias", vec![count]),
+                table.plain(format!("{PREFIX}feature_mlp.up_proj.weight"), vec![width, count], Init::Normal),
+                zeros(table, "feature_mlp.up_proj.bias", vec![width]),
             ],
-            of_features: Linear::declare(table, "feature_mlp.3", width, width),
+            of_features: Linear::declare(table, "feature_mlp.down_proj", width, width),
             tables: [
                 zeros(table, "slot_embedding", vec![1, 1, block_size - 1, 1, width]),
                 zeros(table, "rank_embedding", vec![1, 1, 1, top_k, width]),
