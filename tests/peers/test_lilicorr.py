@@ -108,3 +108,13 @@ def test_a_trained_one_has_model_optimizers_acceptance(folder, tmp_path):
     ours.output("check", own, "--model", folder)
     gguf = [ours.BINARY, "export", own, "--model", folder, "--format", "gguf", "-o", tmp_path / "drafter.gguf"]
     assert "llama.cpp: no, it has no LiLiCorr" in subprocess.run(gguf, capture_output=True, text=True).stderr
+
+
+@pytest.mark.parametrize("architecture", ["dspark", "lilicorr"])
+def test_in_fp8_the_heads_learn_as_in_f32(architecture, tmp_path):
+    target = tiny.target(tmp_path / "target", "qwen3", head_dim=16, hidden_size=64, intermediate_size=64, vocab_size=16)
+    recipe = {"steps": 50, "layers": 1, "lr": 3e-3, "loss": "ce", "architecture": architecture}
+    runs = (export(tmp_path / name, target, ROWS, 4, precision=name, **recipe)[1] for name in ("auto", "fp8"))
+    exact, rounded = (metrics[-1]["accuracy"] for metrics in runs)
+    print(f"accuracy: {exact:.3f}, in FP8 {rounded:.3f}")
+    assert exact > 0.7 and rounded > 0.95 * exact

@@ -1,6 +1,6 @@
-//! DSpark and LiLiCorr, together with checkpoints, replicas, FP8, stored features, `check` and `eval`.
+//! DSpark and LiLiCorr, together with checkpoints, replicas, stored features, `check` and `eval`.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::assert_close;
 use super::support::*;
@@ -35,20 +35,6 @@ fn replicas_follow_one_and_so_do_dsparks_passes() {
             run("passes", &["pack.pass_slots=32"]);
             assert_close(&project, ["passes", "one"], 1e-3);
         }
-    }
-}
-
-#[test]
-fn fp8_follows_f32() {
-    for head in HEADS {
-        let project = Project::new(8);
-        project.configure(json!({"vocab_size": 32, "hidden_size": 64}));
-        let usual = [head, "target.weights=random", "steps=4", "pack.block_size=4", "pack.anchors=8"];
-        for precision in ["auto", "fp8"] {
-            project.run(precision, &[&usual[..], &[&format!("drafter.precision={precision}")]].concat()).succeeded();
-        }
-        assert_close(&project, ["fp8", "auto"], 0.1);
-        assert_ne!(project.metric("fp8", "loss"), project.metric("auto", "loss"));
     }
 }
 
