@@ -26,6 +26,11 @@ impl Typical {
         Ok(upstream.get::<Self>().cloned().unwrap_or(Self { rows: most_rows, sample: vec![(max_length, max_length)] }))
     }
 
+    /// The length of a mean token's row, on which the cost of attention depends.
+    pub(crate) fn length(&self) -> usize {
+        ((self.mean(|tokens, _| tokens * tokens) / self.mean(|tokens, _| tokens)).ceil() as usize).max(1)
+    }
+
     /// The mean over the sample of something that depends on (tokens, supervised).
     pub fn mean(&self, of: impl Fn(usize, usize) -> usize) -> f64 {
         self.sample.iter().map(|&(tokens, supervised)| of(tokens, supervised)).sum::<usize>() as f64

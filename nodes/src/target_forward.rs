@@ -169,7 +169,8 @@ impl Node for TargetForward {
         Forecast::enter(context, &target.devices, &self.upstream, |typical, rows| {
             let tokens = rows * typical.mean(|tokens, _| tokens);
             let batches = (tokens / *most_tokens as f64).ceil();
-            let (_, cost) = layouts[0].dry_run((tokens / batches).ceil() as usize, &target.devices[0].costing()?)?;
+            let stream = &target.devices[0].costing()?;
+            let (_, cost) = layouts[0].dry_run_rows((tokens / batches).ceil() as usize, typical.length(), stream)?;
             Ok((vec![(cost, batches)], Default::default()))
         })?;
         self.layouts = layouts;

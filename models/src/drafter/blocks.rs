@@ -92,13 +92,14 @@ impl Pass {
         all.chunks(size).map(pass).collect()
     }
 
-    /// A pass that takes as much memory as any within these limits.
-    pub(super) fn largest(tokens: usize, blocks: usize, block_size: usize) -> Self {
+    /// A pass that takes as much memory as any within these limits, with rows of this `length`.
+    pub(super) fn largest(tokens: usize, length: usize, blocks: usize, block_size: usize) -> Self {
         let ids = vec![0; tokens + block_size];
         let mask = vec![true; tokens + block_size];
         let row = AnchoredRow { ids: &ids, mask: &mask, anchors: Vec::new() };
         let mut pass = Self { positions: vec![0; tokens], ..Self::empty(0..tokens, block_size) };
-        (0..blocks).for_each(|block| pass.push(&row, 0, block * tokens / blocks));
+        let anchors = (0..blocks).map(|block| block * tokens / blocks);
+        anchors.for_each(|anchor| pass.push(&row, anchor - anchor % length, anchor % length));
         pass
     }
 

@@ -102,10 +102,15 @@ impl Trainer {
 
     /// Goes through the largest pass of these sizes in a dry run, and returns the bytes of arena that it takes.
     pub fn dry_run_pass(&mut self, tokens: usize, blocks: usize, stream: &Stream) -> Result<usize> {
+        self.dry_run_rows(tokens, tokens, blocks, stream)
+    }
+
+    /// The same for tokens in rows of this `length`.
+    pub fn dry_run_rows(&mut self, tokens: usize, length: usize, blocks: usize, stream: &Stream) -> Result<usize> {
         let spec = &self.drafter.spec;
         let arena = Arena::measuring(stream);
         let features = Tensor::phantom(tokens, spec.feature_width() + spec.shape.hidden, stream.dtype());
-        self.accumulate(&Pass::largest(tokens, blocks, spec.block_size), &features, false, stream, &arena)?;
+        self.accumulate(&Pass::largest(tokens, length, blocks, spec.block_size), &features, false, stream, &arena)?;
         Ok(arena.peak())
     }
 

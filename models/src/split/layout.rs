@@ -182,11 +182,16 @@ impl Layout {
     /// Goes through a micro-batch of `tokens` for the thread of a dry-run stream. Returns that thread's bytes of arena,
     /// and the cost over all devices.
     pub fn dry_run(self: &Arc<Self>, tokens: usize, stream: &Stream) -> Result<(usize, Cost)> {
+        self.dry_run_rows(tokens, tokens, stream)
+    }
+
+    /// The same for tokens in rows of this `length`.
+    pub fn dry_run_rows(self: &Arc<Self>, tokens: usize, length: usize, stream: &Stream) -> Result<(usize, Cost)> {
         let target = PlacedTarget::load(self, stream)?;
         let arena = Arena::measuring(stream);
         let features = Tensor::phantom(tokens, target.feature_width(), stream.dtype());
         stream.take_cost();
-        target.forward(&[&vec![0; tokens]], &features, stream, &arena)?;
+        target.forward(&vec![0; tokens].chunks(length).collect::<Vec<_>>(), &features, stream, &arena)?;
         Ok((arena.peak(), stream.take_cost()))
     }
 

@@ -250,8 +250,9 @@ impl Node for DrafterStep {
             let passes = (tokens / most_tokens as f64).max(blocks / most_blocks as f64).ceil();
             let mut trainer = self.trainer(0, None, &stream)?;
             stream.take_cost();
-            trainer.dry_run_pass(
+            trainer.dry_run_rows(
                 (tokens / passes).ceil() as usize,
+                typical.length(),
                 (blocks / passes).ceil().max(1.0) as usize,
                 &stream,
             )?;
