@@ -14,6 +14,11 @@ const WORTHWHILE: f64 = 1.03;
 /// That of `pack`, and how often it may be halved.
 const PASS_SLOTS: u64 = 8192;
 const HALVINGS: u32 = 3;
+/// That of `loader`, and how often both may be doubled. Beyond that the GPUs gain nothing.
+const MICRO_BATCH_TOKENS: u64 = 4096;
+const DOUBLINGS: u32 = 2;
+/// Larger batches must be this many times faster to be worth their memory.
+const WORTH_MEMORY: f64 = 1.003;
 /// More GPUs than this are never advised.
 const MOST_ADVISED: usize = 16;
 
@@ -27,6 +32,7 @@ struct Choice {
     shard: bool,
     offload: bool,
     halvings: u32,
+    doublings: u32,
 }
 
 pub(crate) struct Layout {
@@ -35,6 +41,7 @@ pub(crate) struct Layout {
     pub(crate) words: String,
     /// Its seconds a step, with FP8's handicap.
     score: f64,
+    choice: Choice,
 }
 
 #[derive(Clone)]
@@ -46,6 +53,8 @@ pub(crate) struct Search<'a> {
     targets: Vec<String>,
     drafters: Vec<String>,
     packs: Vec<(String, u64)>,
+    /// The loaders with their `micro_batch_tokens`.
+    loaders: Vec<(String, u64)>,
     /// Of the layouts tried: the least that one lacks, and why the last could not be planned.
     closest: RefCell<Option<(u64, String)>>,
     refusal: RefCell<Option<String>>,
@@ -87,9 +96,9 @@ impl<'a> Search<'a> {
             let is_wanted = |node: &&String| kinds.iter().any(|kind| settings["nodes"][node]["kind"] == *kind);
             stage.nodes.iter().filter(is_wanted).cloned().collect()
         };
-        let with_slots = |node: String| {
-            let slots = settings["nodes"][&node]["params"]["pass_slots"].as_u64().unwrap_or(PASS_SLOTS);
-            (node, slots)
+        let sized = |kind: &str, key: &str, usual: u64| -> Vec<(String, u64)> {
+            let size = |node: &str| settings["nodes"][node]["params"][key].as_u64().unwrap_or(usual);
+            of_kinds(&[kind]).into_iter().map(|node| (node.clone(), size(&node))).collect()
         };
         let search = Self {
             planner: planner.clone(),
@@ -97,7 +106,8 @@ impl<'a> Search<'a> {
             gpus: planner.gpu_count(),
             targets: of_kinds(&["target-forward", "regenerate", "evaluate"]),
             drafters: of_kinds(&["drafter-step"]),
-            packs: of_kinds(&["pack"]).into_iter().map(with_slots).collect(),
+            packs: sized("pack", "pass_slots", PASS_SLOTS),
+            loaders: sized("loader", "micro_batch_tokens", MICRO_BATCH_TOKENS),
             closest: RefCell::default(),
             refusal: RefCell::default(),
         };
@@ -109,7 +119,7 @@ impl<'a> Search<'a> {
     }
 
     fn changes(&self, choice: Choice) -> Vec<Change> {
-        let Choice { is_fp8, targets, split, shard, offload, halvings } = choice;
+        let Choice { is_fp8, targets, split, shard, offload, halvings, doublings } = choice;
         let precision = if is_fp8 { "fp8" } else { "auto" };
         let of_targets = names(0..targets);
         let of_targets =
@@ -130,6 +140,12 @@ impl<'a> Search<'a> {
         }
         let halved = |(node, slots): &(String, u64)| Change::new(node, "pass_slots", (slots >> halvings).max(32));
         changes.extend(self.packs.iter().filter(|_| halvings > 0).map(halved));
+        for (nodes, key, usual) in
+            [(&self.packs, "pass_slots", PASS_SLOTS), (&self.loaders, "micro_batch_tokens", MICRO_BATCH_TOKENS)]
+        {
+            let smaller = nodes.iter().filter(|(_, size)| doublings > 0 && *size < usual << doublings);
+            changes.extend(smaller.map(|(node, _)| Change::new(node, key, usual << doublings)));
+        }
         changes
     }
 
@@ -147,6 +163,7 @@ impl<'a> Search<'a> {
             (choice.shard && others > 1).then(|| "the optimizer sharded".into()),
             choice.offload.then(|| "its state in host memory".into()),
             (choice.halvings > 0).then(|| "smaller passes".into()),
+            (choice.doublings > 0).then(|| "larger micro-batches and passes".into()),
         ];
         parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
     }
@@ -168,6 +185,7 @@ impl<'a> Search<'a> {
             words: self.words(choice),
             changes,
             stage,
+            choice,
         }))
     }
 
@@ -243,7 +261,18 @@ impl<'a> Search<'a> {
                 }
             }
         }
-        best
+        best.map(|layout| self.enlarged(layout))
+    }
+
+    /// Spends spare memory on larger batches, with which products and above all experts are more efficient. A split target
+    /// needs many micro-batches in flight instead.
+    fn enlarged(&self, layout: Layout) -> Layout {
+        let choice = layout.choice;
+        if self.drafters.is_empty() || choice.split > 1 || choice.halvings > 0 {
+            return layout;
+        }
+        let larger = (1..=DOUBLINGS).map_while(|doublings| self.attempt(Choice { doublings, ..choice }).flatten());
+        larger.fold(layout, |best, next| if next.score * WORTH_MEMORY < best.score { next } else { best })
     }
 
     /// Whether the stage would fit other GPUs, all shared or half for the targets.
