@@ -192,3 +192,30 @@ fn a_slowly_decaying_state_and_the_convolution_restart_at_each_row() {
     assert_eq!(last_row(&[70, 30]), last_row(&[30]));
     assert_ne!(last_row(&[100])[8 * 29..], last_row(&[30])[8 * 29..]);
 }
+
+#[test]
+fn attention_over_an_fp8_kv_cache_is_off_by_its_rounding_alone() {
+    let stream = &stream_with(1);
+    let arena = Arena::new(stream, 1 << 16).unwrap();
+    let runs = &Runs::new(stream, &arena, &[Run { first: 0, count: 9, position: 91, base: 0, slot: 0 }]).unwrap();
+    let indices = &stream.tensor(100, 1, &(0..100).collect::<Vec<u32>>()).unwrap();
+    let attend = |is_fp8| {
+        let [x, v] = &noise(stream, 100, 256, 1).split([128; 2]);
+        // Each head has its own scales, so one that is far smaller than the other keeps its precision.
+        stream.run(Scale::new(x, 4.0)).unwrap();
+        stream.run(Scale::new(&v.slice_cols(0..64), 1e-6)).unwrap();
+        let table = &KvTable::new(100, 2, 64, is_fp8, stream).unwrap();
+        let k = Rotary { x, head_dim: 64, weight: None, eps: 0.0, angles: &v.slice_cols(0..0), out: x };
+        stream.run(StoreKv::new(None, k, v, indices, table)).unwrap();
+        let partials = &stream.alloc(9, DecodeAttention::working_width(runs, 4, 2, 64), Dtype::F32).unwrap();
+        let out = noise(stream, 9, 256, 2);
+        stream.run(DecodeAttention::over(&noise(stream, 9, 256, 3), table, runs, partials, &out)).unwrap();
+        stream.read(&out).unwrap()
+    };
+    let [exact, rounded] = [false, true].map(attend);
+    for (exact, rounded) in exact.chunks(64).zip(rounded.chunks(64)) {
+        let error: f32 = exact.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
+        let distance = (error / exact.iter().map(|a| a * a).sum::<f32>()).sqrt();
+        assert!((0.005..0.05).contains(&distance), "{distance}");
+    }
+}

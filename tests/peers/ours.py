@@ -81,6 +81,21 @@ def train(output: Path, settings: dict[str, Any], pipeline: str = "train.yaml") 
     return metrics(output)
 
 
+def regenerate(
+    folder: Path, model: Path | str, rows: list[dict[str, Any]], device: str, **params: Any
+) -> list[dict[str, Any]]:
+    """The lines of answers.jsonl, from a `regenerate` with these parameters."""
+    loader = {"model": model, "data": write_lines(folder / "prompts.jsonl", rows), "max_length": 256}
+    nodes = {
+        "prompts": {"kind": "loader", "params": loader},
+        "regenerate": {"kind": "regenerate", "devices": [device], "params": {"model": model, **params}},
+    }
+    pipeline = {"output": folder / "run", "nodes": nodes, "edges": [{"from": "prompts", "to": "regenerate"}]}
+    (folder / "pipeline.yaml").write_text(json.dumps(pipeline, default=str))
+    subprocess.run([BINARY, "run", folder / "pipeline.yaml"], check=True)
+    return [json.loads(line) for line in (folder / "run" / "regenerate" / "answers.jsonl").read_text().splitlines()]
+
+
 def metrics(output: Path) -> list[dict[str, Any]]:
     """The lines of a run's metrics.jsonl."""
     return [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]

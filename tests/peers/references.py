@@ -75,6 +75,18 @@ def acceptance_length(drafter: Any, target: Any, tokenizer: Any, questions: list
     return sum(rounds) / len(rounds)
 
 
+@torch.no_grad()
+def behind_likeliest(target: Any, answers: list[dict[str, Any]]) -> torch.Tensor:
+    """How far each token of the replies lies behind the target's likeliest, in deviations of the logits."""
+    found = []
+    for answer in answers:
+        ids, mask = (torch.tensor(answer[key], device=target.device) for key in ("input_ids", "loss_mask"))
+        logits = target(ids[None, :-1], use_cache=False).logits[0]
+        behind = logits.max(-1).values - logits.gather(1, ids[1:, None])[:, 0]
+        found.append((behind / logits.std(-1))[mask[1:] == 1])
+    return torch.cat(found)
+
+
 def read_lines(path: Path) -> list[dict[str, Any]]:
     """The rows of a JSON Lines file."""
     return [json.loads(line) for line in path.read_text().splitlines()]

@@ -56,6 +56,16 @@ def test_smollm2s_taps_keep_their_direction():
     assert cosines.min() >= 0.99 and not found.equal(exact)
 
 
+def test_smollm2_mostly_picks_f32s_tokens_from_an_fp8_kv_cache(tmp_path):
+    pairs = references.read_lines(ours.data("conversations/gsm8k_test.jsonl"))[:8]
+    rows = [{"messages": references.as_chat(pair)[:1]} for pair in pairs]
+    answers = ours.regenerate(tmp_path, references.SMOL, rows, "cpu", precision="fp8", max_new_tokens=24)
+    behind = references.behind_likeliest(references.load_target(references.SMOL), answers)
+    agreement = float((behind == 0).float().mean())
+    print(f"{agreement:.1%} of {len(behind)} tokens are f32's likeliest; {behind.mean():.4f} deviations behind")
+    assert agreement > 0.85 and behind.mean() < 0.02
+
+
 def test_gradients_are_as_close_to_f32_as_specforges_with_the_same_rounding(tmp_path, monkeypatch):
     """Merged matrices share their scales, so the two round differently and only their errors compare."""
     folder = tiny.target(tmp_path / "target", "qwen3", **SIZES)

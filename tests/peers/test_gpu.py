@@ -132,12 +132,7 @@ def test_a_killed_run_goes_on_within_the_spread_between_runs(settings, tmp_path)
 
 def assert_likeliest(model, answers, margin):
     """Every token that we wrote is, but for rounding, the likeliest by transformers in f32."""
-    target, worst = references.load_target(model).cuda(), 0.0
-    for answer in answers:
-        ids, mask = (torch.tensor(answer[key]).cuda() for key in ("input_ids", "loss_mask"))
-        logits = target(ids[None, :-1], use_cache=False).logits[0]
-        behind = logits.max(-1).values - logits.gather(1, ids[1:, None])[:, 0]
-        worst = max(worst, float((behind / logits.std(-1))[mask[1:] == 1].max()))
+    worst = float(references.behind_likeliest(references.load_target(model).cuda(), answers).max())
     print(f"the furthest from the likeliest: {worst:.3f} deviations of the logits")
     assert worst < margin
 
@@ -174,6 +169,20 @@ def test_a_hybrid_decodes_and_rolls_back(tmp_path):
         answers.append({"input_ids": prompt + reply, "loss_mask": [0] * len(prompt) + [1] * len(reply)})
     assert_likeliest(model, answers, 0.3)
     assert {1, 2, 3} < {length for trial in trials for length in trial["acceptance_lengths"]}
+
+
+@pytest.mark.parametrize(("precision", "margin"), [("bf16", 0.01), ("fp8", 0.2)])
+@pytest.mark.parametrize(("family", "head_dim"), [("qwen3", 128), ("qwen3_5_text", 256)])
+def test_many_rows_decode_as_transformers_does(family, head_dim, precision, margin, tmp_path):
+    """So many that attention is one kernel, and that slots are used again. The CPU's FP8 lies up to 0.14 behind."""
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 256, "head_dim": head_dim}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 4}
+    sizes |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = tiny.target(tmp_path / "model", family, torch.bfloat16, **sizes)
+    prompts = [{"input_ids": row["ids"]} for row in tiny.rows([1, 2, 5, 9, 17, 40, 70, 120] * 50)]
+    settings = {"rows": 160, "max_new_tokens": 40, "precision": precision}
+    answers = ours.regenerate(tmp_path, model, prompts, "cuda:0", **settings)
+    assert references.behind_likeliest(references.load_target(model).cuda(), answers[::7]).mean() < margin
 
 
 def test_decoding_can_be_profiled(settings, tmp_path):

@@ -174,3 +174,38 @@ impl DecodeAttention<'_> {
         rescale(weights, 1);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ops::{Fill, Runs};
+    use crate::{Arena, DeviceId, DeviceOptions, Devices, Dtype};
+
+    #[test]
+    fn the_bits_are_those_of_one_query_and_one_key_at_a_time() {
+        let stream = &Devices::with_options(DeviceOptions::default()).open(DeviceId::Cpu(0)).unwrap().stream().unwrap();
+        let run = Run { first: 0, count: 7, position: 140, base: 3, slot: 0 };
+        let runs = &Runs::new(stream, &Arena::new(stream, 4096).unwrap(), &[run]).unwrap();
+        for (dim, window) in [(8, 200), (64, 200), (91, 70), (128, 2)] {
+            let all = stream.alloc(150, 12 * dim, Dtype::F32).unwrap();
+            stream.run(Fill::normal(&all, 1, 1.0)).unwrap();
+            let [q, out, k, v] = all.split([4, 4, 2, 2].map(|heads| heads * dim));
+            let [q, out] = &[q, out].map(|tensor| tensor.slice_rows(0..run.count));
+            let partials = &stream.alloc(7, DecodeAttention::working_width(runs, 4, 2, dim), Dtype::F32).unwrap();
+            let op = DecodeAttention::new([q, &k, &v], dim, runs, partials, out).masked(Some(window), true);
+            stream.run(op).unwrap();
+            for (token, head) in (0..run.count).flat_map(|token| (0..4).map(move |head| (token, head))) {
+                let of = |tensor: &Tensor, row, head: usize| tensor.row::<f32>(row)[head * dim..][..dim].to_vec();
+                let end = run.position + token + 1;
+                let keys = run.base + end.saturating_sub(window)..run.base + end;
+                let score = |key| cpu::dot(&of(q, token, head), &of(&k, key, head / 2)) * op.scale;
+                let mut weights: Vec<_> = keys.clone().map(score).collect();
+                let top = cpu::max(&weights);
+                let sum = cpu::exp_shifted(&mut weights, top);
+                let mut expected = vec![0.0; dim];
+                keys.zip(weights).for_each(|(key, w)| cpu::add_scaled(&mut expected, w / sum, &of(&v, key, head / 2)));
+                assert_eq!(of(out, token, head), expected, "{dim} dimensions");
+            }
+        }
+    }
+}
