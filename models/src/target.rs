@@ -148,9 +148,11 @@ impl Target {
         batch: &Batch<'_>,
     ) -> Result<()> {
         let mut x = residual;
+        let mut is_normed = false;
         for (index, layer) in self.layers.iter().enumerate() {
             let out = self.after(index, residual, outputs);
-            layer.forward([x, residual, out], cache.get(index), batch)?;
+            is_normed =
+                layer.forward([x, residual, out], is_normed, self.layers.get(index + 1), cache.get(index), batch)?;
             x = out;
         }
         self.final_norm

@@ -1,14 +1,16 @@
 //! Causal grouped-query attention with RoPE, over packed rows or a KV cache.
 
-use dflash_kernels::ops::{Convert, DecodeAttention, FlashAttention, KvTable, Rotary, StoreKv};
+use dflash_kernels::ops::{
+    Convert, DecodeAttention, FlashAttention, Fp8, FusedDecodeAttention, KvTable, RmsNormQuantise, Rotary, StoreKv,
+};
 use dflash_kernels::{Dtype, Stream, Tensor};
 
 use super::linear::Linear;
 use super::rope::Frequencies;
 use super::{Batch, CacheForm, CacheSize, LayerCache, LinearSpec, Norm, NormSpec, Phase, RopeSpec, Sublayer};
-use crate::Result;
 use crate::weights::Loader;
-use crate::workspace::{Input, Workspace};
+use crate::workspace::{Computed, Input, Workspace};
+use crate::{Precision, Result};
 
 /// Whose keys and values a layer attends to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -111,33 +113,16 @@ impl Attention {
         Ok(Rotary { x, head_dim, weight, eps, angles, out: x })
     }
 
-    /// Makes the queries and its own keys and values ready, and puts the latter where later passes and layers find them.
-    fn rotate_and_keep(&self, q: &Tensor, kv: &Tensor, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<()> {
-        let work = batch.work;
-        let angles = batch.angles(&self.spec.rope);
-        let of_q = self.rotary(q, self.qk_norms[0].as_ref(), angles, work)?;
-        if kv.cols() == 0 {
-            return work.run(of_q);
-        }
-        let [k, v] = &halves(kv);
-        let of_k = self.rotary(k, self.qk_norms[1].as_ref(), angles, work)?;
+    /// Normalises its own values, and returns what makes its keys ready.
+    fn ready_kv<'t>(&'t self, [k, v]: &'t [Tensor; 2], angles: &'t Tensor, work: Workspace<'_>) -> Result<Rotary<'t>> {
         if let Some(norm) = &self.value_norm {
             work.run(self.rotary(v, Some(norm), &angles.slice_cols(0..0), work)?)?;
         }
-        if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache) {
-            work.run(StoreKv::new(Some(of_q), of_k, v, &step.cache_rows, table))?;
-        } else {
-            work.run(of_q)?;
-            work.run(of_k)?;
-        }
-        match self.spec.kv_source {
-            KvSource::Lent(layer) if batch.has_whole_rows() => work.run(Convert { x: kv, out: batch.lent_by(layer) }),
-            _ => Ok(()),
-        }
+        self.rotary(k, self.qk_norms[1].as_ref(), angles, work)
     }
 
     /// What goes into the output projection.
-    fn attend(&self, normed: Input<'_>, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<Tensor> {
+    fn attend(&self, normed: Input<'_>, cache: Option<&LayerCache>, batch: &Batch<'_>) -> Result<Computed> {
         let AttentionSpec { heads, kv_heads, head_dim, window, scale, is_gated, kv_source, .. } = self.spec;
         let work = batch.work;
         let q_width = heads * head_dim;
@@ -145,19 +130,40 @@ impl Attention {
             &self.qkv.project(normed, [q_width, self.spec.own_width(), q_width * usize::from(is_gated)], work)?;
         let gate = is_gated.then_some(gate);
         let sinks = self.sinks.as_ref();
-        self.rotate_and_keep(q, kv, cache, batch)?;
+        let angles = batch.angles(&self.spec.rope);
+        let own = &halves(kv);
+        let of_q = self.rotary(q, self.qk_norms[0].as_ref(), angles, work)?;
+        let of_k = (kv.cols() > 0).then(|| self.ready_kv(own, angles, work)).transpose()?;
+        let cached = batch.step.zip(cache.and_then(LayerCache::table));
+        let store = cached
+            .zip(of_k)
+            .map(|((step, table), of_k)| StoreKv::new(Some(of_q), of_k, &own[1], &step.cache_rows, table));
+        let rotate = || match store {
+            Some(store) => work.run(store),
+            None => [of_q].into_iter().chain(of_k).try_for_each(|rotary| work.run(rotary)),
+        };
         let out = work.take_like(q)?;
-        if let Some((step, LayerCache::Kv(table))) = batch.step.zip(cache)
-            && step.phase != Phase::Prefill
-        {
+
+        if let Some((step, table)) = cached.filter(|(step, _)| step.phase != Phase::Prefill) {
             let width = DecodeAttention::working_width(&step.runs, heads, kv_heads, head_dim);
             let partials = &work.take_as(q.rows(), width, Dtype::F32)?;
             let attention = DecodeAttention::over(q, table, &step.runs, partials, &out);
-            return work.run(attention.scaled(scale).masked(window, true).gated(gate).with_sinks(sinks)).map(|()| out);
+            let attention = attention.scaled(scale).masked(window, true).gated(gate).with_sinks(sinks);
+            let Some(store) = store.filter(|_| self.output.precision() == Precision::Fp8) else {
+                rotate()?;
+                return work.run(attention).map(|()| Computed::Native(out));
+            };
+            let quantised = work.fp8_room(&out, false, Fp8::E4m3)?;
+            work.run(FusedDecodeAttention::new(store, attention, &quantised))?;
+            return Ok(Computed::Fp8(quantised));
+        }
+        rotate()?;
+        if let KvSource::Lent(layer) = kv_source {
+            work.run(Convert { x: kv, out: batch.lent_by(layer) })?;
         }
         let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer) } else { kv });
         let attention = FlashAttention::new([q, k, v], head_dim, batch.visibility(window), &out);
-        work.run(attention.scaled(scale).gated(gate).with_sinks(sinks)).map(|()| out)
+        work.run(attention.scaled(scale).gated(gate).with_sinks(sinks)).map(|()| Computed::Native(out))
     }
 }
 
@@ -185,6 +191,17 @@ impl Sublayer for Attention {
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()> {
-        self.output.forward(Input::Ready(&self.attend(normed, cache, batch)?), residual, out, batch.work)
+        self.output.forward(self.attend(normed, cache, batch)?.input(), residual, out, batch.work)
+    }
+
+    fn forward_into_norm(
+        &self,
+        x: Input<'_>,
+        residual: &Tensor,
+        next: RmsNormQuantise<'_>,
+        cache: Option<&LayerCache>,
+        batch: &Batch<'_>,
+    ) -> Result<()> {
+        self.output.forward_into_norm(self.attend(x, cache, batch)?.input(), residual, next, batch.work)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::hash_map::{Entry, HashMap};
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Segments, Span, Visibility};
+use dflash_kernels::ops::{Fp8, Quantised, Segments, Span, Visibility};
 
 use super::rope::Frequencies;
 use super::{DecodeStep, Phase, RopeSpec};
@@ -26,6 +26,8 @@ pub(crate) struct Batch<'a> {
     /// The keys and values that later layers borrow, by the layer that lends them.
     pub(super) lent: HashMap<usize, Tensor>,
     pub(super) per_layer: Option<Tensor>,
+    /// In decoding in FP8, where a sublayer leaves the next one's normed input.
+    pub(super) handover: Option<(Tensor, Quantised)>,
 }
 
 impl<'a> Batch<'a> {
@@ -46,6 +48,7 @@ impl<'a> Batch<'a> {
             tokens_of_heads: None,
             lent: HashMap::new(),
             per_layer: None,
+            handover: None,
         })
     }
 
@@ -65,6 +68,15 @@ impl<'a> Batch<'a> {
 
     pub(super) fn per_layer(&self) -> &Tensor {
         self.per_layer.as_ref().expect(PREPARED)
+    }
+
+    pub(super) fn add_handover(&mut self, hidden: usize) -> Result<()> {
+        if self.handover.is_none() {
+            let normed = self.work.take(self.positions.rows(), hidden)?;
+            let quantised = self.work.fp8_room(&normed, false, Fp8::E4m3)?;
+            self.handover = Some((normed, quantised));
+        }
+        Ok(())
     }
 
     pub(super) fn add_tokens_of_heads(&mut self, heads: usize) -> Result<()> {

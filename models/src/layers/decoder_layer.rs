@@ -1,15 +1,15 @@
 //! A decoder layer: sublayers, each with its norms, that add to the residual stream in turn.
 
-use dflash_kernels::ops::{PostNorm, Runs};
+use dflash_kernels::ops::{PostNorm, RmsNormQuantise, Runs};
 use dflash_kernels::{Stream, Tensor};
 
 use super::{
     AttentionSpec, Batch, CacheForm, CacheSize, ExpertsSpec, GatedDeltaSpec, LatentAttentionSpec, LayerCache, MlpSpec,
     Norm, NormSpec, ParallelSpec, PerLayerGateSpec, Sublayer,
 };
-use crate::Result;
 use crate::weights::Loader;
 use crate::workspace::Input;
+use crate::{Precision, Result};
 
 /// How a layer mixes its tokens.
 #[derive(Clone, Debug)]
@@ -100,6 +100,7 @@ pub(crate) struct Layer {
     /// The mixer's first.
     branches: Vec<Branch>,
     factor: Option<Tensor>,
+    precision: Precision,
 }
 
 impl LayerSpec {
@@ -120,45 +121,77 @@ impl LayerSpec {
         if let Some((gate, norm)) = post.and_then(|post| post.per_layer.as_ref()) {
             branches.push(branch(None, gate.load(loader)?, Some(norm))?);
         }
-        Ok(Layer { branches, factor: post.map(|post| loader.vector(&post.factor, 1, 0.0)).transpose()? })
+        Ok(Layer {
+            branches,
+            factor: post.map(|post| loader.vector(&post.factor, 1, 0.0)).transpose()?,
+            precision: loader.precision,
+        })
     }
 }
 
 impl Branch {
+    /// The norm that the branch before can run for it.
+    fn only_norm(&self) -> Option<&Norm> {
+        self.pre_norm.as_ref().filter(|_| self.post_norm.is_none())
+    }
+
+    /// If it `is_normed`, the batch's handover has its input. Returns the same for the `next` branch.
     fn forward(
         &self,
         [x, out]: [&Tensor; 2],
+        is_normed: bool,
+        next: Option<&Self>,
         factor: Option<&Tensor>,
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let work = batch.work;
         let normed = &work.take_like(x)?;
-        let input = self.pre_norm.as_ref().map_or(Input::Ready(x), |norm| Input::RmsNorm(norm.op(x, normed)));
-        let Some(norm) = &self.post_norm else { return self.sublayer.forward(input, Some(x), out, cache, batch) };
-        let result = &work.take_like(x)?;
-        self.sublayer.forward(input, None, result, cache, batch)?;
-        work.run(PostNorm::new(norm.op(result, out), Some(x), factor))
+        let input = match &batch.handover {
+            Some((normed, quantised)) if is_normed => Input::Quantised(normed, quantised),
+            _ => self.pre_norm.as_ref().map_or(Input::Ready(x), |norm| Input::RmsNorm(norm.op(x, normed))),
+        };
+        if let Some(norm) = &self.post_norm {
+            let result = &work.take_like(x)?;
+            self.sublayer.forward(input, None, result, cache, batch)?;
+            return work.run(PostNorm::new(norm.op(result, out), Some(x), factor)).map(|()| false);
+        }
+        let Some((norm, (normed, quantised))) = next.and_then(Self::only_norm).zip(batch.handover.as_ref()) else {
+            return self.sublayer.forward(input, Some(x), out, cache, batch).map(|()| false);
+        };
+        let next = RmsNormQuantise::new(norm.op(out, normed), true, quantised);
+        self.sublayer.forward_into_norm(input, x, next, cache, batch).map(|()| true)
     }
 }
 
 impl Layer {
     pub(crate) fn prepare(&self, batch: &mut Batch<'_>) -> Result<()> {
+        let hands_over = self.precision == Precision::Fp8 && !batch.has_whole_rows();
+        if let Some(norm) = self.branches[0].only_norm().filter(|_| hands_over) {
+            batch.add_handover(norm.weight.cols())?;
+        }
         self.branches.iter().try_for_each(|branch| branch.sublayer.prepare(batch))
     }
 
     /// Takes the residual stream from `x` by way of `between` to `out`. Any of the three may be the same tensor.
+    /// It `is_normed` if the layer before has run its first norm, and returns the same for the `next`.
     pub(crate) fn forward(
         &self,
         [x, between, out]: [&Tensor; 3],
+        mut is_normed: bool,
+        next: Option<&Self>,
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (last, others) = self.branches.split_last().expect("a layer has sublayers");
         for (index, branch) in others.iter().enumerate() {
-            batch.work.scope(|| branch.forward([if index == 0 { x } else { between }, between], None, cache, batch))?;
+            let ends = [if index == 0 { x } else { between }, between];
+            is_normed = batch
+                .work
+                .scope(|| branch.forward(ends, is_normed, self.branches.get(index + 1), None, cache, batch))?;
         }
-        batch.work.scope(|| last.forward([between, out], self.factor.as_ref(), None, batch))
+        let next = next.map(|layer| &layer.branches[0]);
+        batch.work.scope(|| last.forward([between, out], is_normed, next, self.factor.as_ref(), None, batch))
     }
 
     /// Moves a recurrent state over the `accepted` tokens of the last verifying pass, which had `drafted` in all.

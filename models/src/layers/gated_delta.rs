@@ -1,6 +1,8 @@
 //! The gated delta layer (arXiv 2412.06464): linear attention with a recurrent state in place of a KV cache.
 
-use dflash_kernels::ops::{Convert, DeltaConv, DeltaDecode, DeltaPrefill, DeltaStep, GatedDelta, GatedNorm, Runs};
+use dflash_kernels::ops::{
+    Convert, DeltaConv, DeltaDecode, DeltaPrefill, DeltaStep, GatedDelta, GatedNorm, RmsNormQuantise, Runs,
+};
 use dflash_kernels::{Dtype, Stream, Tensor};
 use serde::Deserialize;
 
@@ -129,14 +131,8 @@ impl GatedDeltaLayer {
             if step.phase == Phase::Verify {
                 work.run(Convert { x: inputs, out: &pending.slice_rows(0..inputs.rows()) })?;
             }
-            self.step(
-                inputs,
-                &step.runs,
-                (states, backlogs.as_ref()),
-                step.phase != Phase::Verify,
-                Some(&out),
-                work.stream,
-            )?;
+            let commit = step.phase != Phase::Verify;
+            self.step(inputs, &step.runs, (states, backlogs.as_ref()), commit, Some(&out), work.stream)?;
         } else {
             let convolved = work.take_like(x)?;
             work.run(DeltaConv { x, taps, positions: &batch.positions, key_heads, key_dim, out: &convolved })?;
@@ -150,6 +146,10 @@ impl GatedDeltaLayer {
             }
         }
         Ok([out, gate.clone()])
+    }
+
+    fn gated_norm<'t>(&'t self, x: &'t Tensor, gate: &'t Tensor) -> Input<'t> {
+        Input::GatedNorm(GatedNorm { x, gate, weight: &self.norm.weight, eps: self.norm.eps })
     }
 }
 
@@ -167,8 +167,19 @@ impl Sublayer for GatedDeltaLayer {
         batch: &Batch<'_>,
     ) -> Result<()> {
         let [x, gate] = &self.mix(normed, cache, batch)?;
-        let norm = GatedNorm { x, gate, weight: &self.norm.weight, eps: self.norm.eps };
-        self.output.forward(Input::GatedNorm(norm), residual, out, batch.work)
+        self.output.forward(self.gated_norm(x, gate), residual, out, batch.work)
+    }
+
+    fn forward_into_norm(
+        &self,
+        x: Input<'_>,
+        residual: &Tensor,
+        next: RmsNormQuantise<'_>,
+        cache: Option<&LayerCache>,
+        batch: &Batch<'_>,
+    ) -> Result<()> {
+        let [x, gate] = &self.mix(x, cache, batch)?;
+        self.output.forward_into_norm(self.gated_norm(x, gate), residual, next, batch.work)
     }
 
     fn commit(&self, accepted: &Runs, drafted: usize, cache: &LayerCache, stream: &Stream) -> Result<()> {

@@ -21,6 +21,12 @@ pub(crate) enum LayerCache {
     },
 }
 
+impl LayerCache {
+    pub(super) fn table(&self) -> Option<&KvTable> {
+        if let Self::Kv(table) = self { Some(table) } else { None }
+    }
+}
+
 /// How a KV cache holds what it does.
 #[derive(Clone, Copy)]
 pub(crate) struct CacheForm {

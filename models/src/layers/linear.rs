@@ -1,11 +1,11 @@
 //! A frozen linear layer, perhaps merged from several and perhaps with a bias.
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::Add;
+use dflash_kernels::ops::{Add, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm};
 
-use crate::Result;
-use crate::weights::{Frozen, Loader, Part};
-use crate::workspace::{Input, Workspace};
+use crate::weights::{Frozen, Loader, Matrix, Part};
+use crate::workspace::{Computed, Input, Workspace};
+use crate::{Precision, Result};
 
 #[derive(Clone, Debug)]
 pub(crate) struct LinearSpec {
@@ -61,5 +61,33 @@ impl Linear {
     ) -> Result<()> {
         self.weight.with_matrix(None, work, |weight| work.fused_linear(x, false, weight, residual, out))?;
         self.bias.iter().try_for_each(|bias| work.run(Add { x: bias, out: &out.slice_cols(0..bias.cols()) }))
+    }
+
+    pub(super) fn precision(&self) -> Precision {
+        self.weight.precision()
+    }
+
+    /// The same into the input of `next`, which then runs.
+    pub(super) fn forward_into_norm(
+        &self,
+        x: Input<'_>,
+        residual: &Tensor,
+        next: RmsNormQuantise<'_>,
+        work: Workspace<'_>,
+    ) -> Result<()> {
+        let out = next.op.x;
+        if self.bias.is_some() || self.precision() != Precision::Fp8 {
+            return self.forward(x, Some(residual), out, work).and_then(|()| work.run(next));
+        }
+        self.weight.with_matrix(None, work, |weight| {
+            let (Matrix::Fp8 { rows: b, .. }, Computed::Fp8(a)) = (weight, &work.keep(x, Precision::Fp8)?) else {
+                unreachable!("both are in FP8")
+            };
+            let spare = &work.take_like(out)?;
+            work.run(ScaledMatmulIntoNorm::new(
+                ScaledMatmul { a, b, fast: true, add: Some((residual, spare)), out },
+                next,
+            ))
+        })
     }
 }

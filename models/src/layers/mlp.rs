@@ -1,13 +1,13 @@
 //! The gated MLP.
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Activation, Glu, SwiGlu};
+use dflash_kernels::ops::{Activation, Glu, RmsNormQuantise, SwiGlu};
 
 use super::linear::Linear;
 use super::{Batch, LayerCache, LinearSpec, Sublayer};
 use crate::Result;
 use crate::weights::Loader;
-use crate::workspace::Input;
+use crate::workspace::{Input, Workspace};
 
 /// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Debug)]
@@ -36,6 +36,25 @@ impl MlpSpec {
     }
 }
 
+impl Mlp {
+    /// Calls `down` with what goes into the last projection.
+    fn activate(
+        &self,
+        normed: Input<'_>,
+        work: Workspace<'_>,
+        down: impl FnOnce(Input<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let [gate_up] = &self.gate_up.project(normed, [2 * self.width], work)?;
+        let inner = &work.take(gate_up.rows(), self.width)?;
+        if self.activation == Activation::SwiGlu {
+            return down(Input::SwiGlu(SwiGlu { gate_up, out: inner }));
+        }
+        let [gate, up] = &gate_up.split([self.width; 2]);
+        work.run(Glu::new(self.activation, gate, up, inner))?;
+        down(Input::Ready(inner))
+    }
+}
+
 impl Sublayer for Mlp {
     fn forward(
         &self,
@@ -45,13 +64,17 @@ impl Sublayer for Mlp {
         _: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()> {
-        let [gate_up] = &self.gate_up.project(normed, [2 * self.width], batch.work)?;
-        let inner = &batch.work.take(gate_up.rows(), self.width)?;
-        if self.activation == Activation::SwiGlu {
-            return self.down.forward(Input::SwiGlu(SwiGlu { gate_up, out: inner }), residual, out, batch.work);
-        }
-        let [gate, up] = &gate_up.split([self.width; 2]);
-        batch.work.run(Glu::new(self.activation, gate, up, inner))?;
-        self.down.forward(Input::Ready(inner), residual, out, batch.work)
+        self.activate(normed, batch.work, |inner| self.down.forward(inner, residual, out, batch.work))
+    }
+
+    fn forward_into_norm(
+        &self,
+        x: Input<'_>,
+        residual: &Tensor,
+        next: RmsNormQuantise<'_>,
+        _: Option<&LayerCache>,
+        batch: &Batch<'_>,
+    ) -> Result<()> {
+        self.activate(x, batch.work, |inner| self.down.forward_into_norm(inner, residual, next, batch.work))
     }
 }

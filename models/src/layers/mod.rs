@@ -18,7 +18,7 @@ mod rope;
 pub(crate) use attention::{AttentionSpec, KvSource};
 pub(crate) use batch::Batch;
 pub(crate) use decoder_layer::{FeedForwardSpec, Layer, LayerSpec, MixerSpec, PostNormsSpec};
-use dflash_kernels::ops::Runs;
+use dflash_kernels::ops::{RmsNormQuantise, Runs};
 use dflash_kernels::{Stream, Tensor};
 pub(crate) use experts::{ExpertLayout, ExpertsSpec, RouterSpec};
 pub use gated_delta::DeltaShape;
@@ -53,6 +53,19 @@ trait Sublayer: Send + Sync {
         cache: Option<&LayerCache>,
         batch: &Batch<'_>,
     ) -> Result<()>;
+
+    /// The same into the input of `next`, which then runs. One that ends with a product lets the two share a kernel.
+    fn forward_into_norm(
+        &self,
+        x: Input<'_>,
+        residual: &Tensor,
+        next: RmsNormQuantise<'_>,
+        cache: Option<&LayerCache>,
+        batch: &Batch<'_>,
+    ) -> Result<()> {
+        self.forward(x, Some(residual), next.op.x, cache, batch)?;
+        batch.work.run(next)
+    }
 
     /// Moves a recurrent state over the `accepted` tokens of the last verifying pass, which had `drafted` in all.
     fn commit(&self, _accepted: &Runs, _drafted: usize, _cache: &LayerCache, _stream: &Stream) -> Result<()> {

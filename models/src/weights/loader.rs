@@ -29,7 +29,7 @@ impl From<Precision> for Form {
 /// Borrows tensors from the device's store, and fills those that no other node has.
 pub(crate) struct Loader<'a> {
     pub(super) weights: &'a FrozenWeights,
-    pub(super) precision: Precision,
+    pub(crate) precision: Precision,
     pub(super) keeps_4bit: bool,
     pub(crate) stream: &'a Stream,
     /// Where progress is reported: the bytes so far, and all that there will be.

@@ -1,9 +1,10 @@
 //! The checks and benchmarks of attention in decoding.
 
-use super::{DecodeAttention, fp8_module, module};
+use super::{DecodeAttention, FusedDecodeAttention, fp8_module, fused, module};
 use crate::harness::{Case, Harness, ROUNDED, Suite};
+use crate::ops::fused_quantise::ROUNDED_APART;
 use crate::ops::rope::far_angles;
-use crate::ops::{KvTable, Rotary, Run, Runs, Scale, StoreKv};
+use crate::ops::{Fp8, KvTable, Quantised, Rotary, Run, Runs, Scale, ScaledMatmul, StoreKv};
 use crate::{Dtype, Result};
 
 /// Random keys and values in FP8. The first tokens' values are far smaller, as those of attention sinks are.
@@ -60,6 +61,45 @@ fn case(
     })
 }
 
+/// Rows with a new token each, after `lengths` others. The rounded result is checked through a product that takes it, and
+/// what was stored through a later attention.
+fn fused_case(lengths: Vec<usize>, [heads, kv_heads, head_dim, rotary]: [usize; 4], window: Option<usize>) -> Case {
+    let rows = lengths.len();
+    let name =
+        format!("cached attention (decode), fused, {rows} x {}, {heads}/{kv_heads} of {head_dim}", lengths[rows - 1]);
+    Case::new(name, ROUNDED_APART, move |harness| {
+        let stream = &harness.stream;
+        let apart = lengths[rows - 1] + 1;
+        let run = |(first, &position)| Run { first, count: 1, position, base: first * apart, slot: 0 };
+        let runs: Vec<_> = lengths.iter().enumerate().map(run).collect();
+        let indices = &harness.column(runs.iter().map(|run| run.base + run.position))?;
+        let runs = &Runs::new(stream, &harness.arena, &runs)?;
+        let table = &fp8_table(harness, rows * apart, kv_heads, head_dim)?;
+        let widths = [heads, kv_heads, kv_heads, heads, heads].map(|count| count * head_dim);
+        let [q, k, v, gate, later] = &harness.random(rows, widths.iter().sum())?.split(widths);
+        let angles = &far_angles(harness, rows, rotary)?;
+        let weights = harness.random_as(2, head_dim, Dtype::F32, 0.7)?;
+        let [of_q, of_k] = &[0, 1].map(|row| weights.slice_rows(row..row + 1));
+        let rotary = |x, weight, eps| Rotary { x, head_dim, weight: Some(weight), eps, angles, out: x };
+        let store = StoreKv::new(Some(rotary(q, of_q, 0.1)), rotary(k, of_k, 0.3), v, indices, table);
+
+        let width = DecodeAttention::working_width(runs, heads, kv_heads, head_dim);
+        let partials = &harness.output_as(rows, width, Dtype::F32)?;
+        let out = &harness.output(rows, q.cols())?;
+        let sinks = (head_dim == 64).then(|| harness.random_as(1, heads, Dtype::F32, 3.0)).transpose()?;
+        let attention = DecodeAttention::over(q, table, runs, partials, out).masked(window, true);
+        let attention = attention.gated((head_dim == 256).then_some(gate)).with_sinks(sinks.as_ref());
+        let a = &Quantised::room(out, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        harness.measure(FusedDecodeAttention::new(store, attention, a))?;
+
+        let b = &harness.quantised(&harness.random(256, out.cols())?, false, Fp8::E4m3, false)?;
+        let product = harness.output(rows, 256)?;
+        stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;
+        stream.run(DecodeAttention::over(later, table, runs, partials, out))?;
+        Ok(vec![product, out.clone()])
+    })
+}
+
 pub(in crate::ops) fn suite() -> Suite {
     let many = |rows: usize| (0..rows).map(|row| (row * 450 / rows, 1)).collect();
     let checks = |is_fp8| {
@@ -84,10 +124,19 @@ pub(in crate::ops) fn suite() -> Suite {
             case(vec![(600, 1)], (32, 8, 128), None, true, is_fp8),
         ]
     };
+    let fused_checks = [
+        fused_case((0..70).collect(), [16, 8, 128, 128], None),
+        fused_case((0..130).map(|row| row / 4).collect(), [12, 4, 256, 64], None),
+        fused_case((0..180).map(|row| row / 4).collect(), [24, 3, 64, 64], Some(9)),
+        fused_case(vec![0, 40], [4, 2, 128, 128], None),
+    ];
+    let fused_benches =
+        [fused_case(vec![400; 256], [32, 8, 128, 128], None), fused_case(vec![256; 256], [24, 4, 256, 64], None)];
     let native = [module(128, 128, 4), module(256, 256, 6), module(576, 512, 20)];
+    let in_fp8 = [fp8_module(128, 4), fused::module([8, 4], 128, 128), fused::module([4, 6], 256, 64)];
     Suite {
-        checks: [false, true].into_iter().flat_map(checks).chain(wide).collect(),
-        benches: [false, true].into_iter().flat_map(benches).collect(),
-        modules: native.into_iter().chain([fp8_module(64, 8), fp8_module(128, 4), fp8_module(256, 6)]).collect(),
+        checks: [false, true].into_iter().flat_map(checks).chain(wide).chain(fused_checks).collect(),
+        benches: [false, true].into_iter().flat_map(benches).chain(fused_benches).collect(),
+        modules: [native, in_fp8].concat(),
     }
 }

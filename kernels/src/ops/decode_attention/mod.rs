@@ -2,8 +2,10 @@
 
 mod cases;
 mod cpu;
+mod fused;
 
 pub(super) use cases::suite;
+pub use fused::FusedDecodeAttention;
 
 use super::attention::{WIDEST_SLICE, require_heads};
 use super::{KvTable, Runs};
@@ -61,6 +63,7 @@ fn module(head_dim: usize, value_dim: usize, group: usize) -> Module {
         include_str!("../../cuda/tiles.cuh"),
         include_str!("../runs.cuh"),
         include_str!("results.cuh"),
+        include_str!("join.cu"),
         include_str!("decode_attention.cu")
     );
     Module::new("decode attention", source)
@@ -73,7 +76,13 @@ fn module(head_dim: usize, value_dim: usize, group: usize) -> Module {
 }
 
 fn fp8_module(head_dim: usize, group: usize) -> Module {
-    let source = concat!(include_str!("../runs.cuh"), include_str!("results.cuh"), include_str!("fp8.cu"));
+    let source = concat!(
+        include_str!("../runs.cuh"),
+        include_str!("results.cuh"),
+        include_str!("join.cu"),
+        include_str!("fp8.cuh"),
+        include_str!("fp8.cu")
+    );
     Module::new("decode attention in FP8", source)
         .define("HEAD", head_dim)
         .define("VALUE", head_dim)
@@ -157,6 +166,11 @@ impl<'a> DecodeAttention<'a> {
         self.q.cols() / self.head_dim / self.kv_heads()
     }
 
+    /// The window as a kernel takes it.
+    fn reach(&self) -> usize {
+        self.window.unwrap_or(usize::MAX).min(1 << 30)
+    }
+
     fn splits(&self) -> usize {
         splits(self.runs, self.q.cols() / self.head_dim, self.kv_heads())
     }
@@ -203,7 +217,7 @@ impl Op for DecodeAttention<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { q, k, v, head_dim, scale, runs, window, causal, gate, sinks, partials, out, scales } = *self;
+        let Self { q, k, v, head_dim, scale, runs, causal, gate, sinks, partials, out, scales, .. } = *self;
         let value_dim = self.value_dim();
         require_heads(head_dim, value_dim)?;
         let splits = self.splits();
@@ -219,7 +233,7 @@ impl Op for DecodeAttention<'_> {
             grid.shared = 2 * (16 * head_dim + 2 * step(head_dim) * (head_dim + slice));
             (module(head_dim, value_dim, self.group()), &[q, k, v])
         };
-        let window = window.unwrap_or(usize::MAX).min(1 << 30);
+        let window = self.reach();
         let causal = usize::from(causal);
         let rest: [&dyn Argument; _] =
             [&runs.table, &tiles, &splits, &window, &causal, &scale, partials, &gate, &sinks, out];

@@ -7,7 +7,7 @@ use crate::harness::{Case, Suite};
 use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// Values that are a hair apart may round to neighbours in FP8, which are an eighth apart.
-const ROUNDED_APART: f64 = 3e-2;
+pub(super) const ROUNDED_APART: f64 = 3e-2;
 
 /// [`RmsNorm`] fused with [`Quantise`] by rows to E4M3.
 pub type RmsNormQuantise<'a> = FusedQuantise<'a, RmsNorm<'a>>;

@@ -1,7 +1,7 @@
 #ifdef HEAD
 
 // Eight dimensions go to a lane, and a head to LANES neighbouring lanes.
-constexpr int LANES = HEAD / 8, HEADS_AT_ONCE = THREADS / LANES;
+[[maybe_unused]] constexpr int LANES = HEAD / 8, HEADS_AT_ONCE = THREADS / LANES;
 
 // A lane's share of one token's rotation. Dimensions past ROTARY get the identity.
 struct Rotation {

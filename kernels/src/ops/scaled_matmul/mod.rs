@@ -1,7 +1,9 @@
 //! Products of two FP8 matrices, each with a scale per row.
 
+mod into_norm;
 mod tuning;
 
+pub use into_norm::ScaledMatmulIntoNorm;
 use tuning::{Sizes, Variant};
 
 use super::{Fp8, Quantised};
@@ -115,7 +117,7 @@ impl Op for ScaledMatmul<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        stream.choose(Sizes::of(self, stream))?.map_or(Ok(()), |variant| self.run_as(variant, stream))
+        stream.choose(Sizes::of(self, false, stream))?.map_or(Ok(()), |variant| self.run_as(variant, stream))
     }
 }
 
@@ -147,11 +149,13 @@ pub(super) fn suite() -> Suite {
             case([272, 144, 301], Fp8::E4m3, true, true),
             case([64, 48, 16_384], Fp8::E4m3, true, true),
             case([20, 48, 34_816], Fp8::E4m3, false, false),
+            into_norm::case([19, 5120, 144]),
+            into_norm::case([1, 576, 528]),
         ],
         benches: vec![
             case([8192, 24576, 4096], Fp8::E4m3, false, false),
             case([24576, 4096, 8192], Fp8::E4m3, true, true),
         ],
-        modules: vec![module(Dtype::Bf16), module(Dtype::F32)],
+        modules: vec![module(Dtype::Bf16), module(Dtype::F32), into_norm::module(5120)],
     }
 }

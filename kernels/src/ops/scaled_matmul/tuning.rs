@@ -33,10 +33,12 @@ pub(super) struct Sizes {
     adds: bool,
     result: Dtype,
     least_tokens: usize,
+    /// Whether the kernel after it applies the scales in any case.
+    is_raw: bool,
 }
 
 impl Sizes {
-    pub(super) fn of(op: &ScaledMatmul<'_>, stream: &Stream) -> Self {
+    pub(super) fn of(op: &ScaledMatmul<'_>, is_raw: bool, stream: &Stream) -> Self {
         let dims = [op.out.rows(), op.out.cols(), op.a.values.cols()];
         let mut sizes = Self {
             dims,
@@ -45,6 +47,7 @@ impl Sizes {
             adds: op.add.is_some(),
             result: op.out.dtype(),
             least_tokens: 0,
+            is_raw,
         };
         let tokens = sizes.tokens();
         (sizes.dims[tokens], sizes.least_tokens) = stream.product_bucket(dims[tokens]);
@@ -92,11 +95,12 @@ impl Tunable for Sizes {
     type Candidate = Variant;
 
     fn key(&self) -> String {
-        let Self { dims: [rows, cols, depth], format, fast, adds, result, .. } = *self;
+        let Self { dims: [rows, cols, depth], format, fast, adds, result, is_raw, .. } = *self;
         format!(
-            "{rows} x {depth} -> {cols} {format:?} to {result:?}{}{}",
+            "{rows} x {depth} -> {cols} {format:?} to {result:?}{}{}{}",
             if fast { " fast" } else { "" },
-            if adds { " adding" } else { "" }
+            if adds { " adding" } else { "" },
+            if is_raw { " raw" } else { "" }
         )
     }
 
@@ -114,7 +118,8 @@ impl Tunable for Sizes {
             Ok(algorithms.into_iter().map(|algorithm| Variant { scaled, algorithm }).collect())
         };
         // A version of the library that cannot apply the scales says so with an error.
-        let scaled = if gpu.fits(true, 0) { variants(true, ALGORITHMS).unwrap_or_default() } else { Vec::new() };
+        let scaled =
+            if gpu.fits(true, 0) && !self.is_raw { variants(true, ALGORITHMS).unwrap_or_default() } else { Vec::new() };
         Ok([variants(false, if scaled.is_empty() { ALGORITHMS } else { 2 })?, scaled].concat())
     }
 

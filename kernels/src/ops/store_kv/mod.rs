@@ -11,17 +11,17 @@ const THREADS: usize = 128;
 const BLOCKS_WANTED: usize = 1024;
 const HEADS: [usize; 3] = [64, 128, 256];
 /// The scale of a head of zeros. Attention divides by it, and sums the quotients.
-const LEAST_SCALE: f32 = 1e-20;
+pub(super) const LEAST_CACHED_SCALE: f32 = 1e-20;
 
 /// Runs [`Rotary`] in place on new tokens' queries and keys, and caches their keys and values. A table in FP8 gets each
 /// head rounded to E4M3 with a scale of its own; the CPU imitates that.
 #[derive(Clone, Copy)]
 pub struct StoreKv<'a> {
-    q: Option<Rotary<'a>>,
-    k: Rotary<'a>,
-    v: &'a Tensor,
-    indices: &'a Tensor,
-    table: &'a KvTable,
+    pub(super) q: Option<Rotary<'a>>,
+    pub(super) k: Rotary<'a>,
+    pub(super) v: &'a Tensor,
+    pub(super) indices: &'a Tensor,
+    pub(super) table: &'a KvTable,
 }
 
 fn module(head_dim: usize, rotary: usize, is_fp8: bool) -> Module {
@@ -44,6 +44,12 @@ impl<'a> StoreKv<'a> {
         Self { q, k, v, indices, table }
     }
 
+    /// Whether the kernel can rotate these heads itself.
+    pub(super) fn has_usual_rope(&self) -> bool {
+        let rotary = self.k.angles.cols();
+        HEADS.contains(&self.table.head_dim) && rotary.is_power_of_two() && rotary >= 16
+    }
+
     fn rotaries(&self) -> impl Iterator<Item = Rotary<'a>> {
         self.q.into_iter().chain([self.k])
     }
@@ -63,7 +69,7 @@ impl<'a> StoreKv<'a> {
             for (row, index) in places.filter(|&(_, index)| index < tokens) {
                 for (head, exact) in x.row::<f32>(row).chunks(self.table.head_dim).enumerate() {
                     let peak = exact.iter().fold(0f32, |peak, value| peak.max(value.abs()));
-                    let scale = (peak / Fp8::E4m3.largest()).max(LEAST_SCALE);
+                    let scale = (peak / Fp8::E4m3.largest()).max(LEAST_CACHED_SCALE);
                     // SAFETY: the table is this operation's alone, and `x` is no part of it.
                     let (rounded, scales) = unsafe { (table.row_mut(head * tokens + index), scales.row_mut(head)) };
                     rounded.iter_mut().zip(exact).for_each(|(to, value)| *to = Fp8::E4m3.round(value * scale.recip()));
@@ -122,7 +128,7 @@ impl Op for StoreKv<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { q, k, v, indices, table } = *self;
         let KvTable { head_dim, ref scales, .. } = *table;
-        let rotates = HEADS.contains(&head_dim) && k.angles.cols().is_power_of_two() && k.angles.cols() >= 16;
+        let rotates = self.has_usual_rope();
         if !rotates {
             self.rotaries().try_for_each(|rotary| rotary.cuda(stream))?;
             if scales.is_none() {
@@ -151,7 +157,7 @@ impl Op for StoreKv<'_> {
             &table.k,
             &table.v,
             &scales.as_ref(),
-            &LEAST_SCALE,
+            &LEAST_CACHED_SCALE,
         ];
         // SAFETY: the shapes were validated, and the kernel checks each index.
         unsafe { stream.launch(&module, "store_kv", Grid { blocks, threads: THREADS, shared: 0 }, &args) }
