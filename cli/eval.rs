@@ -56,7 +56,7 @@ pub(crate) struct EvalCommand {
     /// auto, cpu or cuda:N; or several, as in cuda:0,cuda:1, to split the target's layers over them
     #[arg(long, value_name = "D", default_value = "auto", value_delimiter = ',')]
     device: Vec<DeviceName>,
-    /// Run the target's products in FP8
+    /// Run the target's products, and keep its KV cache, in FP8
     #[arg(long)]
     fp8: bool,
     /// Rows in flight. More give the same acceptance sooner, and the speed-up of that batch

@@ -47,7 +47,7 @@ pub struct Params {
     rows: Option<usize>,
     /// The most tokens in the KV cache of those rows. By default as many as its rows can need and its memory holds.
     cache_tokens: Option<usize>,
-    /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products, and halves the weights on a GPU.
+    /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products and the KV cache, and halves both weights and cache on a GPU.
     #[serde(default)]
     precision: Precision,
     /// Whether 4-bit weights stay so, and are expanded for each product. By default only where memory needs it.
