@@ -1,0 +1,87 @@
+"""The workload Real of docs/performance.md: trains recipes on a real model's own answers, and decodes with each."""
+
+import argparse
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import ours
+
+Settings = dict[str, Any]
+CHANGES: dict[str, Settings] = {
+    "plain": {},
+    "echo": {"drafter.start": "echo"},
+    "muon": {"drafter.optimizer": "muon", "drafter.lr": 4e-3},
+    "dpace": {"drafter.weighting": "dpace"},
+    "fp8": {"precision": "fp8"},
+    **{name: {"drafter.architecture": name} for name in ("dflash2", "dspark", "lilicorr")},
+    **{name: {"drafter.loss": name} for name in ("ce", "target-argmax", "kl", "tv", "lk")},
+}
+ANSWERED, ANSWERS_EACH, FOR_TUNING = 1119, 24, 1000
+
+
+def settings_of(recipe: str) -> Settings:
+    """A recipe's parts are named changes, or settings such as `drafter.lr=2e-3`."""
+    settings: Settings = {}
+    for part in recipe.split("+"):
+        key, _, value = part.partition("=")
+        settings |= {key: json.loads(value)} if value else CHANGES[key]
+    return settings
+
+
+def answers(model: str, questions: list[Settings], device: str, work: Path) -> Path:
+    """The model's answers, in which question `n` has the rows `n`, `n + ANSWERED` and so on, from 1."""
+    found = work / "answers" / "regenerate" / "answers.jsonl"
+    if not found.exists():
+        prompts = ours.write_lines(work / "prompts.jsonl", questions[:ANSWERED] * ANSWERS_EACH)
+        settings = {"model": model, "device": device, "rows": 1024, "prompts.data": prompts, "prompts.max_length": 512}
+        settings |= {"prompts.synthetic": None, "prompts.steps": None, "regenerate.weights": "pretrained"}
+        settings |= {"regenerate.temperature": 0.7, "regenerate.max_new_tokens": 192}
+        subprocess.run(ours.command("bench-regenerate.yaml", work / "answers", settings), check=True)
+    return found
+
+
+def train(output: Path, settings: Settings) -> float:
+    """The seconds of its steps."""
+    subprocess.run([*ours.command("bench-real.yaml", output, settings), "--fresh"], check=True)
+    return float(sum(line["seconds"] for line in ours.metrics(output)))
+
+
+def judge(drafter: Path, settings: Settings, questions: Path, rows: int) -> Settings:
+    """`eval`'s report on 128 greedy tokens for each question."""
+    files = ["--model", settings["model"], "--drafter", drafter, "--data", questions, "--device", settings["device"]]
+    return dict(json.loads(ours.output("eval", *files, "--max-new-tokens", "128", "--rows", str(rows), "--json")))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
+    parser.add_argument("work", type=Path, help="a folder, in which the answers are kept")
+    parser.add_argument("recipes", nargs="+", help=f"parts joined by +: {', '.join(CHANGES)}, or KEY=JSON")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="cuda:0")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--tuning", action="store_true", help="judge by questions 1,001 to 1,119, and spare them")
+    args = parser.parse_args()
+    work: Path = args.work
+    work.mkdir(parents=True, exist_ok=True)
+    questions = [json.loads(line) for line in args.gsm8k.read_text().splitlines()]
+    data = answers(args.model, questions, args.device, work)
+    judged = questions[FOR_TUNING:ANSWERED] if args.tuning else questions[ANSWERED:]
+    if args.tuning:
+        rows = map(json.loads, data.read_text().splitlines())
+        data = ours.write_lines(work / "spared.jsonl", [r for r in rows if (r["row"] - 1) % ANSWERED < FOR_TUNING])
+    every, few = (ours.write_lines(work / f"{count}.jsonl", judged[:count]) for count in (len(judged), 10))
+    for recipe in args.recipes:
+        for seed in args.seeds:
+            settings = {"model": args.model, "device": args.device, "data": data, "seed": seed} | settings_of(recipe)
+            output = work / f"{recipe}-{seed}"
+            result = {"recipe": recipe, "seed": seed, "seconds": round(train(output, settings), 1)}
+            result["acceptance"] = round(judge(output / "drafter", settings, every, 100)["acceptance"], 3)
+            result["speedup"] = round(judge(output / "drafter", settings, few, 1)["speedup"], 2)
+            print(json.dumps(result), flush=True)
+
+
+if __name__ == "__main__":
+    main()
