@@ -1,7 +1,10 @@
 //! A frozen linear layer, perhaps merged from several and perhaps with a bias.
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Add, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm};
+use dflash_kernels::ops::{
+    Add, Fp8, Quantised, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm, ScaledMatmulIntoSwiGlu, SwiGlu,
+    SwiGluQuantise,
+};
 
 use crate::weights::{Frozen, Loader, Matrix, Part};
 use crate::workspace::{Computed, Input, Workspace};
@@ -67,7 +70,31 @@ impl Linear {
         self.weight.precision()
     }
 
-    /// The same into the input of `next`, which then runs.
+    /// Its outputs as the input of `next`, whose result is returned in FP8. Only for a layer in FP8 without a bias.
+    pub(super) fn forward_into_swiglu(&self, x: Input<'_>, next: SwiGlu<'_>, work: Workspace<'_>) -> Result<Quantised> {
+        let rounded = work.fp8_room(next.out, false, Fp8::E4m3)?;
+        self.weight.with_matrix(None, work, |weight| {
+            let (Matrix::Fp8 { rows: b, .. }, Computed::Fp8(a)) = (weight, &work.keep(x, Precision::Fp8)?) else {
+                unreachable!("both are in FP8")
+            };
+            let product = ScaledMatmul { a, b, fast: true, add: None, out: next.gate_up };
+            let next = SwiGluQuantise::new(next, false, &rounded);
+            let both = ScaledMatmulIntoSwiGlu::new(product, next);
+            if both.spares_a_pass(work.stream)? {
+                work.run(both)
+            } else {
+                work.run(product).and_then(|()| work.run(next))
+            }
+        })?;
+        Ok(rounded)
+    }
+
+    /// Whether it is a product in FP8 and nothing more.
+    pub(super) fn is_plain_fp8(&self) -> bool {
+        self.bias.is_none() && self.precision() == Precision::Fp8
+    }
+
+    /// Its outputs plus the residual stream as the input of `next`, which then runs.
     pub(super) fn forward_into_norm(
         &self,
         x: Input<'_>,
@@ -76,7 +103,7 @@ impl Linear {
         work: Workspace<'_>,
     ) -> Result<()> {
         let out = next.op.x;
-        if self.bias.is_some() || self.precision() != Precision::Fp8 {
+        if !self.is_plain_fp8() {
             return self.forward(x, Some(residual), out, work).and_then(|()| work.run(next));
         }
         self.weight.with_matrix(None, work, |weight| {

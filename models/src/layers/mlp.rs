@@ -44,8 +44,13 @@ impl Mlp {
         work: Workspace<'_>,
         down: impl FnOnce(Input<'_>) -> Result<()>,
     ) -> Result<()> {
-        let [gate_up] = &self.gate_up.project(normed, [2 * self.width], work)?;
-        let inner = &work.take(gate_up.rows(), self.width)?;
+        let rows = normed.tensor().rows();
+        let [gate_up, inner] = &[work.take(rows, 2 * self.width)?, work.take(rows, self.width)?];
+        if self.activation == Activation::SwiGlu && self.gate_up.is_plain_fp8() && self.down.is_plain_fp8() {
+            let rounded = self.gate_up.forward_into_swiglu(normed, SwiGlu { gate_up, out: inner }, work)?;
+            return down(Input::Rounded(&rounded));
+        }
+        self.gate_up.forward(normed, None, gate_up, work)?;
         if self.activation == Activation::SwiGlu {
             return down(Input::SwiGlu(SwiGlu { gate_up, out: inner }));
         }

@@ -1,12 +1,13 @@
 // A block computes a row in registers, and rounds it from there. KIND says how, as `Kind` numbers them. `other` is the
-// gated norm's gate, or the gradient of SwiGLU's output.
+// gated norm's gate, or the gradient of SwiGLU's output. With `of_rows`, SwiGLU's input is a product that still lacks
+// its scales, and `weight` has those of its columns.
 enum { NORM, SWIGLU, GATED_NORM, SWIGLU_BACKWARD };
 // The gradient of SwiGLU has two parts of WIDTH values, which wait as bf16 so that two blocks fit a processor.
 constexpr int PARTS = KIND == SWIGLU_BACKWARD ? 2 : 1;
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> weight, float eps, Rows<bf16> saved,
-               float least, Rows<unsigned char> out, Rows<float> scales) {
+fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> weight, Rows<const float> of_rows, float eps,
+               Rows<bf16> saved, float least, Rows<unsigned char> out, Rows<float> scales) {
     Eight values[PER_THREAD] = {};
     uint4 parts[2][PER_THREAD] = {};
     auto value = [&](int part, int p) { return PARTS == 2 ? unpack(parts[part][p]) : values[p]; };
@@ -21,7 +22,11 @@ fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> wei
         }
     } else if (KIND == SWIGLU) {
         EACH_PIECE(p, col) {
-            const Eight up = load(x[blockIdx.x] + WIDTH + col);
+            Eight up = load(x[blockIdx.x] + WIDTH + col);
+            if (of_rows) {
+                const Eight of_gate = load(weight.first + col), of_up = load(weight.first + WIDTH + col);
+                EACH(i) values[p][i] *= of_rows.first[blockIdx.x] * of_gate[i], up[i] *= of_rows.first[blockIdx.x] * of_up[i];
+            }
             EACH(i) values[p][i] *= sigmoid(values[p][i]) * up[i];
         }
     } else if (KIND == GATED_NORM) {

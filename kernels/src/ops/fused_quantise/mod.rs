@@ -135,20 +135,42 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        stream.device().require_fp8()?;
-        let Arguments { kind, x, other, norm, result } = self.op.arguments();
-        let (weight, eps) = norm.unzip();
-        let head = weight.map_or(0, Tensor::cols);
-        if kind == Kind::GatedNorm {
-            super::require_head("linear_value_head_dim", head, &[64, 128, 256])?;
-        }
-        let Quantised { values, scales, .. } = self.out;
-        let args: [&dyn Argument; _] =
-            [x, &other, &weight, &eps.unwrap_or(0.0), &self.saves.then_some(result), &LEAST_SCALE, values, scales];
-        let grid = Grid::line(result.rows(), kind.threads(result.cols()));
-        // SAFETY: the shapes were validated, and the module is compiled for their width.
-        unsafe { stream.launch(&module(kind, result.cols(), head), "fused_quantise", grid, &args) }
+        launch(self, None, stream)
     }
+}
+
+impl SwiGluQuantise<'_> {
+    /// On a GPU, with an input that may still lack the scales of its rows and columns.
+    pub(super) fn launch_scaled(&self, input_scales: Option<[&Tensor; 2]>, stream: &Stream) -> Result<()> {
+        launch(self, input_scales, stream)
+    }
+}
+
+fn launch(fused: &FusedQuantise<'_, impl Fusable>, input_scales: Option<[&Tensor; 2]>, stream: &Stream) -> Result<()> {
+    let FusedQuantise { op, saves, out } = fused;
+    stream.device().require_fp8()?;
+    let Arguments { kind, x, other, norm, result } = op.arguments();
+    let (weight, eps) = norm.unzip();
+    let head = weight.map_or(0, Tensor::cols);
+    if kind == Kind::GatedNorm {
+        super::require_head("linear_value_head_dim", head, &[64, 128, 256])?;
+    }
+    let (of_rows, of_cols) = input_scales.map(|[rows, cols]| (rows, cols)).unzip();
+    let Quantised { values, scales, .. } = out;
+    let args: [&dyn Argument; _] = [
+        x,
+        &other,
+        &weight.or(of_cols),
+        &of_rows,
+        &eps.unwrap_or(0.0),
+        &saves.then_some(result),
+        &LEAST_SCALE,
+        values,
+        scales,
+    ];
+    let grid = Grid::line(result.rows(), kind.threads(result.cols()));
+    // SAFETY: the shapes were validated, and the module is compiled for their width.
+    unsafe { stream.launch(&module(kind, result.cols(), head), "fused_quantise", grid, &args) }
 }
 
 /// The rounded values are checked through a product that takes them.

@@ -1,9 +1,11 @@
 //! Products of two FP8 matrices, each with a scale per row.
 
 mod into_norm;
+mod into_swiglu;
 mod tuning;
 
 pub use into_norm::ScaledMatmulIntoNorm;
+pub use into_swiglu::ScaledMatmulIntoSwiGlu;
 use tuning::{Sizes, Variant};
 
 use super::{Fp8, Quantised};
@@ -149,6 +151,7 @@ pub(super) fn suite() -> Suite {
             case([272, 144, 301], Fp8::E4m3, true, true),
             case([64, 48, 16_384], Fp8::E4m3, true, true),
             case([20, 48, 34_816], Fp8::E4m3, false, false),
+            into_swiglu::case([37, 1040, 144]),
             into_norm::case([19, 5120, 144]),
             into_norm::case([1, 576, 528]),
         ],
