@@ -49,7 +49,8 @@ struct Selection {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 2)
+// Two blocks fit a processor of the A100 and of Hopper, and one of the others.
+extern "C" __global__ void __launch_bounds__(THREADS, __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 ? 2 : 1)
 top_k(Rows<const bf16> logits, i64 vocabulary, Rows<u32> tokens, Rows<float> values, i64 count) {
     __shared__ Selection warps, shares, pieces, winners;
     const bf16* row = logits[blockIdx.x];
