@@ -125,7 +125,15 @@ fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, 
         let at = stream.read(view).unwrap();
         // Along the gradient a wrong size shows, and along noise a missing part.
         for direction in [gradient.clone(), noise(at.len()), noise(at.len())] {
-            let length = STEP / norm(gradient).max(1.0);
+            // LiLiCorr's head moves no logit, and its weak gradients need a longer step to rise above rounding.
+            let mut length = STEP / norm(gradient).max(if name.starts_with("lilicorr.") { 0.03 } else { 1.0 });
+            let swaps_candidates = |by: f32| {
+                stream.write(view, &moved(&at, &direction, by / norm(&direction))).unwrap();
+                terms(trainer.drafter()).candidates != at_start.candidates
+            };
+            while !at_start.candidates.is_empty() && (swaps_candidates(length) || swaps_candidates(-length)) {
+                length /= 2.0;
+            }
             let step = length / norm(&direction);
             // Of the fourth order: a plain central difference is itself further off than the tolerance.
             let term = |(steps, weight): (f32, f64)| {

@@ -13,6 +13,8 @@ use crate::workspace::Workspace;
 pub(super) struct Terms {
     pub(super) overlaps: Vec<f64>,
     divergences: Vec<f64>,
+    /// LiLiCorr's, by rank.
+    pub(super) candidates: Vec<usize>,
     /// The least change of a log-probability that reaches a kink, or swaps two of LiLiCorr's candidates.
     pub(super) margin: f64,
     /// For LiLiCorr, whether a whole block's first two labels are candidates, so that its chain has a link to learn.
@@ -37,7 +39,8 @@ impl Terms {
         let states = work.stream.read(&features.slice_cols(features.cols() - shape.hidden..features.cols())).unwrap();
         let pass = drafter.labelled(pass);
         let (positions, of_slots) = pass.teacher_rows(0..pass.counted.len());
-        let mut terms = Self { overlaps: vec![], divergences: vec![], margin: f64::INFINITY, has_all: true };
+        let mut terms =
+            Self { overlaps: vec![], divergences: vec![], candidates: vec![], margin: f64::INFINITY, has_all: true };
         let has_lattice = drafter.spec.architecture().name() == "lilicorr";
         let mut are_candidates = Vec::new();
         for ((logits, row), &label) in logits.chunks(shape.vocabulary).zip(of_slots).zip(&pass.labels) {
@@ -60,6 +63,7 @@ impl Terms {
                 sorted.sort_by(|a, b| b.total_cmp(a));
                 terms.margin =
                     sorted[..=RANKS].windows(2).map(|pair| (pair[0] / pair[1]).ln()).fold(terms.margin, f64::min);
+                terms.candidates.extend(sorted[..RANKS].iter().flat_map(|best| q.iter().position(|of| of == best)));
                 are_candidates.push(q[if loss.relabels() { likeliest } else { label as usize }] > sorted[RANKS]);
             }
         }
