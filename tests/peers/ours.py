@@ -82,10 +82,10 @@ def train(output: Path, settings: dict[str, Any], pipeline: str = "train.yaml") 
 
 
 def regenerate(
-    folder: Path, model: Path | str, rows: list[dict[str, Any]], device: str, **params: Any
+    folder: Path, model: Path | str, prompts: list[dict[str, Any]], device: str, **params: Any
 ) -> list[dict[str, Any]]:
     """The lines of answers.jsonl, from a `regenerate` with these parameters."""
-    loader = {"model": model, "data": write_lines(folder / "prompts.jsonl", rows), "max_length": 256}
+    loader = {"model": model, "data": write_lines(folder / "prompts.jsonl", prompts), "max_length": 256}
     nodes = {
         "prompts": {"kind": "loader", "params": loader},
         "regenerate": {"kind": "regenerate", "devices": [device], "params": {"model": model, **params}},
