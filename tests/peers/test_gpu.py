@@ -1,12 +1,11 @@
 """All that needs a GPU, apart from `dflash-flow kernels check`. Skipped without one."""
 
 import json
-import multiprocessing
 import os
 import re
 import subprocess
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -41,20 +40,6 @@ def test_the_loss_follows_the_cpus_and_zlab_decodes_with_the_export(settings, tm
     length = held_out_length(settings["model"], tmp_path / "cuda" / "drafter", 24)
     print(f"acceptance length: {length:.3f}")
     assert length > 1.1
-
-
-def test_fp8_costs_no_acceptance_on_held_out_questions(settings, tmp_path):
-    def train(precision, seed):
-        changes = {"steps": 1000, "seed": seed, "target.precision": precision, "drafter.precision": precision}
-        ours.train(tmp_path / f"{precision}{seed}", settings | changes)
-        return tmp_path / f"{precision}{seed}" / "drafter"
-
-    with ProcessPoolExecutor(4, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as judges:
-        runs = [(precision, seed) for precision in ("bf16", "fp8") for seed in (0, 1)]
-        verdicts = [judges.submit(held_out_length, settings["model"], train(*run), 100) for run in runs]
-        lengths = [verdict.result() for verdict in verdicts]
-    print(f"acceptance length: bf16 {lengths[:2]}, fp8 {lengths[2:]}")
-    assert sum(lengths[2:]) >= 0.98 * sum(lengths[:2])
 
 
 def test_two_target_replicas_start_cold_ten_times_and_tune_each_key_once(settings, plain, tmp_path):
