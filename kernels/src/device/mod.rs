@@ -174,7 +174,10 @@ impl Devices {
 
     /// Refuses a plan that exceeds the free memory of any open device.
     pub fn check_fit(&self) -> Result<()> {
-        self.open.lock().values().try_for_each(|device| device.0.store.check_fit(device.id().to_string()))
+        let mut devices = self.opened();
+        // What the host lacks mostly follows from what is too large for a GPU, so that is said first.
+        devices.sort_by_key(|device| !device.is_gpu());
+        devices.iter().try_for_each(|device| device.0.store.check_fit(device.id().to_string()))
     }
 
     /// The registry that all these devices tune through.

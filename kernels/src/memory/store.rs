@@ -75,3 +75,18 @@ pub(crate) fn free_host_memory() -> u64 {
     let within_limits = cgroups.into_iter().flatten().map(|limits| limits.total_memory.saturating_sub(limits.rss));
     within_limits.fold(system.available_memory(), u64::min)
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::{DeviceId, DeviceOptions, Devices, GpuModel};
+
+    #[test]
+    fn a_gpu_that_is_too_small_is_named_before_the_host() {
+        let devices =
+            Devices::with_options(DeviceOptions { simulated: Some((1, GpuModel::ALL[0])), ..Default::default() });
+        for id in [DeviceId::Cpu(0), DeviceId::Cuda(0)] {
+            devices.open(id).unwrap().reserve("too much", 1 << 50);
+        }
+        assert!(devices.check_fit().unwrap_err().to_string().contains("does not fit on cuda:0"));
+    }
+}
