@@ -75,6 +75,14 @@ def command(pipeline: str, output: Path, settings: dict[str, Any]) -> list[str]:
     return [str(BINARY), "run", str(ROOT / "pipelines" / pipeline), *arguments]
 
 
+def settings_of(parts: str, named: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """From parts joined by +, each a name or a setting in JSON such as `drafter.lr=2e-3`."""
+    settings: dict[str, Any] = {}
+    for key, _, value in (part.partition("=") for part in parts.split("+") if part):
+        settings |= {key: json.loads(value)} if value else named[key]
+    return settings
+
+
 def train(output: Path, settings: dict[str, Any], pipeline: str = "train.yaml") -> list[dict[str, Any]]:
     """Runs a shipped pipeline and returns its metrics."""
     subprocess.run(command(pipeline, output, settings), check=True)

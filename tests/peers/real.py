@@ -21,15 +21,6 @@ CHANGES: dict[str, Settings] = {
 ANSWERED, ANSWERS_EACH, FOR_TUNING = 1119, 24, 1000
 
 
-def settings_of(recipe: str) -> Settings:
-    """A recipe's parts are named changes, or settings such as `drafter.lr=2e-3`."""
-    settings: Settings = {}
-    for part in recipe.split("+"):
-        key, _, value = part.partition("=")
-        settings |= {key: json.loads(value)} if value else CHANGES[key]
-    return settings
-
-
 def answers(model: str, questions: list[Settings], device: str, work: Path) -> Path:
     """The model's answers, in which question `n` has the rows `n`, `n + ANSWERED` and so on, from 1."""
     found = work / "answers" / "regenerate" / "answers.jsonl"
@@ -75,7 +66,8 @@ def main() -> None:
     every, few = (ours.write_lines(work / f"{count}.jsonl", judged[:count]) for count in (len(judged), 10))
     for recipe in args.recipes:
         for seed in args.seeds:
-            settings = {"model": args.model, "device": args.device, "data": data, "seed": seed} | settings_of(recipe)
+            settings = {"model": args.model, "device": args.device, "data": data, "seed": seed}
+            settings |= ours.settings_of(recipe, CHANGES)
             output = work / f"{recipe}-{seed}"
             result = {"recipe": recipe, "seed": seed, "seconds": round(train(output, settings), 1)}
             result["acceptance"] = round(judge(output / "drafter", settings, every, 100)["acceptance"], 3)
