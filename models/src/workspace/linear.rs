@@ -1,11 +1,12 @@
-//! A stream with its working memory, and the three products of a linear layer in either precision.
+//! The three products of a linear layer in either precision, and the inputs that they take.
 
+use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
-    Fp8, GatedNorm, GatedNormQuantise, Gather, Matmul, Quantise, QuantiseWeighted, Quantised, RmsNorm, RmsNormQuantise,
-    Scale, ScaledMatmul, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise, TransposeFp8,
+    Fp8, GatedNorm, GatedNormQuantise, Matmul, Quantise, QuantiseWeighted, Quantised, RmsNorm, RmsNormQuantise,
+    ScaledMatmul, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise, TransposeFp8,
 };
-use dflash_kernels::{Arena, Dtype, Element, Op, Stream, Tensor};
 
+use super::Workspace;
 use crate::weights::Matrix;
 use crate::{Precision, Result};
 
@@ -65,55 +66,7 @@ impl<'a> Input<'a> {
     }
 }
 
-/// Where model code runs its operations and takes its tensors.
-#[derive(Clone, Copy)]
-pub(crate) struct Workspace<'a> {
-    pub(crate) stream: &'a Stream,
-    pub(crate) arena: &'a Arena,
-}
-
 impl Workspace<'_> {
-    pub(crate) fn run(self, op: impl Op) -> Result<()> {
-        Ok(self.stream.run(op)?)
-    }
-
-    /// A matrix of the device's activation type.
-    pub(crate) fn take(self, rows: usize, cols: usize) -> Result<Tensor> {
-        Ok(self.arena.take(rows, cols)?)
-    }
-
-    pub(crate) fn take_as(self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
-        Ok(self.arena.take_as(rows, cols, dtype)?)
-    }
-
-    pub(crate) fn take_like(self, other: &Tensor) -> Result<Tensor> {
-        self.take_as(other.rows(), other.cols(), other.dtype())
-    }
-
-    /// Runs `work`, then frees the tensors that it took.
-    pub(crate) fn scope<T>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.arena.scope(work)
-    }
-
-    /// Uploads a column.
-    pub(crate) fn column<T: Element>(self, values: &[T]) -> Result<Tensor> {
-        let tensor = self.take_as(values.len(), 1, T::DTYPE)?;
-        self.stream.write(&tensor, values)?;
-        Ok(tensor)
-    }
-
-    /// The rows at `indices`, or with none all rows as they are.
-    pub(crate) fn gather<'t>(self, table: &Tensor, indices: impl Into<Option<&'t Tensor>>) -> Result<Tensor> {
-        let Some(indices) = indices.into() else { return Ok(table.clone()) };
-        let out = self.take(indices.rows(), table.cols())?;
-        self.run(Gather { table, indices, out: &out }).map(|()| out)
-    }
-
-    /// `x *= factor`.
-    pub(crate) fn scale(self, x: &Tensor, factor: f32) -> Result<()> {
-        if factor == 1.0 { Ok(()) } else { self.run(Scale::new(x, factor)) }
-    }
-
     /// `out = x weightᵀ + add`.
     pub(crate) fn linear(self, x: &Tensor, weight: &Matrix, add: Option<&Tensor>, out: &Tensor) -> Result<()> {
         self.fused_linear(Input::Ready(x), true, weight, add, out)
