@@ -59,6 +59,9 @@ pub(crate) struct EvalCommand {
     /// Run the target's products, and keep its KV cache, in FP8
     #[arg(long)]
     fp8: bool,
+    /// With --fp8, leave the KV cache unrounded
+    #[arg(long, requires = "fp8")]
+    no_fp8_kv_cache: bool,
     /// Rows in flight. More give the same acceptance sooner, and the speed-up of that batch
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=256))]
     rows: u16,
@@ -165,6 +168,7 @@ impl EvalCommand {
         let precision = if self.fp8 { Precision::Fp8 } else { Precision::Native };
         let mut setup = DecoderConfig::new(model, precision, corpus.max_length, end_tokens);
         setup.drafter = Some((config, Start::From(drafter)));
+        setup.fp8_kv_cache = !self.no_fp8_kv_cache;
         setup.rows = self.rows.into();
         setup.sampling = self.sampling().into();
         let devices = Devices::with_options(DeviceOptions::from_env());

@@ -198,3 +198,18 @@ fn a_plan_counts_a_checkpoints_host_memory_and_evaluates_the_drafter_that_will_b
     assert!(more(2, |_| true) >= 2.0, "{deep:#}");
     assert!((more(1, |purpose| purpose.contains("checkpoint")) - 12.0).abs() < 0.01, "{deep:#}");
 }
+
+#[test]
+fn an_fp8_target_may_keep_its_kv_cache_unrounded() {
+    let project = eight_billion();
+    let file = shipped("bench-regenerate.yaml");
+    let bytes_a_value = |settings: &[&str]| {
+        let arguments = ["--set=model=model", "--set=precision=fp8", "--gpus=H200", "--json"];
+        let ran = Ran::of(project.program(&["plan", file.to_str().unwrap()]).args(arguments).args(settings));
+        let stages: Value = serde_json::from_str(&ran.succeeded().out).unwrap();
+        // 256 rows of 640 tokens, and 36 layers with keys and values of 8 heads of 128.
+        (stages[0]["memory"][0]["purposes"]["regenerate's state"].as_f64().unwrap() / (163_840.0 * 73_728.0)).round()
+    };
+    assert_eq!(bytes_a_value(&[]), 1.0);
+    assert_eq!(bytes_a_value(&["--set=nodes.regenerate.params.fp8_kv_cache=false"]), 2.0);
+}

@@ -26,6 +26,8 @@ pub struct DecoderConfig {
     pub model: Arc<TargetModel>,
     /// What its products compute in.
     pub precision: Precision,
+    /// Whether, with products in FP8, the target's KV cache is so too.
+    pub fp8_kv_cache: bool,
     /// The drafter, with where its weights come from.
     pub drafter: Option<(DrafterSpec, Start)>,
     /// The most rows in flight.
@@ -51,6 +53,7 @@ impl DecoderConfig {
         Self {
             model,
             precision,
+            fp8_kv_cache: true,
             drafter: None,
             rows: 1,
             cache_tokens: usize::MAX,
@@ -133,7 +136,7 @@ impl DecoderConfig {
     /// A drafter's blocks need states that are up to date, and so do the chunks of a prompt that a CPU takes.
     pub(super) fn cache_form(&self, device: &Device) -> CacheForm {
         let has_backlogs = device.is_gpu() && self.drafter.is_none();
-        CacheForm { dtype: device.dtype(), is_fp8: self.precision == Precision::Fp8, has_backlogs }
+        CacheForm { dtype: device.dtype(), is_fp8: self.fp8_kv_cache && self.precision == Precision::Fp8, has_backlogs }
     }
 
     /// Every layer on one device, with the drafter's taps.

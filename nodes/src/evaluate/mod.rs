@@ -52,6 +52,8 @@ pub struct Params {
     /// The target's. auto is f32 on a CPU and bf16 on a GPU.
     #[serde(default)]
     precision: Precision,
+    /// With false, the KV cache stays unrounded in fp8.
+    fp8_kv_cache: Option<bool>,
     /// Whether 4-bit weights stay so, and are expanded for each product. By default only where memory needs it.
     keep_4bit: Option<bool>,
     /// With random, only the target's config.json is needed. For timing.
@@ -145,6 +147,7 @@ impl Node for Evaluate {
             let block_size = self.params.block_size.unwrap_or(config.block_size);
             let config = config.with_block_size(block_size)?;
             let mut setup = decoding::config(&self.target, rows.unwrap_or(1), sampling, keep_4bit, &self.upstream)?;
+            setup.fp8_kv_cache = self.params.fp8_kv_cache.unwrap_or(true);
             setup.drafter = Some((config, Start::From(source.clone())));
             self.entrants.push(Entrant {
                 source,
@@ -163,11 +166,9 @@ impl Node for Evaluate {
         let target = self.target.identity(usize::MAX, &self.context)?;
         let checksum = |entrant: &Entrant| Checkpoint::open(&entrant.source)?.checksum(|_| true);
         let drafters = json!({"drafters": self.entrants.iter().map(checksum).collect::<Result<Vec<_>, _>>()?});
-        crate::identity(
-            &self.params,
-            &["model", "drafter", "baseline", "weights", "keep_4bit"],
-            target.into_iter().chain([drafters]),
-        )
+        let mut free = vec!["model", "drafter", "baseline", "weights", "keep_4bit"];
+        free.extend((self.params.fp8_kv_cache != Some(false)).then_some("fp8_kv_cache"));
+        crate::identity(&self.params, &free, target.into_iter().chain([drafters]))
     }
 
     fn warm_up(&self, replica: usize) -> NodeResult {

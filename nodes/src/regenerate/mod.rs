@@ -50,6 +50,8 @@ pub struct Params {
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products and the KV cache, and halves both weights and cache on a GPU.
     #[serde(default)]
     precision: Precision,
+    /// With false, the KV cache stays unrounded in fp8.
+    fp8_kv_cache: Option<bool>,
     /// Whether 4-bit weights stay so, and are expanded for each product. By default only where memory needs it.
     keep_4bit: Option<bool>,
     /// With random, only config.json is needed. For timing.
@@ -155,6 +157,7 @@ impl Node for Regenerate {
         };
         let mut setup = decoding::config(target, rows, sampling, keep_4bit, &self.upstream)?;
         setup.cache_tokens = cache_tokens.unwrap_or(usize::MAX);
+        setup.fp8_kv_cache = self.params.fp8_kv_cache.unwrap_or(true);
         let planned = self.planned.insert(Planned::new(setup, target, &self.context)?);
         self.params.rows = Some(planned.setups[0].rows);
         self.params.cache_tokens = Some(planned.setups[0].cache_tokens);
@@ -164,7 +167,8 @@ impl Node for Regenerate {
     }
 
     fn identity(&self) -> NodeResult<serde_json::Value> {
-        let free = ["model", "weights", "rows", "cache_tokens", "keep_4bit", "server", "server_timeout"];
+        let mut free = vec!["model", "weights", "rows", "cache_tokens", "keep_4bit", "server", "server_timeout"];
+        free.extend((self.params.fp8_kv_cache != Some(false)).then_some("fp8_kv_cache"));
         match &self.target {
             Some(target) => crate::identity(&self.params, &free, target.identity(usize::MAX, &self.context)?),
             None => crate::identity(
