@@ -208,7 +208,7 @@ fn an_fp8_target_may_keep_its_kv_cache_unrounded() {
         let ran = Ran::of(project.program(&["plan", file.to_str().unwrap()]).args(arguments).args(settings));
         let stages: Value = serde_json::from_str(&ran.succeeded().out).unwrap();
         // 256 rows of 640 tokens, and 36 layers with keys and values of 8 heads of 128.
-        (stages[0]["memory"][0]["purposes"]["regenerate's state"].as_f64().unwrap() / (163_840.0 * 73_728.0)).round()
+        (stages[0]["memory"][0]["purposes"]["regenerate's KV cache"].as_f64().unwrap() / (163_840.0 * 73_728.0)).round()
     };
     assert_eq!(bytes_a_value(&[]), 1.0);
     assert_eq!(bytes_a_value(&["--set=nodes.regenerate.params.fp8_kv_cache=false"]), 2.0);

@@ -100,7 +100,8 @@ impl Planned {
             own.cache_tokens = setup.cache_tokens;
         }
         let prefill = std::cell::OnceCell::new();
-        let dry_runs = DryRun::each(&target.devices, context, |thread, stream| {
+        let lasting = if setup.drafter.is_some() { "KV cache and drafter" } else { "KV cache" };
+        let dry_runs = DryRun::each(&target.devices, context, lasting, |thread, stream| {
             let (arena_bytes, [cost, _]) = setups[thread].dry_run(stream)?;
             prefill.get_or_init(|| cost);
             Ok(arena_bytes)

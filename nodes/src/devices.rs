@@ -127,17 +127,18 @@ impl DryRun {
         context: &Context,
         dry_run: impl Fn(&Stream) -> dflash_models::Result<usize>,
     ) -> NodeResult<Vec<Self>> {
-        Self::each(devices, context, |_, stream| dry_run(stream))
+        Self::each(devices, context, "state", |_, stream| dry_run(stream))
     }
 
-    /// The same, where each is told its number.
+    /// The same, where each is told its number. The plan calls what stays allocated `lasting`.
     pub(crate) fn each(
         devices: &[Device],
         context: &Context,
+        lasting: &str,
         dry_run: impl Fn(usize, &Stream) -> dflash_models::Result<usize>,
     ) -> NodeResult<Vec<Self>> {
         let one = |(replica, device): (usize, &Device)| {
-            let stream = device.dry_run(&format!("{}'s state", context.name))?;
+            let stream = device.dry_run(&format!("{}'s {lasting}", context.name))?;
             let arena_bytes = dry_run(replica, &stream)?;
             device.reserve(&format!("{}'s activations", context.name), arena_bytes);
             Ok(Self { stream, arena_bytes })

@@ -162,7 +162,7 @@ impl Node for TargetForward {
             );
             Ok(Arc::new(layout?))
         })?;
-        let dry_runs = DryRun::each(&target.devices, context, |thread, stream| {
+        let dry_runs = DryRun::each(&target.devices, context, "state", |thread, stream| {
             Ok(layouts[thread].dry_run(*most_tokens, stream)?.0)
         })?;
         settle(&layouts.iter().map(Arc::as_ref).collect::<Vec<_>>(), context);

@@ -232,7 +232,7 @@ impl Node for DrafterStep {
             &format!("{}'s checkpoint and export", self.context.name),
             copied * self.setup().config.parameter_count(),
         );
-        self.dry_runs = DryRun::each(&self.devices, &self.context, |replica, stream| {
+        self.dry_runs = DryRun::each(&self.devices, &self.context, "state", |replica, stream| {
             Member::dry_run(stream)?;
             let mut trainer = self.trainer(replica, None, stream)?;
             host.reserve(&format!("{}'s optimizer", self.context.name), trainer.offloaded_bytes());
