@@ -1,6 +1,6 @@
 # The most acceptance for a few minutes of two cores: DFlash2, D-PACE, an anchor at every token, and each answer seen
 # once. The target answers only the prompts that the steps need, so the whole run's time follows `steps`.
-# On GPUs, let `dflash-flow init` size the same recipe.
+# On GPUs, `dflash-flow init` adds Muon and distillation to it, and sizes it.
 extends: dflash.yaml
 vars:
   steps: 150

@@ -18,6 +18,8 @@ vars:
   batch_size: 4
   architecture: dflash # dflash2 accepts more; dflash is what older servers load
   weighting: decay # decay, or dpace, which gains in longer runs
+  loss: null # null for the architecture's own, or kl, which learns the target's whole distribution
+  optimizer: adamw # adamw, or muon, which gains on a GPU
   layers: 2
   block_size: 8
   anchors: 32
@@ -74,6 +76,8 @@ nodes:
       layers: ${layers}
       start: echo
       weighting: ${weighting}
+      loss: ${loss}
+      optimizer: ${optimizer}
       lr: ${lr}
       patience: ${patience}
       precision: ${precision}

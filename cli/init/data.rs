@@ -44,8 +44,8 @@ impl InitCommand {
         Ok(())
     }
 
-    /// Refuses data that the pipeline's run would.
-    pub(super) fn check_data(&self, pipeline: &Value, terminal: &Terminal) -> Result<(), Failure> {
+    /// Refuses data that the pipeline's run would, and returns the number of its rows.
+    pub(super) fn check_data(&self, pipeline: &Value, terminal: &Terminal) -> Result<usize, Failure> {
         let variables = &pipeline["vars"];
         let corpus = crate::with_progress(terminal, |progress| {
             let mut corpus = self.reading.index(&self.data, progress)?;
@@ -81,6 +81,6 @@ impl InitCommand {
         }
         let unsure = if corpus.chat.is_none() { ", as far as can be told without a tokenizer" } else { "" };
         terminal.note(&format!("The data has {count} rows; {found}{unsure}{}", census.causes()));
-        Ok(())
+        Ok(count)
     }
 }

@@ -2,6 +2,7 @@
 
 mod data;
 mod layout;
+mod recipe;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -25,18 +26,6 @@ const ABOUT_KEPT_REPLIES: &str = "# A drafter learns from the data's own replies
 /// What is planned for, as (prompts, tokens in each): with the samples, and where the data cannot be read.
 const SAMPLE_ROWS: (usize, usize) = (40, 48);
 const USUAL_ROWS: (usize, usize) = (10_000, 256);
-/// The recipe for the user's own data.
-fn own_data() -> Value {
-    json!({"steps": null, "architecture": "dflash2", "weighting": "dpace"})
-}
-
-/// The paper's sizes, which that data gets on a GPU.
-fn paper_sizes() -> Value {
-    json!({
-        "max_length": 4096, "max_new_tokens": 2048, "holdout": 64, "batch_size": 32, "layers": 5, "block_size": 16,
-        "anchors": 512, "lr": 6.0e-4, "eval_tokens": 512,
-    })
-}
 
 #[derive(Args)]
 pub(crate) struct InitCommand {
@@ -118,8 +107,9 @@ impl InitCommand {
         }
         let gpus = self.gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
         let mut pipeline = from_yaml(FIRST_RUN).expect("the first pipeline is YAML");
+        let mut width = recipe::TUNED_WIDTH;
         if let Some(model) = &self.model {
-            ModelSpec::load(&Source::new(model)?)?;
+            width = ModelSpec::load(&Source::new(model)?)?.hidden;
             pipeline["vars"]["model"] = literal(model).into();
         }
         if self.keep_replies {
@@ -128,14 +118,17 @@ impl InitCommand {
         if !self.data.is_empty() {
             let names: Vec<_> = self.data.iter().map(|name| literal(name)).collect();
             pipeline["vars"]["data"] = if let [name] = &names[..] { json!(name) } else { json!(names) };
-            set_variables(&mut pipeline, own_data());
+            set_variables(&mut pipeline, recipe::for_own_data());
             if gpus > 0 {
-                set_variables(&mut pipeline, paper_sizes());
+                set_variables(&mut pipeline, recipe::for_gpus());
             }
         }
         self.pass_on_reading(&mut pipeline)?;
         if !self.data.is_empty() {
-            self.check_data(&pipeline, terminal)?;
+            let rows = self.check_data(&pipeline, terminal)?;
+            if gpus > 0 {
+                set_variables(&mut pipeline, recipe::scaled(width, rows, gpus));
+            }
         }
         if self.model.is_some() {
             self.suit(&mut pipeline, registry, terminal)?;
