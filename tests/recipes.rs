@@ -2,6 +2,8 @@
 
 #[path = "recipes/heads.rs"]
 mod heads;
+#[path = "recipes/shortlist.rs"]
+mod shortlist;
 mod support;
 
 use safetensors::SafeTensors;

@@ -20,7 +20,7 @@ pub struct Params {
     /// Anchors per row, at most.
     #[schemars(range(min = 1, max = 1_048_576))]
     anchors: usize,
-    /// The most slots that go through the drafter at once, which bounds its memory. It changes no loss but that of LiLiCorr's head.
+    /// The most slots that go through the drafter at once, which bounds its memory. It changes no loss but that of LiLiCorr's head, or over a shortlist.
     #[schemars(range(min = 32, max = 262_144))]
     pass_slots: usize,
 }

@@ -15,6 +15,7 @@ CHANGES: dict[str, Settings] = {
     "muon": {"drafter.optimizer": "muon", "drafter.lr": 4e-3},
     "dpace": {"drafter.weighting": "dpace"},
     "fp8": {"precision": "fp8"},
+    "shortlist": {"drafter.shortlist": 4096},
     **{name: {"drafter.architecture": name} for name in ("dflash2", "dspark", "lilicorr")},
     **{name: {"drafter.loss": name} for name in ("ce", "target-argmax", "kl", "tv", "lk")},
 }

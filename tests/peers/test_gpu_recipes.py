@@ -32,6 +32,9 @@ def test_the_loss_follows_the_cpus(changes, settings, tmp_path):
 NEWER = {
     "tv": {"drafter.loss": "tv"},
     "lk": {"drafter.loss": "lk"},
+    "shortlist": {"drafter.shortlist": 512},
+    "shortlist-kl": {"drafter.shortlist": 512, "drafter.architecture": "dflash2", "drafter.loss": "kl"},
+    "shortlist-fp8": {"drafter.shortlist": 512, "drafter.precision": "fp8"},
     "dspark": {"drafter.architecture": "dspark", "pack.block_size": 7},
     "dspark-dpace": {"drafter.architecture": "dspark", "drafter.loss": "ce", "drafter.weighting": "dpace"},
     "dspark-fp8": {"drafter.architecture": "dspark", "drafter.precision": "fp8", "drafter.optimizer": "muon"},

@@ -25,7 +25,7 @@ pub use export::{Findings, Support, check_export, export, write_gguf};
 pub use heads::ArchitectureKind;
 pub use heads::dflash2::Dflash2;
 pub use losses::{Loss, Objective, TokenLoss, Weighting, default_gamma};
-pub use model::Drafter;
+pub use model::{Drafter, Training};
 pub use optimizers::{Optimizer, Schedule};
 pub use parameters::Named;
 pub use shards::StateLayout;

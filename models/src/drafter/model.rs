@@ -7,7 +7,7 @@ use dflash_kernels::{Arena, Dtype, Stream, Tensor};
 
 use super::backbone::{Counted, Distinct, PackedContext, Slots};
 use super::heads::{HeadInput, HeadPass};
-use super::losses::{Scoring, Teacher};
+use super::losses::{Sampler, Scoring, Teacher};
 use super::parameters::{Gradients, Role, Weights};
 use super::spec::Structure;
 use super::trainer::TOTALS_ROOM;
@@ -17,7 +17,7 @@ use crate::layers::{Frequencies, RopeSpec};
 use crate::model::TargetModel;
 use crate::weights::Matrix;
 use crate::workspace::Workspace;
-use crate::{Precision, Result};
+use crate::{Error, Precision, Result};
 
 /// A drafter on a device, with the target's frozen embedding and LM head.
 pub struct Drafter {
@@ -39,6 +39,27 @@ pub struct Drafter {
     pub(super) frequencies: Frequencies,
     /// Set where it takes the place of the objective's.
     loss: Option<TokenLoss>,
+    /// The size of its shortlists, if it learns from any.
+    pub(super) shortlist: Option<usize>,
+}
+
+/// How a drafter that is loaded will be trained.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Training {
+    /// That of its products.
+    pub precision: Precision,
+    /// Where the master weights and moments lie.
+    pub layout: StateLayout,
+    /// Set for a sampled softmax over so many tokens, 2 or more. The LM head then stays unrounded.
+    pub shortlist: Option<usize>,
+}
+
+impl Training {
+    /// With the whole state on the device, and the exact softmax.
+    pub fn new(precision: Precision) -> Self {
+        Self { precision, layout: StateLayout::WHOLE, shortlist: None }
+    }
 }
 
 /// A pass on the device, up to its first layer.
@@ -55,6 +76,13 @@ impl Uploaded {
     fn for_head<'a>(&'a self, pass: &'a Pass) -> HeadPass<'a> {
         HeadPass { pass, context: self.context.normed(), d_context: None, gradients: None }
     }
+}
+
+/// What a pass is scored by.
+#[derive(Clone, Copy)]
+pub(super) struct Goal {
+    pub(super) objective: Objective,
+    pub(super) sampler: Option<Sampler>,
 }
 
 /// Where a pass adds its gradients and metrics.
@@ -74,19 +102,25 @@ impl Drafter {
         precision: Precision,
         stream: &Stream,
     ) -> Result<Self> {
-        Self::load_to_train(spec, start, target, precision, StateLayout::WHOLE, stream)
+        Self::load_to_train(spec, start, target, Training::new(precision), stream)
     }
 
-    /// The same for a [`Trainer`](super::Trainer) whose master weights and moments lie as `layout` says.
+    /// The same for a [`Trainer`](super::Trainer).
     pub fn load_to_train(
         spec: &DrafterSpec,
         start: &Start,
         target: &TargetModel,
-        precision: Precision,
-        layout: StateLayout,
+        Training { precision, layout, shortlist }: Training,
         stream: &Stream,
     ) -> Result<Self> {
-        let lm_head = target.lm_head(precision, true, stream)?;
+        let shortlist = shortlist.filter(|&size| size < spec.shape.vocabulary);
+        if shortlist.is_some() && !spec.architecture().takes_shortlist() {
+            return Err(Error::Settings(format!(
+                "the head of {} learns from the logits of the whole vocabulary; leave shortlist out",
+                spec.architecture().name()
+            )));
+        }
+        let lm_head = target.lm_head(shortlist.map_or(precision, |_| Precision::Native), true, stream)?;
         let embedding = target.embedding(&target.weights.loader(Precision::Native, stream))?;
         let structure = spec.structure();
         let table = &structure.table;
@@ -128,6 +162,7 @@ impl Drafter {
             target_logits: target.spec.logits,
             frequencies: RopeSpec::new(spec.rope.clone(), spec.shape.head_dim).load(stream)?,
             loss: None,
+            shortlist,
         };
         drafter.refresh_copies(stream).map(|()| drafter)
     }
@@ -168,14 +203,14 @@ impl Drafter {
         &self,
         pass: &Pass,
         features: &Tensor,
-        objective: Objective,
+        goal: Goal,
         totals: &Tensor,
         work: Workspace<'_>,
     ) -> Result<Tensor> {
         let pass = &*self.labelled(pass);
         let uploaded = self.upload(pass, features, work)?;
         let normed = self.normed_slots(&uploaded, work)?;
-        self.scoring(objective, uploaded.for_head(pass), features, &normed, work).run(totals, None)
+        self.scoring(goal, uploaded.for_head(pass), features, &normed, work).run(totals, None)
     }
 
     /// Adds the gradients of `sum(weight * loss)` over a pass. The step divides by its own sum of weights, or its rows.
@@ -183,7 +218,7 @@ impl Drafter {
         &self,
         pass: &Pass,
         features: &Tensor,
-        objective: Objective,
+        goal: Goal,
         Sinks { gradients, totals, layer_done }: Sinks<'_>,
         work: Workspace<'_>,
     ) -> Result<()> {
@@ -196,7 +231,7 @@ impl Drafter {
         let reads_context = self.spec.architecture.reads_context();
         let d_context = reads_context.then(|| work.take_like(uploaded.context.normed())).transpose()?;
         let of = HeadPass { d_context: d_context.as_ref(), gradients: Some(gradients), ..uploaded.for_head(pass) };
-        work.scope(|| self.scoring(objective, of, features, &forward.normed, work).run(totals, Some(d_normed)))?;
+        work.scope(|| self.scoring(goal, of, features, &forward.normed, work).run(totals, Some(d_normed)))?;
         backbone.backward(&forward, (d_normed, d_context), &uploaded.context, slots, gradients, layer_done)
     }
 
@@ -242,7 +277,7 @@ impl Drafter {
 
     fn scoring<'a>(
         &'a self,
-        objective: Objective,
+        Goal { objective, sampler }: Goal,
         of: HeadPass<'a>,
         features: &'a Tensor,
         normed: &'a Tensor,
@@ -258,6 +293,7 @@ impl Drafter {
             head_needs_teacher: self.spec.architecture().needs_teacher(),
             lm_head: &self.lm_head,
             teacher: Teacher { features, final_state: taps..taps + normed.cols(), logits: self.target_logits },
+            sampler,
         }
     }
 }

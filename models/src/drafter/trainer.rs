@@ -3,8 +3,8 @@
 use dflash_kernels::ops::{Clipping, Fill, SumSquares, Totals};
 use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
 
-use super::losses::TOTALS_WIDTH;
-use super::model::Sinks;
+use super::losses::{Sampler, TOTALS_WIDTH};
+use super::model::{Goal, Sinks};
 use super::optimizers::{Step, Update};
 use super::parameters::{Gradients, Parameter};
 use super::shards::Shards;
@@ -102,16 +102,27 @@ impl Trainer {
 
     /// Goes through the largest pass of these sizes in a dry run, and returns the bytes of arena that it takes.
     pub fn dry_run_pass(&mut self, tokens: usize, blocks: usize, stream: &Stream) -> Result<usize> {
-        self.dry_run_rows(tokens, tokens, blocks, stream)
+        let arena = Arena::measuring(stream);
+        // Held-out rows take the whole vocabulary, which training with shortlists never does.
+        if self.drafter.shortlist.is_some() {
+            let (pass, features) = &self.largest_pass(tokens, tokens, blocks, stream);
+            self.score(pass, features, stream, &arena)?;
+        }
+        Ok(self.dry_run_rows(tokens, tokens, blocks, stream)?.max(arena.peak()))
     }
 
-    /// The same for tokens in rows of this `length`.
+    /// The same in training alone, for tokens in rows of this `length`.
     pub fn dry_run_rows(&mut self, tokens: usize, length: usize, blocks: usize, stream: &Stream) -> Result<usize> {
-        let spec = &self.drafter.spec;
         let arena = Arena::measuring(stream);
-        let features = Tensor::phantom(tokens, spec.feature_width() + spec.shape.hidden, stream.dtype());
-        self.accumulate(&Pass::largest(tokens, length, blocks, spec.block_size), &features, false, stream, &arena)?;
+        let (pass, features) = &self.largest_pass(tokens, length, blocks, stream);
+        self.accumulate(pass, features, false, stream, &arena)?;
         Ok(arena.peak())
+    }
+
+    fn largest_pass(&self, tokens: usize, length: usize, blocks: usize, stream: &Stream) -> (Pass, Tensor) {
+        let spec = &self.drafter.spec;
+        let features = Tensor::phantom(tokens, spec.feature_width() + spec.shape.hidden, stream.dtype());
+        (Pass::largest(tokens, length, blocks, spec.block_size), features)
     }
 
     /// The same for an update.
@@ -145,6 +156,7 @@ impl Trainer {
         arena: &Arena,
     ) -> Result<()> {
         let totals = &self.totals();
+        let goal = self.goal();
         let Self { drafter, sums, gradients, layer_starts, member, unsent, .. } = self;
         let layer_done = &mut |layer: usize| match member {
             Some(member) if is_last => Ok(member.contribute(
@@ -155,7 +167,13 @@ impl Trainer {
             _ => Ok(()),
         };
         let sinks = Sinks { gradients, totals, layer_done };
-        arena.scope(|| drafter.learn(pass, features, self.recipe.objective, sinks, Workspace { stream, arena }))
+        arena.scope(|| drafter.learn(pass, features, goal, sinks, Workspace { stream, arena }))
+    }
+
+    /// That of the step's passes.
+    pub(super) fn goal(&self) -> Goal {
+        let sampler = self.drafter.shortlist.map(|size| Sampler { size, step: self.updates });
+        Goal { objective: self.recipe.objective, sampler }
     }
 
     /// The gradients of the step's loss so far, under the names of the export.
@@ -200,7 +218,8 @@ impl Trainer {
     /// Adds a pass of held-out rows to the figures that [`Trainer::scores`] gives.
     pub fn score(&self, pass: &Pass, features: &Tensor, stream: &Stream, arena: &Arena) -> Result<()> {
         let work = Workspace { stream, arena };
-        work.scope(|| self.drafter.score(pass, features, self.recipe.objective, &self.totals(), work).map(drop))
+        let exact = Goal { sampler: None, ..self.goal() };
+        work.scope(|| self.drafter.score(pass, features, exact, &self.totals(), work).map(drop))
     }
 
     /// The figures of the passes scored, over all replicas. They have no gradient.

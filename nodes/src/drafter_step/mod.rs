@@ -14,7 +14,7 @@ use dflash_engine::{
 
 use dflash_kernels::{Arena, Device, DeviceCopier, Group, Interconnect, Member, Stream};
 use dflash_models::drafter::{
-    ArchitectureKind, Drafter, DrafterSpec, Loss, Objective, Recipe, Start, StateLayout, TokenLoss, Trainer,
+    ArchitectureKind, Drafter, DrafterSpec, Loss, Objective, Recipe, Start, StateLayout, TokenLoss, Trainer, Training,
     default_gamma,
 };
 use exporter::{BEST, Exporter};
@@ -62,11 +62,12 @@ impl DrafterStep {
 
     fn trainer(&self, replica: usize, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
         let Setup { config, recipe, features, .. } = self.setup();
-        let Params { precision, shard, offload, .. } = self.params;
-        let layout =
+        let Params { precision, shard, offload, shortlist, .. } = self.params;
+        let mut training = Training::new(precision.of_products());
+        training.shortlist = shortlist;
+        training.layout =
             StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
-        let drafter =
-            Drafter::load_to_train(config, &self.start, &features.model, precision.of_products(), layout, stream)?;
+        let drafter = Drafter::load_to_train(config, &self.start, &features.model, training, stream)?;
         Trainer::new(drafter.with_loss(self.loss), *recipe, member, stream)
     }
 

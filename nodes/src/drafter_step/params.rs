@@ -24,6 +24,9 @@ pub struct Params {
     pub(super) architecture: Option<ArchitectureKind>,
     /// A slot learns the row's token (ce), the target's likeliest (target-argmax), its whole distribution (kl), the acceptance rate (tv, lk) or DSpark's mix (ce-l1). By default ce-l1 for dspark, and otherwise ce.
     pub(super) loss: Option<TokenLoss>,
+    /// Training takes its softmax over this many tokens, the labels and a weighted sample of the rest. By default over the whole vocabulary.
+    #[schemars(range(min = 256))]
+    pub(super) shortlist: Option<usize>,
     /// Slots weigh by their place in the block (decay), or by what they add to the acceptance length (dpace).
     pub(super) weighting: Weighting,
     /// muon updates the matrices, at the same lr, and leaves the rest to adamw.
@@ -89,6 +92,7 @@ impl Default for Params {
         Self {
             architecture: None,
             loss: None,
+            shortlist: None,
             weighting: Weighting::Decay,
             optimizer: Optimizer::Adamw,
             layers: None,
@@ -144,6 +148,7 @@ impl Params {
             ("architecture", self.architecture == Some(ArchitectureKind::PLAIN)),
             ("start", self.start == Fresh::Random || self.init.is_some()),
             ("loss", self.loss == Some(TokenLoss::Ce)),
+            ("shortlist", self.shortlist.is_none()),
             ("weighting", self.weighting == Weighting::Decay),
             ("optimizer", self.optimizer == Optimizer::Adamw),
         ];

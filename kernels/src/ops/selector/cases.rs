@@ -9,10 +9,12 @@ const SLOTS: usize = 150;
 const VOCABULARY: usize = 61;
 
 /// One body for all three operations, since each takes what the one before leaves.
-fn case(count: usize, rank: usize) -> Case {
-    Case::new(format!("selector of rank {rank} over {count} candidates"), ROUNDED, move |harness| {
+fn case(count: usize, rank: usize, is_sampled: bool) -> Case {
+    let among = if is_sampled { " of a shortlist" } else { "" };
+    Case::new(format!("selector of rank {rank} over {count} candidates{among}"), ROUNDED, move |harness| {
         let stream = &harness.stream;
-        let codebook = || harness.random_as(VOCABULARY, rank, Dtype::F32, 0.4);
+        let codebook =
+            || harness.random_as(if is_sampled { 3 * VOCABULARY } else { VOCABULARY }, rank, Dtype::F32, 0.4);
         let logits = &harness.random(SLOTS, VOCABULARY)?;
         let hidden = &harness.random(SLOTS, rank)?;
         let tokens = &stream.alloc(SLOTS, count, Dtype::U32)?;
@@ -31,7 +33,9 @@ fn case(count: usize, rank: usize) -> Case {
         let weights = &harness.random_as(SLOTS, 1, Dtype::F32, 1.0)?;
         let outcomes = &harness.output_as(SLOTS, Outcome::WIDTH, Dtype::F32)?;
         stream.run(CrossEntropy { logits, labels, teacher: None, weights, outcomes })?;
-        stream.run(Select { selector, previous, labels, weights, outcomes, d_logits: logits })?;
+        let shortlist = &harness.column((0..VOCABULARY).rev().map(|column| 3 * column))?;
+        let select = Select { selector, previous, labels, weights, outcomes, d_logits: logits };
+        if is_sampled { stream.run(select.among(Some(shortlist))) } else { stream.run(select) }?;
         let d_hidden = &harness.output(SLOTS, rank)?;
         let d_codebooks = &[codebook()?, codebook()?];
         stream.run(SelectBackward { selector, previous, weights, d_hidden, d_codebooks })?;
@@ -42,5 +46,9 @@ fn case(count: usize, rank: usize) -> Case {
 }
 
 pub(in crate::ops) fn suite() -> Suite {
-    Suite { checks: vec![case(16, 256), case(32, 40), case(3, 300)], benches: vec![], modules: vec![module()] }
+    Suite {
+        checks: vec![case(16, 256, false), case(32, 40, false), case(3, 300, false), case(16, 256, true)],
+        benches: vec![],
+        modules: vec![module()],
+    }
 }

@@ -39,6 +39,14 @@ pub struct Select<'a> {
     pub d_logits: &'a Tensor,
 }
 
+/// [`Select`] whose candidates and labels are columns of a shortlist's logits. It leaves the candidates as tokens.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub struct SelectAmong<'a> {
+    select: Select<'a>,
+    shortlist: Option<&'a Tensor>,
+}
+
 /// The gradients of the selector's own terms, after [`Select`].
 #[derive(Clone, Copy)]
 pub struct SelectBackward<'a> {
@@ -126,13 +134,16 @@ impl Selector<'_> {
     }
 }
 
+impl<'a> Select<'a> {
+    /// The same for logits whose columns are the tokens in one column, or with none the whole vocabulary.
+    pub fn among(self, shortlist: Option<&'a Tensor>) -> SelectAmong<'a> {
+        SelectAmong { select: self, shortlist }
+    }
+}
+
 impl Op for Select<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let slots = self.labels.rows();
-        self.selector.validate(&[self.previous, self.labels], dtype)?;
-        self.weights.expect("the slots' weights", slots, 1, Dtype::F32)?;
-        self.d_logits.expect("the logits' gradient", slots, self.selector.codebooks[0].rows(), dtype)?;
-        Outcome::expect(self.outcomes, slots)
+        self.among(None).validate(dtype)
     }
 
     fn operands(&self) -> Operands<'_> {
@@ -152,7 +163,36 @@ impl Op for Select<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let Self { selector, previous, labels, weights, outcomes, d_logits } = *self;
+        self.among(None).cpu(stream)
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.among(None).cuda(stream)
+    }
+}
+
+impl Op for SelectAmong<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Select { selector, previous, labels, weights, outcomes, d_logits } = self.select;
+        let slots = labels.rows();
+        let columns = self.shortlist.unwrap_or(&selector.codebooks[0]).rows();
+        selector.validate(&[previous, labels], dtype)?;
+        self.shortlist.iter().try_for_each(|tokens| tokens.expect("the shortlist", columns, 1, Dtype::U32))?;
+        weights.expect("the slots' weights", slots, 1, Dtype::F32)?;
+        d_logits.expect("the logits' gradient", slots, columns, dtype)?;
+        Outcome::expect(outcomes, slots)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.select.operands().read("shortlist", self.shortlist)
+    }
+
+    fn cost(&self) -> OpCost {
+        self.select.cost()
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Select { selector, previous, labels, weights, outcomes, d_logits } = self.select;
         stream.threads(|| {
             cpu::for_rows(d_logits, |slot, d_logits: &mut [f32]| {
                 // SAFETY: row `slot` of each goes to this task alone, as that of the logits' gradient does.
@@ -164,25 +204,31 @@ impl Op for Select<'_> {
                 let found = tokens.iter().position(|&token| token == label);
                 let place = found.unwrap_or(tokens.len() - 1);
                 (tokens[place], values[place]) = (label, outcome.of_label);
+                let columns = tokens.to_vec();
+                if let Some(shortlist) = self.shortlist {
+                    tokens.iter_mut().for_each(|token| *token = shortlist.row(*token as usize)[0]);
+                }
                 let mut scores = selector.scores(slot, previous.row(slot)[0], tokens, values);
                 let (chosen, top) = best(&scores);
                 let of_label = scores[place];
                 let sum = cpu::exp_shifted(&mut scores, top);
                 outcome.loss += top - of_label + sum.ln();
                 outcome.correct = f32::from(found == Some(chosen));
-                for (candidate, (d_score, &token)) in values.iter_mut().zip(&*tokens).enumerate() {
+                for (candidate, (d_score, column)) in values.iter_mut().zip(columns).enumerate() {
                     *d_score = scores[candidate] / sum - f32::from(candidate == place);
-                    d_logits[token as usize] += weights.row::<f32>(slot)[0] * *d_score;
+                    d_logits[column as usize] += weights.row::<f32>(slot)[0] * *d_score;
                 }
             });
         })
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Self { selector, previous, labels, weights, outcomes, d_logits } = *self;
+        let Select { selector, previous, labels, weights, outcomes, d_logits } = self.select;
         let grid = Grid::line(labels.rows(), 32);
         // SAFETY: the shapes were validated, and tokens lie inside the vocabulary.
-        unsafe { selector.launch("learn", grid, &[previous, labels, weights, outcomes, d_logits], stream) }
+        unsafe {
+            selector.launch("learn", grid, &[previous, labels, weights, outcomes, d_logits, &self.shortlist], stream)
+        }
     }
 }
 

@@ -26,13 +26,13 @@ INLINE int first_lane(bool holds) { return __ffs(__ballot_sync(ALL_LANES, holds)
 extern "C" __global__ void
 learn(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const float> predecessors,
       Rows<const float> successors, i64 count, i64 rank, Rows<const u32> previous, Rows<const u32> labels,
-      Rows<const float> weights, Rows<float> outcomes, Rows<bf16> d_logits) {
+      Rows<const float> weights, Rows<float> outcomes, Rows<bf16> d_logits, Rows<const u32> shortlist) {
     const Selector selector{tokens, values, hidden, predecessors, successors, count, rank};
     const i64 slot = blockIdx.x;
     const int lane = threadIdx.x, own = min(lane, (int)count - 1);
     const u32 label = *labels[slot];
     const int found = first_lane(tokens[slot][own] == label), place = found < 0 ? count - 1 : found;
-    const u32 token = own == place ? label : tokens[slot][own];
+    const u32 column = own == place ? label : tokens[slot][own], token = shortlist ? *shortlist[column] : column;
     const float score = selector.score(slot, *previous[slot], token, own == place ? outcomes[slot][2] : values[slot][own]);
     const float top = lanes_max<32>(score), logsumexp = top + logf(lanes_sum<32>(__expf(score - top)));
     const int chosen = first_lane(score == top);
@@ -40,7 +40,7 @@ learn(Rows<u32> tokens, Rows<float> values, Rows<const bf16> hidden, Rows<const 
     if (lane == place) outcomes[slot][0] += logsumexp - score, outcomes[slot][1] = found >= 0 && chosen == found;
     const float d_score = __expf(score - logsumexp) - (lane == place);
     tokens[slot][lane] = token, values[slot][lane] = d_score;
-    d_logits[slot][token] = to_bf16(to_f32(d_logits[slot][token]) + *weights[slot] * d_score);
+    d_logits[slot][column] = to_bf16(to_f32(d_logits[slot][column]) + *weights[slot] * d_score);
 }
 
 // A block per slot, and a thread per dimension.

@@ -47,7 +47,13 @@ fn slot_weights(objective: Objective, pass: &Pass, outcomes: &[Outcome], rows: u
     slots().map(|slot| weight(slot) / rows as f64).collect()
 }
 
-fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, layers: usize) {
+fn check(
+    architecture: ArchitectureKind,
+    loss: TokenLoss,
+    weighting: Weighting,
+    layers: usize,
+    shortlist: Option<usize>,
+) {
     let objective = Objective { loss: Loss::Ce, weighting, gamma: 3.0 };
     // With a vocabulary of 16 every token is a selector's candidate, so the loss has no jumps.
     let fixture = Fixture::new("qwen3");
@@ -67,9 +73,11 @@ fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, 
     {
         config["dflash_config"][format!("lilicorr_{key}")] = size.into();
     }
+    shortlist.into_iter().for_each(|size| config["dflash_config"]["selector_top_k"] = size.into());
     let spec = DrafterSpec::from_json(&config).unwrap();
+    let training = Training { shortlist, ..Training::new(Precision::Native) };
     let drafter =
-        Drafter::load(&spec, &Start::Random(3), &fixture.model, Precision::Native, stream).unwrap().with_loss(loss);
+        Drafter::load_to_train(&spec, &Start::Random(3), &fixture.model, training, stream).unwrap().with_loss(loss);
     let ids: Vec<u32> = (0..23).map(|i| (i * i + 3 * i) % 15).collect();
     let mask: Vec<_> = (0..23).map(|i| i != 12).collect();
     let rows = [(0..16, vec![0, 7, 10, 14]), (16..23, vec![1, 3])].map(|(range, anchors)| AnchoredRow {
@@ -107,8 +115,8 @@ fn check(architecture: ArchitectureKind, loss: TokenLoss, weighting: Weighting, 
     trainer.accumulate(pass, features, false, stream, work.arena).unwrap();
     let totals = &stream.alloc(1, super::losses::TOTALS_WIDTH, Dtype::F32).unwrap();
     let outcomes = || -> Vec<Outcome> {
-        let scored =
-            work.scope(|| Ok(stream.read(&trainer.drafter().score(pass, features, objective, totals, work)?)?));
+        let scored = work
+            .scope(|| Ok(stream.read(&trainer.drafter().score(pass, features, trainer.goal(), totals, work)?)?));
         bytemuck::cast_slice(&scored.unwrap()).into()
     };
     let weights = slot_weights(objective, &trainer.drafter().labelled(pass), &outcomes(), rows.len());
@@ -159,8 +167,19 @@ fn every_gradient_is_the_slope_of_the_loss() {
         // Each loss meets each architecture once, and each weighting in turn.
         let turn = ArchitectureKind::all().position(|other| other == architecture).unwrap();
         let weightings = choices::<Weighting>().into_iter().cycle().skip(turn);
-        choices::<TokenLoss>().into_iter().zip(weightings).for_each(|(loss, by)| check(architecture, loss, by, 1));
+        choices::<TokenLoss>()
+            .into_iter()
+            .zip(weightings)
+            .for_each(|(loss, by)| check(architecture, loss, by, 1, None));
         // One layer is first and last at once, and of three one is neither.
-        choices::<Weighting>().into_iter().for_each(|by| check(architecture, architecture.usual_loss(), by, 3));
+        choices::<Weighting>().into_iter().for_each(|by| check(architecture, architecture.usual_loss(), by, 3, None));
+    }
+}
+
+#[test]
+fn so_it_is_over_a_shortlist() {
+    for architecture in ArchitectureKind::all().filter(|architecture| architecture.takes_shortlist()) {
+        check(architecture, TokenLoss::Ce, Weighting::Decay, 1, Some(8));
+        check(architecture, TokenLoss::Kl, Weighting::Dpace, 1, Some(8));
     }
 }

@@ -17,6 +17,7 @@ pub(super) const REGISTRATION: Registration = Registration {
     top_keys: &[],
     loss: TokenLoss::Ce,
     needs_teacher: false,
+    takes_shortlist: true,
     usual: |_, _, _| Arc::new(Dflash),
     read: |_| Ok(Arc::new(Dflash)),
 };

@@ -27,6 +27,7 @@ pub(super) const REGISTRATION: Registration = Registration {
     top_keys: &[],
     loss: TokenLoss::Ce,
     needs_teacher: false,
+    takes_shortlist: true,
     usual: |_, _, _| Arc::new(Dflash2::default()),
     read: |config| Ok(Arc::new(Dflash2::read(config)?)),
 };
@@ -169,14 +170,15 @@ struct SelectorLoss<'a> {
 }
 
 impl HeadLoss for SelectorLoss<'_> {
-    fn score(&self, chunk: &Chunk, token_loss: ScoreTokens<'_>) -> Result<()> {
-        let Chunk { slots, logits, labels, weights, outcomes, .. } = chunk;
+    fn score(&self, chunk: &Chunk<'_>, token_loss: ScoreTokens<'_>) -> Result<()> {
+        let Chunk { slots, logits, shortlist, labels, weights, outcomes, .. } = chunk;
         let candidates = self.candidates.slice(slots.clone());
         let previous = &self.previous.slice_rows(slots.clone());
         self.input.work.run(candidates.top_k(logits))?;
         token_loss(None)?;
         let selector = candidates.selector();
-        self.input.work.run(Select { selector, previous, labels, weights, outcomes, d_logits: logits })
+        let select = Select { selector, previous, labels, weights, outcomes, d_logits: logits };
+        self.input.work.run(select.among(shortlist.map(|shortlist| &shortlist.tokens)))
     }
 
     fn finish(&self, scored: Scored<'_>, d_normed: Option<&Tensor>) -> Result<()> {

@@ -30,6 +30,7 @@ pub(super) const REGISTRATION: Registration = Registration {
     ],
     loss: TokenLoss::CeL1,
     needs_teacher: false,
+    takes_shortlist: false,
     usual: |_, _, keeps_labels| {
         Arc::new(Dspark { rank: 256, from_anchor: !keeps_labels, has_confidence: true, confidence_with_markov: true })
     },
@@ -172,7 +173,7 @@ impl HeadLoss for MarkovLoss<'_> {
         work.linear(&self.embedded.slice_rows(slots), &weights[self.head.w2], Some(logits), logits)
     }
 
-    fn score(&self, chunk: &Chunk, token_loss: ScoreTokens<'_>) -> Result<()> {
+    fn score(&self, chunk: &Chunk<'_>, token_loss: ScoreTokens<'_>) -> Result<()> {
         let HeadInput { weights, work, .. } = self.input;
         token_loss(None)?;
         let Some(gradients) = self.gradients else { return Ok(()) };

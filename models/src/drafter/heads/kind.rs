@@ -32,6 +32,10 @@ impl ArchitectureKind {
         self.0.needs_teacher
     }
 
+    pub(crate) fn takes_shortlist(self) -> bool {
+        self.0.takes_shortlist
+    }
+
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         ARCHITECTURES.iter().map(Self)
     }

@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 use super::TokenLoss;
 use super::backbone::{Pointwise, Sublayer};
 use super::blocks::Pass;
-use super::losses::ChunkLogits;
+use super::losses::{ChunkLogits, Shortlist};
 use super::parameters::{Gradients, ParameterTable, Weights};
 use crate::workspace::Workspace;
 use crate::{Result, Shape};
@@ -43,6 +43,8 @@ struct Registration {
     loss: TokenLoss,
     /// Whether its head needs the teacher logits, whatever the loss.
     needs_teacher: bool,
+    /// Whether its head can learn from the logits of a shortlist.
+    takes_shortlist: bool,
     /// With its usual sizes for a backbone and a block size. The flag says that the backbone is already trained, so that
     /// each slot must keep its label.
     usual: fn(&Shape, usize, bool) -> Arc<dyn Architecture>,
@@ -162,11 +164,14 @@ pub(crate) enum Chunking {
 }
 
 /// Some of the counted slots of a training pass.
-pub(crate) struct Chunk {
+pub(crate) struct Chunk<'a> {
     /// Which of them.
     pub(crate) slots: Range<usize>,
     /// The LM head's logits, which scoring replaces by their gradient.
     pub(crate) logits: Tensor,
+    /// Set if their columns are not the whole vocabulary.
+    pub(crate) shortlist: Option<&'a Shortlist>,
+    /// As columns of the logits.
     pub(crate) labels: Tensor,
     pub(crate) weights: Tensor,
     pub(crate) outcomes: Tensor,
@@ -208,7 +213,7 @@ pub(crate) trait HeadLoss {
     }
 
     /// Scores a chunk. The head may act before `token_loss` and after.
-    fn score(&self, _chunk: &Chunk, token_loss: ScoreTokens<'_>) -> Result<()> {
+    fn score(&self, _chunk: &Chunk<'_>, token_loss: ScoreTokens<'_>) -> Result<()> {
         token_loss(None)
     }
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use dflash_kernels::ops::TeacherLogits;
 use dflash_kernels::{Dtype, Tensor};
 
+use super::Shortlist;
 use crate::Result;
 use crate::drafter::blocks::Pass;
 use crate::layers::LogitsSpec;
@@ -52,6 +53,12 @@ impl Teacher<'_> {
 }
 
 impl ChunkLogits {
+    /// Weighs them as the drafter's are, so that the loss is still least where the two agree. The labels stay.
+    pub(super) fn weigh(&self, shortlist: &Shortlist, work: Workspace<'_>) -> Result<()> {
+        shortlist.weigh(&self.logits, work)?;
+        work.scope(|| work.run(TeacherLogits { labels: &work.take_like(&self.labels)?, ..self.op() }))
+    }
+
     pub(crate) fn op(&self) -> TeacherLogits<'_> {
         let Self { logits, summaries, of_slots, labels } = self;
         TeacherLogits { logits, summaries, of_slots, labels }

@@ -2,6 +2,7 @@
 
 mod distillation;
 mod objective;
+mod shortlist;
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -13,8 +14,8 @@ use dflash_kernels::ops::{
 use dflash_kernels::{Dtype, Tensor};
 pub(super) use distillation::{ChunkLogits, Teacher};
 pub use objective::{Loss, Objective, TokenLoss, Weighting, default_gamma};
+pub(super) use shortlist::{Sampler, Shortlist};
 
-use super::blocks::Pass;
 use super::heads::{Chunk, Chunking, DraftHead, HeadInput, HeadPass, Scored};
 use crate::weights::Matrix;
 use crate::{Precision, Result};
@@ -39,6 +40,8 @@ pub(super) struct Scoring<'a> {
     pub(super) head_needs_teacher: bool,
     pub(super) lm_head: &'a Matrix,
     pub(super) teacher: Teacher<'a>,
+    /// Set if each chunk is scored over a shortlist, and not the whole vocabulary.
+    pub(super) sampler: Option<Sampler>,
 }
 
 /// The counted slots of a chunk, with their blocks if they make up whole ones.
@@ -69,15 +72,21 @@ impl Scoring<'_> {
                 [normed, labels, weights, outcomes, overlaps].map(|all| all.slice_rows(slots.clone()));
             let d_x = d_normed.map(|all| all.slice_rows(slots.clone()));
             work.scope(|| {
+                let draw = |sampler: Sampler| sampler.draw(&pass.labels[slots.clone()], lm_head, work);
+                let shortlist = self.sampler.map(draw).transpose()?;
+                let shortlist = shortlist.as_ref();
+                let lm_head = shortlist.map_or(lm_head, |shortlist| &shortlist.lm_head);
+                let labels = shortlist.map_or(labels, |shortlist| shortlist.labels.clone());
                 let logits = &work.take(x.rows(), lm_head.outputs())?;
                 work.linear(&x, lm_head, None, logits)?;
                 head.add_bias(slots.clone(), logits)?;
                 // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
                 let rounded = rounds_at_once.then(|| work.fp8_room(logits, false, Fp8::E5m2)).transpose()?;
                 work.scope(|| {
-                    let teacher = self.teacher_logits(pass, &slots)?;
+                    let teacher = self.teacher_logits(&slots, shortlist)?;
                     let labels = teacher.as_ref().filter(|_| self.loss.relabels()).map_or(labels, |t| t.labels.clone());
-                    let chunk = &Chunk { slots, logits: logits.clone(), labels, weights, outcomes, overlaps, teacher };
+                    let logits = logits.clone();
+                    let chunk = &Chunk { slots, logits, shortlist, labels, weights, outcomes, overlaps, teacher };
                     if let Some(blocks) = blocks.filter(|_| is_dpace) {
                         self.weigh_in_advance(chunk, blocks, scored)?;
                     }
@@ -104,7 +113,11 @@ impl Scoring<'_> {
         let stream = self.input.work.stream;
         let slots = self.input.normed.rows();
         let budget = if stream.device().is_gpu() { GPU_LOGITS } else { CPU_LOGITS };
-        let most = (budget / stream.dtype().bytes(1, self.lm_head.outputs())).min(slots);
+        let columns = self.sampler.map_or(self.lm_head.outputs(), |sampler| sampler.size);
+        let most = (budget / stream.dtype().bytes(1, columns)).min(slots);
+        if let Some(sampler) = self.sampler {
+            return sampler.chunks(&pass.labels, most).into_iter().map(|slots| (slots, None)).collect();
+        }
         let cut = |count: usize, most: usize| {
             // Equal chunks suit a GPU best, but a dry run must meet the largest that can occur.
             let size = if stream.is_dry_run() { most } else { count.div_ceil(count.div_ceil(most)) };
@@ -119,13 +132,21 @@ impl Scoring<'_> {
         cuts.filter(|(slots, _)| !slots.is_empty()).collect()
     }
 
-    fn teacher_logits(&self, pass: &Pass, slots: &Range<usize>) -> Result<Option<ChunkLogits>> {
-        let compute = || self.teacher.logits(pass, slots.clone(), self.lm_head, self.input.work);
-        (self.loss.distils() || self.head_needs_teacher).then(compute).transpose()
+    fn teacher_logits(&self, slots: &Range<usize>, shortlist: Option<&Shortlist>) -> Result<Option<ChunkLogits>> {
+        if !self.loss.distils() && !self.head_needs_teacher {
+            return Ok(None);
+        }
+        let work = self.input.work;
+        let lm_head = shortlist.map_or(self.lm_head, |shortlist| &shortlist.lm_head);
+        let teacher = self.teacher.logits(self.of.pass, slots.clone(), lm_head, work)?;
+        if let Some(shortlist) = shortlist.filter(|_| self.loss.is_soft()) {
+            teacher.weigh(shortlist, work)?;
+        }
+        Ok(Some(teacher))
     }
 
     /// Gives a chunk of whole blocks D-PACE's weights before its loss, for one more pass over its logits.
-    fn weigh_in_advance(&self, chunk: &Chunk, blocks: Range<usize>, all: ScoredSlots<'_>) -> Result<()> {
+    fn weigh_in_advance(&self, chunk: &Chunk<'_>, blocks: Range<usize>, all: ScoredSlots<'_>) -> Result<()> {
         let work = self.input.work;
         work.run(ScoreLabels::new(&chunk.logits, Some(&chunk.labels), &chunk.outcomes))?;
         let slot_rows = &all.slot_rows.slice_rows(blocks.start * all.block_size..blocks.end * all.block_size);
@@ -133,9 +154,11 @@ impl Scoring<'_> {
     }
 
     /// Scores a chunk's logits. Their gradient goes into `rounded` if there is that, and otherwise replaces them.
-    fn token_loss(&self, chunk: &Chunk, d_logsumexps: Option<&Tensor>, rounded: Option<&Quantised>) -> Result<()> {
+    fn token_loss(&self, chunk: &Chunk<'_>, d_logsumexps: Option<&Tensor>, rounded: Option<&Quantised>) -> Result<()> {
         let Chunk { logits, labels, weights, outcomes, overlaps, .. } = chunk;
         let work = self.input.work;
+        // Only now, so that a head has ranked the tokens by their own logits.
+        chunk.shortlist.iter().try_for_each(|shortlist| shortlist.weigh(logits, work))?;
         let teacher = chunk.teacher.as_ref().filter(|_| self.loss.is_soft()).map(ChunkLogits::op);
         let is_plain = matches!(self.loss, TokenLoss::Ce | TokenLoss::TargetArgmax | TokenLoss::Kl);
         if is_plain && self.head.chunking() == Chunking::Slots {

@@ -73,7 +73,7 @@ struct LatticeLoss<'a> {
 }
 
 impl HeadLoss for LatticeLoss<'_> {
-    fn score(&self, chunk: &Chunk, token_loss: ScoreTokens<'_>) -> Result<()> {
+    fn score(&self, chunk: &Chunk<'_>, token_loss: ScoreTokens<'_>) -> Result<()> {
         let Self { network, input, of: HeadPass { pass, context, d_context, gradients }, .. } = *self;
         let work = input.work;
         let teacher = chunk.teacher.as_ref().expect("the teacher is computed for a head that needs it").op();

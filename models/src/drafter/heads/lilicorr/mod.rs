@@ -34,6 +34,7 @@ pub(super) const REGISTRATION: Registration = Registration {
     top_keys: &[],
     loss: TokenLoss::Ce,
     needs_teacher: true,
+    takes_shortlist: false,
     usual: |shape, block_size, _| Arc::new(Lilicorr::usual(shape, block_size)),
     read: |config| Ok(Arc::new(Lilicorr::read(config)?)),
 };
