@@ -120,7 +120,7 @@ impl InitCommand {
             pipeline["vars"]["data"] = if let [name] = &names[..] { json!(name) } else { json!(names) };
             set_variables(&mut pipeline, recipe::for_own_data());
             if gpus > 0 {
-                set_variables(&mut pipeline, recipe::for_gpus());
+                set_variables(&mut pipeline, recipe::paper_sizes());
             }
         }
         self.pass_on_reading(&mut pipeline)?;
@@ -130,9 +130,19 @@ impl InitCommand {
                 set_variables(&mut pipeline, recipe::scaled(width, rows, gpus));
             }
         }
-        if self.model.is_some() {
-            self.suit(&mut pipeline, registry, terminal)?;
+        let mut richer = pipeline.clone();
+        if gpus > 0 && !self.data.is_empty() {
+            set_variables(&mut richer, recipe::for_gpus());
         }
+        let (pipeline, notes) = match self.suit(&richer, registry) {
+            Err(_) if richer != pipeline => {
+                let suited = self.suit(&pipeline, registry)?;
+                terminal.note("Muon and the kl loss do not fit these GPUs, so the drafter trains with AdamW and ce");
+                suited
+            }
+            suited => suited?,
+        };
+        notes.iter().for_each(|words| terminal.note(words));
         let mut header: Vec<_> = FIRST_RUN.split_inclusive('\n').take_while(|line| line.starts_with('#')).collect();
         let about_sample = header.pop().filter(|_| self.data.is_empty()).unwrap_or_default();
         let about = if self.keep_replies { ABOUT_KEPT_REPLIES } else { &header.concat() };
@@ -147,21 +157,24 @@ impl InitCommand {
         Ok(())
     }
 
-    /// Suits the pipeline to the devices. Data that cannot be tokenised yet does not stop that.
-    fn suit(&self, pipeline: &mut Value, registry: &Registry, terminal: &Terminal) -> Result<(), Failure> {
+    /// The pipeline as it suits a model that was named and the devices, with what to tell the user. Data that cannot be
+    /// tokenised yet does not stop that.
+    fn suit(&self, pipeline: &Value, registry: &Registry) -> Result<(Value, Vec<String>), Failure> {
+        let mut suited = pipeline.clone();
+        let mut notes = Vec::new();
+        if self.model.is_none() {
+            return Ok((suited, notes));
+        }
         let text = &to_yaml(pipeline);
         let file = PipelineText { text, path: Path::new(""), settings: &[], registry };
         let mut planner = Planner::new(file, self.gpus, self.data.is_empty().then_some(SAMPLE_ROWS));
         let stages = planner.stages().or_else(|fault| {
             planner = Planner::new(file, self.gpus, Some(USUAL_ROWS));
             let (rows, tokens) = USUAL_ROWS;
-            planner.stages().inspect(|_| {
-                terminal.note(&format!("{fault}\nPlanning for {rows} prompts of {tokens} tokens instead."))
-            })
+            notes.push(format!("{fault}\nPlanning for {rows} prompts of {tokens} tokens instead."));
+            planner.stages()
         })?;
-        for words in layout::suit(pipeline, &planner, stages)? {
-            terminal.note(&words);
-        }
-        Ok(())
+        notes.extend(layout::suit(&mut suited, &planner, stages)?);
+        Ok((suited, notes))
     }
 }

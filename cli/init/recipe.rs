@@ -17,12 +17,17 @@ pub(super) fn for_own_data() -> Value {
     json!({"steps": null, "architecture": "dflash2", "weighting": "dpace"})
 }
 
-/// What a GPU adds: the paper's sizes, and the parts that cost a CPU more than they gain.
-pub(super) fn for_gpus() -> Value {
+/// The paper's sizes, which that data gets on a GPU.
+pub(super) fn paper_sizes() -> Value {
     json!({
         "max_length": 4096, "max_new_tokens": 2048, "holdout": 64, "layers": 5, "block_size": 16, "anchors": 512,
-        "eval_tokens": 512, "loss": "kl", "optimizer": "muon",
+        "eval_tokens": 512,
     })
+}
+
+/// What GPUs add where they have the memory. It costs a CPU more than it gains.
+pub(super) fn for_gpus() -> Value {
+    json!({"loss": "kl", "optimizer": "muon"})
 }
 
 /// The batch for so many rows and GPUs, and the rate for that and the target's width.

@@ -253,5 +253,8 @@ def test_init_writes_nothing_for_gpus_that_are_too_small(config, advice, tmp_pat
     ran = subprocess.run([*command, "1xRTX-4090"], capture_output=True, text=True)
     assert ran.returncode == 1 and re.search(advice, ran.stderr) and not (tmp_path / "dflash.yaml").exists()
     for gpus in re.findall(r"--gpus (\S+)", ran.stderr):
-        subprocess.run([*command, gpus], check=True)
+        said = subprocess.run([*command, gpus], check=True, capture_output=True, text=True).stderr
+        has_muon = 'optimizer: "muon"' in (tmp_path / "dflash.yaml").read_text()
+        assert has_muon != ("Muon and the kl loss do not fit" in said)
+        assert not (has_muon and gpus == "2xRTX-4090")
         (tmp_path / "dflash.yaml").unlink()
