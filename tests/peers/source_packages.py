@@ -8,6 +8,8 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+from filelock import FileLock
+
 PACKAGES = {"trl": "1.20.0", "llama_cpp_python": "0.3.38"}
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "dflash-flow-ci" / "sources"
 
@@ -25,7 +27,11 @@ def source_package(name: str, version: str) -> bytes:
 def unpacked(name: str, part: str, pattern: str) -> Path:
     """A folder with the files of one of PACKAGES that match, each at the path that the pattern's group gives."""
     folder = CACHE / f"{name}-{PACKAGES[name]}-{part}"
-    if not folder.exists():
+    CACHE.mkdir(parents=True, exist_ok=True)
+    # pytest-xdist's workers share the cache.
+    with FileLock(f"{folder}.lock"):
+        if folder.exists():
+            return folder
         partial = folder.with_name(f"{folder.name}.partial")
         with tarfile.open(fileobj=io.BytesIO(source_package(name, PACKAGES[name]))) as archive:
             for member in archive:
