@@ -1,5 +1,6 @@
 //! The recipe that `init` chooses for the user's own data. docs/recipes.md gives the reasons.
 
+use dflash_nodes::Loader;
 use serde_json::{Value, json};
 
 /// The width of the model on which the rate was tuned, which is also the default target.
@@ -9,8 +10,6 @@ const TUNED_BATCH: usize = 32;
 /// Under this, Muon's update takes too much of a step.
 const SMALLEST_BATCH: usize = 8;
 const FEWEST_STEPS: usize = 400;
-/// As the loader has by default.
-const EPOCHS: usize = 6;
 
 /// The variables for any device.
 pub(super) fn for_own_data() -> Value {
@@ -32,8 +31,9 @@ pub(super) fn for_gpus() -> Value {
 
 /// The batch for so many rows and GPUs, and the rate for that and the target's width.
 pub(super) fn scaled(width: usize, rows: usize, gpus: usize) -> Value {
+    let trained_rows = Loader::DEFAULT_EPOCHS as usize * rows;
     let mut batch = TUNED_BATCH;
-    while EPOCHS * rows / batch < FEWEST_STEPS && batch / 2 >= SMALLEST_BATCH.max(gpus) {
+    while trained_rows / batch < FEWEST_STEPS && batch / 2 >= SMALLEST_BATCH.max(gpus) {
         batch /= 2;
     }
     let by_width = TUNED_WIDTH as f64 / width.max(TUNED_WIDTH) as f64;

@@ -136,7 +136,7 @@ impl Node for Loader {
         let scores = self.scores();
         let Params { model, batch_size, micro_batch_tokens, epochs, steps, eval_every, max_length, .. } =
             &mut self.params;
-        *epochs = if self.as_prompts { Some(1) } else { epochs.or(steps.is_none().then_some(6)) };
+        *epochs = if self.as_prompts { Some(1) } else { epochs.or(steps.is_none().then_some(Self::DEFAULT_EPOCHS)) };
         let by_epochs = epochs.map_or(u64::MAX, |epochs| epochs.saturating_mul(per_epoch));
         let steps = *steps.insert(steps.unwrap_or(u64::MAX).min(by_epochs));
         *eval_every = eval_every.or(scores.then(|| steps.div_ceil(EVALUATIONS)));
@@ -227,6 +227,9 @@ impl Data {
 }
 
 impl Loader {
+    /// Its passes over the data, where neither `epochs` nor `steps` is set.
+    pub const DEFAULT_EPOCHS: u64 = 6;
+
     /// The rows that make up the steps.
     fn dealt(&self) -> &Mix {
         &self.split[usize::from(self.params.split == Some(Split::Holdout))]
