@@ -62,6 +62,7 @@ pub(crate) fn config(
     rows: usize,
     sampling: SamplingParams,
     keep_4bit: Option<bool>,
+    fp8_kv_cache: Option<bool>,
     upstream: &Description,
 ) -> NodeResult<DecoderConfig> {
     let RowsInfo { chat, max_length, .. } = upstream.get()?;
@@ -70,6 +71,7 @@ pub(crate) fn config(
     let mut config = DecoderConfig::new(target.model.clone(), target.precision(), *max_length, end_tokens);
     config.rows = rows;
     config.keep_4bit = keep_4bit;
+    config.fp8_kv_cache = fp8_kv_cache.unwrap_or(config.fp8_kv_cache);
     config.sampling = sampling.into();
     Ok(config)
 }

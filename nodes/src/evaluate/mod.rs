@@ -126,7 +126,7 @@ impl Node for Evaluate {
     }
 
     fn plan(&mut self) -> NodeResult {
-        let Params { max_new_tokens, sampling, rows, keep_4bit, .. } = self.params;
+        let Params { max_new_tokens, sampling, rows, keep_4bit, fp8_kv_cache, .. } = self.params;
         let target = &self.target.model.spec;
         for name in [&self.params.drafter].into_iter().chain(&self.params.baseline) {
             let (config, source) = if self.context.is_to_come(name.as_ref()) {
@@ -146,8 +146,8 @@ impl Node for Evaluate {
             };
             let block_size = self.params.block_size.unwrap_or(config.block_size);
             let config = config.with_block_size(block_size)?;
-            let mut setup = decoding::config(&self.target, rows.unwrap_or(1), sampling, keep_4bit, &self.upstream)?;
-            setup.fp8_kv_cache = self.params.fp8_kv_cache.unwrap_or(true);
+            let mut setup =
+                decoding::config(&self.target, rows.unwrap_or(1), sampling, keep_4bit, fp8_kv_cache, &self.upstream)?;
             setup.drafter = Some((config, Start::From(source.clone())));
             self.entrants.push(Entrant {
                 source,

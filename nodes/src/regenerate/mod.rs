@@ -139,7 +139,7 @@ impl Node for Regenerate {
     }
 
     fn plan(&mut self) -> NodeResult {
-        let Params { max_new_tokens, sampling, rows, cache_tokens, keep_4bit, .. } = self.params;
+        let Params { max_new_tokens, sampling, rows, cache_tokens, keep_4bit, fp8_kv_cache, .. } = self.params;
         let is_on_gpu = self.target.as_ref().is_some_and(|target| target.devices[0].is_gpu());
         let rows = *self.params.rows.insert(rows.unwrap_or(if is_on_gpu { 256 } else { 64 }));
         if let Some(forecast) = self.context.find::<Forecast>() {
@@ -155,9 +155,8 @@ impl Node for Regenerate {
             self.context.find::<Remarks>().into_iter().for_each(|_| remark());
             return Ok(());
         };
-        let mut setup = decoding::config(target, rows, sampling, keep_4bit, &self.upstream)?;
+        let mut setup = decoding::config(target, rows, sampling, keep_4bit, fp8_kv_cache, &self.upstream)?;
         setup.cache_tokens = cache_tokens.unwrap_or(usize::MAX);
-        setup.fp8_kv_cache = self.params.fp8_kv_cache.unwrap_or(true);
         let planned = self.planned.insert(Planned::new(setup, target, &self.context)?);
         self.params.rows = Some(planned.setups[0].rows);
         self.params.cache_tokens = Some(planned.setups[0].cache_tokens);
