@@ -4,8 +4,8 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use dflash_kernels::Tensor;
 use dflash_kernels::ops::Add;
-use dflash_kernels::{Dtype, Tensor};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -59,12 +59,11 @@ impl Sampler {
             labels.iter().map(|label| distinct.partition_point(|other| other < label) as u32).collect();
         let (tokens, log_counts): (Vec<_>, Vec<_>) = self.tokens(&distinct, weight.rows()).unzip();
         let tokens = work.column(&tokens)?;
-        let bias = work.take_as(1, self.size, Dtype::F32)?;
-        work.stream.write(&bias, &log_counts)?;
+        let log_counts = work.column(&log_counts)?.reshape(1, self.size);
         Ok(Shortlist {
             lm_head: Matrix::Native(work.gather(weight, &tokens)?, *scale),
             tokens,
-            log_counts: bias,
+            log_counts,
             labels: work.column(&columns)?,
         })
     }
