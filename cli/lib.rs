@@ -131,6 +131,9 @@ enum Failure {
     /// A run was stopped by the signal of this number.
     #[error("{1}")]
     Signal(u8, engine::Error),
+    /// No layout of a stage fits the GPUs.
+    #[error("{0}")]
+    DoesNotFit(String),
     #[error(transparent)]
     Engine(#[from] engine::Error),
     #[error(transparent)]

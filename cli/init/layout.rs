@@ -25,7 +25,7 @@ pub(super) fn suit(
     let mut notes = Vec::new();
     let searches = Search::all(planner, &stages)?;
     for search in &searches {
-        let layout = search.fastest().ok_or_else(|| Failure::Other(search.verdict(&searches).into()))?;
+        let layout = search.fastest().ok_or_else(|| Failure::DoesNotFit(search.verdict(&searches)))?;
         notes.push(format!("Of {} GPU(s): {}", planner.gpu_count(), layout.words));
         changes.extend(layout.changes);
         stages[search.number] = layout.stage;

@@ -135,7 +135,7 @@ impl InitCommand {
             set_variables(&mut richer, recipe::for_gpus());
         }
         let (pipeline, notes) = match self.suit(&richer, registry) {
-            Err(_) if richer != pipeline => {
+            Err(Failure::DoesNotFit(_)) if richer != pipeline => {
                 let suited = self.suit(&pipeline, registry)?;
                 terminal.note("Muon and the kl loss do not fit these GPUs, so the drafter trains with AdamW and ce");
                 suited
