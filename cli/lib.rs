@@ -171,6 +171,8 @@ pub fn main(registry: &Registry) -> ExitCode {
     };
     terminal.note(&format!("{label}{failure}"));
     terminal.drain();
+    // A failed run does not wait for threads that are stuck in a library, or that abort its collectives.
+    dflash_kernels::cuda::skip_exit_handlers();
     status.into()
 }
 

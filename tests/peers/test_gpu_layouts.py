@@ -151,7 +151,7 @@ def test_a_rank_that_hangs_in_a_reduction_ends_the_other(settings, tmp_path):
         start = time.monotonic()
         message = ranks[0].communicate(timeout=60)[1]
         print(f"ended after {time.monotonic() - start:.1f} s")
-        assert ranks[0].returncode == 1 and "rank 1 is lost" in message
+        assert ranks[0].returncode == 1 and "rank 1 is lost" in message, message
     finally:
         for rank in ranks:
             rank.kill()

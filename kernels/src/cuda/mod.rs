@@ -2,6 +2,7 @@
 
 pub(crate) mod blas;
 mod compile;
+mod exit;
 pub(crate) mod gate;
 mod gpu;
 mod graph;
@@ -16,6 +17,7 @@ mod tile_map;
 pub(crate) use blas::WORKSPACE_BYTES;
 pub(crate) use compile::PRELUDE;
 pub use compile::{Compiled, Module};
+pub use exit::skip_exit_handlers;
 pub(crate) use gpu::{Gpu, LIBRARY_MEMORY, has_driver};
 pub use gpu::{bus_id, gpu_count};
 pub(crate) use graph::Graph;
