@@ -19,6 +19,9 @@ const MICRO_BATCH_TOKENS: u64 = 4096;
 const DOUBLINGS: u32 = 2;
 /// Larger batches must be this many times faster to be worth their memory.
 const WORTH_MEMORY: f64 = 1.003;
+/// What a layout for training leaves free, since a display or another process's context would take it. Decoding sizes
+/// itself to what it finds.
+const HEADROOM: u64 = 600 << 20;
 /// More GPUs than this are never advised.
 const MOST_ADVISED: usize = 16;
 
@@ -176,7 +179,7 @@ impl<'a> Search<'a> {
     fn attempt(&self, choice: Choice) -> Option<Option<Layout>> {
         let changes = self.changes(choice);
         let stage = self.plan(&changes)?;
-        if let Some(lack) = stage.shortfall() {
+        if let Some(lack) = stage.shortfall(if self.drafters.is_empty() { 0 } else { HEADROOM }) {
             self.closest.replace_with(|closest| closest.take().into_iter().chain([lack]).min());
             return Some(None);
         }

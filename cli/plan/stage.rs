@@ -131,13 +131,13 @@ impl Stage {
     }
 
     pub(crate) fn fits(&self) -> bool {
-        self.shortfall().is_none()
+        self.shortfall(0).is_none()
     }
 
-    /// The most bytes that any of its devices lacks, and that device.
-    pub(super) fn shortfall(&self) -> Option<(u64, String)> {
-        let short = self.memory.iter().filter(|memory| memory.bytes > memory.free);
-        short.map(|memory| (memory.bytes - memory.free, memory.device.clone())).max()
+    /// The most bytes that any of its devices lacks if it must leave so many free, and that device.
+    pub(super) fn shortfall(&self, headroom: u64) -> Option<(u64, String)> {
+        let short = self.memory.iter().filter(|memory| memory.bytes + headroom > memory.free);
+        short.map(|memory| (memory.bytes + headroom - memory.free, memory.device.clone())).max()
     }
 }
 
