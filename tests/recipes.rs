@@ -42,9 +42,24 @@ fn a_resumed_run_equals_an_unbroken_one_and_keeps_its_recipe() {
     for (key, paper) in [("optimizer", "adamw"), ("loss", "ce"), ("weighting", "decay"), ("architecture", "dflash")] {
         run("out", &["steps=9", &format!("drafter.{key}={paper}")]).failed(1, &[key]);
     }
+    run("out", &["steps=9", "drafter.momentum=0.85"]).failed(1, &["momentum"]);
+    run("out", &["steps=9", "drafter.equilibrate=true"]).failed(1, &["equilibrate"]);
     run("out", &["steps=9"]).failed(0, &["continuing from out/checkpoints/step-4"]);
     assert_eq!(project.metric("out", "loss"), project.metric("unbroken", "loss"));
     assert!(project.weights("out") == project.weights("unbroken"));
+}
+
+#[test]
+fn equilibrated_muon_is_the_same_on_every_layout() {
+    let project = Project::new(9);
+    let run = |output, more: &[&str]| project.run(output, &changed(&[&["drafter.equilibrate=true"], more].concat()));
+    run("one", &[]).succeeded();
+    run("sharded", &["drafter.devices=[cpu:0, cpu:1, cpu:2]"]).succeeded();
+    run("offloaded", &["drafter.offload=true"]).succeeded();
+    project.run("plain", &changed(&[])).succeeded();
+    assert_close(&project, ["sharded", "one"], 1e-3);
+    assert_close(&project, ["offloaded", "one"], 1e-3);
+    assert!(project.weights("plain") != project.weights("one"));
 }
 
 #[test]

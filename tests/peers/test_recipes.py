@@ -144,16 +144,34 @@ def test_muons_update_is_pytorchs(architecture, tmp_path):
     assert max(errors.values()) < 0.02, errors
 
 
-def test_a_run_with_muon_follows_pytorchs(tmp_path):
+def equilibrating(orthogonalise, fc):
+    """PyTorch's Newton-Schulz rounds, with the columns scaled as docs/recipes.md says."""
+
+    def scaled(update, *arguments):
+        norms = update.bfloat16().float().norm(dim=0)
+        factors = 1 / (norms / norms.square().mean().sqrt() + 1 / 30)
+        result = orthogonalise(update.bfloat16() * factors, *arguments)
+        return result * factors if update.shape == fc.shape else result
+
+    return scaled
+
+
+@pytest.mark.parametrize("momentum, equilibrate", [(0.95, False), (0.8, False), (0.85, True)])
+def test_a_run_with_muon_follows_pytorchs(momentum, equilibrate, tmp_path, monkeypatch):
     folder = tiny.target(tmp_path / "target", "llama")
     rows = supervised([60] * 4, [[(0, 60)]] * 4, [list(range(59))] * 4)
     start = scrambled(export(tmp_path / "first", folder, rows, 4)[0])
     recipe = {"init": start, "lr": 0.01, "weight_decay": 0.5, "gamma": 2.0, "optimizer": "muon"}
+    recipe |= {"momentum": momentum, "equilibrate": equilibrate} if momentum != 0.95 else {}
     trained, metrics = export(tmp_path / "second", folder, rows, 4, steps=10, **recipe)
     target = references.load_target(folder)
     model = specforge_model(start, target, 4, 2.0)
     matrices, rest = ([w for w in model.draft_model.parameters() if w.dim() == dim] for dim in (2, 1))
-    muon = torch.optim.Muon(matrices, weight_decay=0.5, adjust_lr_fn="match_rms_adamw")
+    if equilibrate:
+        fc, name = model.draft_model.fc.weight, "_zeropower_via_newtonschulz"
+        assert sum(matrix.shape == fc.shape for matrix in matrices) == 1
+        monkeypatch.setattr(torch.optim._muon, name, equilibrating(getattr(torch.optim._muon, name), fc))
+    muon = torch.optim.Muon(matrices, weight_decay=0.5, momentum=momentum, adjust_lr_fn="match_rms_adamw")
     for line, optimizers in zip(metrics, [(muon, torch.optim.AdamW(rest, weight_decay=0.5))] * 10, strict=True):
         assert line["loss"] == pytest.approx(specforge_backward(model, target, rows)[0], rel=2e-3)
         torch.nn.utils.clip_grad_norm_(model.draft_model.parameters(), 1.0)

@@ -51,6 +51,7 @@ operations!(
     dequantise,
     dpace,
     embed,
+    equilibrate,
     expert_matmul,
     fill,
     fold,

@@ -26,7 +26,7 @@ pub use heads::ArchitectureKind;
 pub use heads::dflash2::Dflash2;
 pub use losses::{Loss, Objective, TokenLoss, Weighting, default_gamma};
 pub use model::{Drafter, Training};
-pub use optimizers::{Optimizer, Schedule};
+pub use optimizers::{Muon, Optimizer, Schedule};
 pub use parameters::Named;
 pub use shards::StateLayout;
 pub use snapshot::{HostState, Snapshot};

@@ -5,7 +5,7 @@ use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
 
 use super::losses::{Sampler, TOTALS_WIDTH};
 use super::model::{Goal, Sinks};
-use super::optimizers::{Step, Update};
+use super::optimizers::{Muon, Step, Update};
 use super::parameters::{Gradients, Parameter};
 use super::shards::Shards;
 use super::spec::Structure;
@@ -60,6 +60,7 @@ pub(super) enum State {
 pub struct Trainer {
     pub(super) drafter: Drafter,
     recipe: Recipe,
+    muon: Muon,
     /// The totals, then the gradients.
     sums: Tensor,
     gradients: Gradients,
@@ -89,6 +90,7 @@ impl Trainer {
             gradients: table.views(&flat),
             state,
             partials: row(SumSquares::PARTIALS)?,
+            muon: Muon::default(),
             updates: 0,
             cross_entropy: f64::NAN,
             layer_starts: backbone.layer_starts().map(|start| TOTALS_ROOM + start).collect(),
@@ -98,6 +100,11 @@ impl Trainer {
             sums,
             member,
         })
+    }
+
+    /// Sets how [`Optimizer::Muon`] updates.
+    pub fn with_muon(self, muon: Muon) -> Self {
+        Self { muon, ..self }
     }
 
     /// Goes through the largest pass of these sizes in a dry run, and returns the bytes of arena that it takes.
@@ -262,11 +269,12 @@ impl Trainer {
     fn optimise(&mut self, lr: f32, stream: &Stream, arena: &Arena) -> Result<()> {
         let gradients = &self.flat_gradients();
         let divisor = &Totals::weight_in(&self.totals());
-        let Self { drafter, partials, state, member, recipe, .. } = self;
+        let Self { drafter, partials, state, member, recipe, muon, .. } = self;
         stream.run(SumSquares { x: gradients, minus: None, partials })?;
         let step = Step {
             table: &drafter.structure.table,
             optimizer: recipe.optimizer,
+            muon: *muon,
             clipping: Clipping { partials, divisor, clip: recipe.clip },
             lr,
             weight_decay: recipe.weight_decay,

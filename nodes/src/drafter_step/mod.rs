@@ -68,7 +68,7 @@ impl DrafterStep {
         training.layout =
             StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
         let drafter = Drafter::load_to_train(config, &self.start, &features.model, training, stream)?;
-        Trainer::new(drafter.with_loss(self.loss), *recipe, member, stream)
+        Ok(Trainer::new(drafter.with_loss(self.loss), *recipe, member, stream)?.with_muon(self.params.muon()))
     }
 
     /// The buffers for features that arrive from another memory.

@@ -3,12 +3,15 @@
 use std::mem::swap;
 
 use dflash_models::drafter::{
-    ArchitectureKind, DrafterOverrides, DrafterSpec, LayerType, Optimizer, Schedule, TokenLoss, Weighting,
+    ArchitectureKind, DrafterOverrides, DrafterSpec, LayerType, Muon, Optimizer, Schedule, TokenLoss, Weighting,
 };
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::devices::Precision;
+
+/// PyTorch's, for Muon.
+const MOMENTUM: f64 = 0.95;
 
 #[derive(Clone, Copy, PartialEq, Deserialize, Serialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -31,6 +34,11 @@ pub struct Params {
     pub(super) weighting: Weighting,
     /// muon updates the matrices, at the same lr, and leaves the rest to adamw.
     pub(super) optimizer: Optimizer,
+    /// The share of the gradients' running mean that muon keeps in a step. adamw ignores it.
+    #[schemars(range(min = 0, max = 0.999))]
+    momentum: f64,
+    /// Has muon scale each matrix's columns to the same norm first, so that small channels of the features learn as fast as large ones. adamw ignores it.
+    equilibrate: bool,
     /// The drafter's layers. By default 5.
     #[schemars(range(min = 1, max = 1024))]
     layers: Option<usize>,
@@ -95,6 +103,8 @@ impl Default for Params {
             shortlist: None,
             weighting: Weighting::Decay,
             optimizer: Optimizer::Adamw,
+            momentum: MOMENTUM,
+            equilibrate: false,
             layers: None,
             lr: 6e-4,
             schedule: Schedule::Cosine,
@@ -151,8 +161,17 @@ impl Params {
             ("shortlist", self.shortlist.is_none()),
             ("weighting", self.weighting == Weighting::Decay),
             ("optimizer", self.optimizer == Optimizer::Adamw),
+            ("momentum", self.optimizer == Optimizer::Adamw || self.momentum == MOMENTUM),
+            ("equilibrate", self.optimizer == Optimizer::Adamw || !self.equilibrate),
         ];
         keys.into_iter().filter_map(|(key, is_free)| is_free.then_some(key)).collect()
+    }
+
+    pub(super) fn muon(&self) -> Muon {
+        let mut muon = Muon::default();
+        muon.momentum = self.momentum as f32;
+        muon.equilibrate = self.equilibrate;
+        muon
     }
 
     pub(super) fn overrides(&self) -> DrafterOverrides {

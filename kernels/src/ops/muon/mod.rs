@@ -9,7 +9,6 @@ use crate::cuda::{Argument, Module};
 use crate::harness::{Case, ROUNDED, Suite};
 use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
-const MOMENTUM: f32 = 0.95;
 const LEAST_NORM: f32 = 1e-7;
 
 /// Moves the running mean, and replaces the gradients by Nesterov's direction: by zeros in a step that is left out.
@@ -21,6 +20,23 @@ pub struct Momentum<'a> {
     pub mean: &'a Tensor,
     /// The step's.
     pub clipping: Clipping<'a>,
+}
+
+/// [`Momentum`] with a decay of its own.
+#[derive(Clone, Copy)]
+pub struct MomentumWith<'a> {
+    of: Momentum<'a>,
+    decay: f32,
+}
+
+impl<'a> Momentum<'a> {
+    /// The share of the mean that a step keeps, as in PyTorch.
+    pub const DECAY: f32 = 0.95;
+
+    /// The same with another share.
+    pub fn with(self, decay: f32) -> MomentumWith<'a> {
+        MomentumWith { of: self, decay }
+    }
 }
 
 /// `out = x / ‖x‖`.
@@ -84,24 +100,44 @@ impl Op for Momentum<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
+        self.with(Self::DECAY).cpu(stream)
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.with(Self::DECAY).cuda(stream)
+    }
+}
+
+impl Op for MomentumWith<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        self.of.validate(dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.of.operands()
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Self { of: Momentum { gradients, mean, clipping }, decay } = *self;
         stream.threads(|| {
-            let scale = self.clipping.scale();
-            cpu::for_rows(self.gradients, |row, gradients: &mut [f32]| {
+            let scale = clipping.scale();
+            cpu::for_rows(gradients, |row, gradients: &mut [f32]| {
                 let Some(scale) = scale else { return gradients.fill(0.0) };
                 // SAFETY: this row of the mean goes to this task alone, as that of the gradients does.
-                for (g, m) in gradients.iter_mut().zip(unsafe { self.mean.row_mut::<f32>(row) }) {
-                    let share = (1.0 - MOMENTUM) * *g * scale;
-                    *m = MOMENTUM * *m + share;
-                    *g = coarse(MOMENTUM * *m + share);
+                for (g, m) in gradients.iter_mut().zip(unsafe { mean.row_mut::<f32>(row) }) {
+                    let share = (1.0 - decay) * *g * scale;
+                    *m = decay * *m + share;
+                    *g = coarse(decay * *m + share);
                 }
             });
         })
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let args: [&dyn Argument; _] = [self.gradients, self.mean, &self.mean.count(), &MOMENTUM];
+        let Self { of: Momentum { gradients, mean, clipping }, decay } = *self;
+        let args: [&dyn Argument; _] = [gradients, mean, &mean.count(), &decay];
         // SAFETY: the shapes were validated.
-        unsafe { launch("momentum", self.mean, &[&args[..], &self.clipping.arguments()].concat(), stream) }
+        unsafe { launch("momentum", mean, &[&args[..], &clipping.arguments()].concat(), stream) }
     }
 }
 
@@ -186,7 +222,7 @@ fn case(divisor: f32) -> Case {
         let partials = &sums()?;
         stream.run(Convert { x: weights, out: rounded })?;
         stream.run(SumSquares { x: gradients, minus: None, partials: clipping.partials })?;
-        stream.run(Momentum { gradients, mean, clipping })?;
+        stream.run(Momentum { gradients, mean, clipping }.with(0.85))?;
         stream.run(SumSquares { x: gradients, minus: None, partials })?;
         stream.run(Normalise { x: gradients, partials, out: unit })?;
         stream.run(Descend {

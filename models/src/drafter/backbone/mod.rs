@@ -72,6 +72,9 @@ pub(crate) struct ContextStates {
 }
 
 impl Backbone {
+    /// The one parameter whose input is not normed.
+    pub(crate) const FC: &str = "fc.weight";
+
     /// Declares a layer for each mask. `sublayer` declares what an architecture puts around the module of a name.
     pub(crate) fn declare(
         table: &mut ParameterTable,
@@ -83,7 +86,7 @@ impl Backbone {
         let hidden = shape.hidden;
         Self {
             shape,
-            fc: table.linear("", &[("fc", hidden)], taps * hidden, Init::Normal),
+            fc: table.matrix(Self::FC.into(), [hidden, taps * hidden], Init::Normal),
             hidden_norm: table.norm("", "hidden_norm", hidden),
             layers: masks.enumerate().map(|(n, mask)| Layer::declare(table, n, shape, mask, &sublayer)).collect(),
             norm: table.norm("", "norm", hidden),

@@ -7,6 +7,7 @@ use std::ops::Range;
 
 use dflash_kernels::ops::{AdamW, Clipping};
 use dflash_kernels::{Member, Tensor};
+pub use muon::Muon;
 pub use schedule::Schedule;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -31,6 +32,7 @@ pub enum Optimizer {
 pub(super) struct Step<'a> {
     pub(super) table: &'a ParameterTable,
     pub(super) optimizer: Optimizer,
+    pub(super) muon: Muon,
     pub(super) clipping: Clipping<'a>,
     pub(super) lr: f32,
     pub(super) weight_decay: f32,
