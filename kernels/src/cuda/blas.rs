@@ -31,6 +31,10 @@ functions! { CUBLAS_LT:
         handle: RawHandle, operation: Operation, a: Layout, b: Layout, c: Layout, d: Layout, preferences: Preferences,
         count: i32, results: *mut sys::cublasLtMatmulHeuristicResult_t, found: *mut i32,
     ) -> Status;
+    fn cublasLtMatmulAlgoConfigGetAttribute(
+        algorithm: *const sys::cublasLtMatmulAlgo_t, key: sys::cublasLtMatmulAlgoConfigAttributes_t, value: *mut c_void,
+        size: usize, written: *mut usize,
+    ) -> Status;
     fn cublasLtMatmul(
         handle: RawHandle, operation: Operation, alpha: *const f32, a: usize, of_a: Layout, b: usize, of_b: Layout,
         beta: *const f32, c: usize, of_c: Layout, d: usize, of_d: Layout, algorithm: *const sys::cublasLtMatmulAlgo_t,
@@ -42,10 +46,36 @@ functions! { CUBLAS_LT:
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 /// Column slices of merged projections start at multiples of 16 bytes, and no better.
 const ALIGNMENT: u32 = 16;
+/// How many more suggestions are asked for than are wanted, since some are passed over.
+const SPARE_ALGORITHMS: usize = 8;
 
 /// One of cuBLASLt's ways to multiply. It stays valid for as long as the library's version does.
 #[derive(Clone, Copy)]
 pub(crate) struct Algorithm(sys::cublasLtMatmulAlgo_t);
+
+impl Algorithm {
+    /// Whether its clusters have four thread blocks at most. A kernel of cuBLASLt 13.1 with clusters of 2 x 4 has ended
+    /// runs on an H200 with an illegal instruction, about once in 4,000 steps while other processes shared the GPU.
+    fn has_small_clusters(&self) -> Result<bool> {
+        use sys::cublasLtClusterShape_t::*;
+        let small = [
+            CUBLASLT_CLUSTER_SHAPE_AUTO,
+            CUBLASLT_CLUSTER_SHAPE_1x1x1,
+            CUBLASLT_CLUSTER_SHAPE_2x1x1,
+            CUBLASLT_CLUSTER_SHAPE_1x2x1,
+            CUBLASLT_CLUSTER_SHAPE_3x1x1,
+            CUBLASLT_CLUSTER_SHAPE_1x3x1,
+            CUBLASLT_CLUSTER_SHAPE_4x1x1,
+            CUBLASLT_CLUSTER_SHAPE_2x2x1,
+            CUBLASLT_CLUSTER_SHAPE_1x4x1,
+        ];
+        let key = sys::cublasLtMatmulAlgoConfigAttributes_t::CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID;
+        let mut shape = 0u16;
+        // SAFETY: the attribute has this size, and the pointers are valid.
+        unsafe { cublasLtMatmulAlgoConfigGetAttribute(&self.0, key, (&raw mut shape).cast(), 2, &mut 0) }?.result()?;
+        Ok(small.iter().any(|&small| small as u16 == shape))
+    }
+}
 
 impl fmt::Display for Algorithm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -172,7 +202,7 @@ impl Blas {
         let workspace = WORKSPACE_BYTES;
         // Partial sums stay in f32.
         let reduction = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
-        // SAFETY: each attribute has the documented size, and `results` has room for `count` entries.
+        // SAFETY: each attribute has the documented size, and `results` has room for all that are asked for.
         unsafe {
             let limit = Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
             cublasLtMatmulPreferenceSetAttribute(preference, limit, (&raw const workspace).cast(), 8)?.result()?;
@@ -185,7 +215,8 @@ impl Blas {
             ] {
                 cublasLtMatmulPreferenceSetAttribute(preference, attribute, (&raw const value).cast(), 4)?.result()?;
             }
-            let mut results: Vec<sys::cublasLtMatmulHeuristicResult_t> = vec![std::mem::zeroed(); count];
+            let mut results: Vec<sys::cublasLtMatmulHeuristicResult_t> =
+                vec![std::mem::zeroed(); count + SPARE_ALGORITHMS];
             cublasLtMatmulAlgoGetHeuristic(
                 self.0.0,
                 described.operation,
@@ -194,12 +225,14 @@ impl Blas {
                 layouts[2],
                 layouts[3],
                 preference,
-                count as i32,
+                results.len() as i32,
                 results.as_mut_ptr(),
                 &mut found,
             )?
             .result()?;
-            Ok(results[..found as usize].iter().map(|result| Algorithm(result.algo)).collect())
+            let all: Vec<_> = results[..found as usize].iter().map(|result| Algorithm(result.algo)).collect();
+            let small: Vec<_> = all.iter().copied().filter(|one| one.has_small_clusters().unwrap_or(true)).collect();
+            Ok(if small.is_empty() { all } else { small }.into_iter().take(count).collect())
         }
     }
 
