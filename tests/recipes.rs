@@ -1,5 +1,7 @@
 //! The recipes beyond plain DFlash, together with checkpoints, replicas, FP8, stored features, `check` and `eval`.
 
+#[path = "recipes/average.rs"]
+mod average;
 #[path = "recipes/heads.rs"]
 mod heads;
 #[path = "recipes/shortlist.rs"]

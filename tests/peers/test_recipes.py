@@ -1,6 +1,7 @@
 """What goes beyond plain DFlash: D-PACE against SpecForge, DFlash2 and distillation against autograd, and Muon."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -182,6 +183,23 @@ def test_a_run_with_muon_follows_pytorchs(momentum, equilibrate, tmp_path, monke
     found, before = load_file(trained / "model.safetensors"), load_file(start / "model.safetensors")
     assert max(ours.distance(found[name], w) for name, w in model.draft_model.named_parameters()) < 5e-3
     assert ours.distance(before["fc.weight"], model.draft_model.fc.weight) > 0.05
+
+
+def test_the_export_is_the_moving_average_of_each_steps_weights(tmp_path):
+    folder = tiny.target(tmp_path / "target", "llama")
+    rows = supervised([60] * 4, [[(0, 60)]] * 4, [[0]] * 4)
+    data = ours.write_lines(tmp_path / "rows.jsonl", [{"input_ids": r["ids"], "loss_mask": r["mask"]} for r in rows])
+    settings = {"model": folder, "data": data, "device": "cpu", "steps": 12, "checkpoint": {"every": 1, "keep": 12}}
+    ours.train(tmp_path / "run", settings | {"drafter.average": 0.25, "drafter.lr": 0.02})
+    saved = [tmp_path / "run" / "checkpoints" / f"step-{step}" / "drafter" for step in range(1, 13)]
+    steps = [load_file(checkpoint / "weights.safetensors") for checkpoint in saved]
+    # From the fourth step on, step t weighs as t - 1 choose 3.
+    shares = [math.comb(step, 3) / math.comb(12, 4) for step in range(12)]
+    exported = load_file(tmp_path / "run" / "drafter" / "model.safetensors")
+    for name, found in load_file(saved[-1] / "average.safetensors").items():
+        expected = sum(share * weights[name] for share, weights in zip(shares, steps, strict=True))
+        assert ours.distance(found, expected) < 1e-6 < ours.distance(steps[-1][name], expected)
+        assert torch.equal(exported[name], found.bfloat16())
 
 
 def test_dflash2_starts_from_a_plain_drafter_with_its_logits(tmp_path):

@@ -65,6 +65,7 @@ operations!(
     lattice_chain,
     lattice_features,
     lattice_states,
+    lerp,
     markov,
     matmul,
     muon,

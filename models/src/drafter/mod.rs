@@ -1,5 +1,6 @@
 //! The DFlash drafter: its shape, its blocks, its forward and backward pass, its training and its export.
 
+mod average;
 mod backbone;
 mod blocks;
 mod drafting;

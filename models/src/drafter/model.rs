@@ -41,6 +41,8 @@ pub struct Drafter {
     loss: Option<TokenLoss>,
     /// The size of its shortlists, if it learns from any.
     pub(super) shortlist: Option<usize>,
+    /// As in [`Training`].
+    pub(super) average: f32,
 }
 
 /// How a drafter that is loaded will be trained.
@@ -53,12 +55,14 @@ pub struct Training {
     pub layout: StateLayout,
     /// Set for a sampled softmax over so many tokens, 2 or more. The LM head then stays unrounded.
     pub shortlist: Option<usize>,
+    /// Above 0, the trainer exports a moving average of the weights, whose mean age is about this share of its updates.
+    pub average: f32,
 }
 
 impl Training {
     /// With the whole state on the device, and the exact softmax.
     pub fn new(precision: Precision) -> Self {
-        Self { precision, layout: StateLayout::WHOLE, shortlist: None }
+        Self { precision, layout: StateLayout::WHOLE, shortlist: None, average: 0.0 }
     }
 }
 
@@ -110,7 +114,7 @@ impl Drafter {
         spec: &DrafterSpec,
         start: &Start,
         target: &TargetModel,
-        Training { precision, layout, shortlist }: Training,
+        Training { precision, layout, shortlist, average }: Training,
         stream: &Stream,
     ) -> Result<Self> {
         let shortlist = shortlist.filter(|&size| size < spec.shape.vocabulary);
@@ -163,6 +167,7 @@ impl Drafter {
             frequencies: RopeSpec::new(spec.rope.clone(), spec.shape.head_dim).load(stream)?,
             loss: None,
             shortlist,
+            average,
         };
         drafter.refresh_copies(stream).map(|()| drafter)
     }

@@ -9,6 +9,7 @@ use dflash_kernels::ops::Fill;
 use dflash_kernels::{Dtype, Interconnect, Member, Stream, Tensor};
 
 use super::Drafter;
+use super::average::AVERAGE;
 use super::optimizers::{Step, Update};
 use crate::Result;
 use crate::weights::Matrix;
@@ -41,8 +42,15 @@ struct Shard {
     weight: Matrix,
     shape: (usize, usize),
     owner: usize,
-    /// The master weights and the two moments, with the owner.
-    state: Option<[Tensor; 3]>,
+    /// The master weights, the two moments and perhaps the weights' average, with the owner.
+    state: Option<Vec<Tensor>>,
+}
+
+impl Shard {
+    fn refresh(&self, values: &Tensor, stream: &Stream) -> Result<()> {
+        let (rows, cols) = self.shape;
+        self.weight.refresh(&values.slice_cols(0..rows * cols).reshape(rows, cols), stream)
+    }
 }
 
 pub(super) struct Shards {
@@ -77,12 +85,13 @@ impl Shards {
                     stream.alloc(1, span.len(), Dtype::F32)
                 }
             };
-            let state = if owner == layout.shard.0 { Some([row()?, row()?, row()?]) } else { None };
+            let state =
+                (owner == layout.shard.0).then(|| (0..drafter.state_rows()).map(|_| row()).collect()).transpose()?;
             all.push(Shard { span, weight: weight.clone(), shape: (master.rows(), master.cols()), owner, state });
         }
         let shards = Self { layout, all };
         // Taking a row clears it, so the moments start at zero.
-        (0..3).try_for_each(|row| shards.take_from(&drafter.master, row, stream)).map(|()| shards)
+        (0..drafter.state_rows()).try_for_each(|row| shards.take_from(&drafter.master, row, stream)).map(|()| shards)
     }
 
     /// The bytes that it keeps in host memory.
@@ -95,7 +104,7 @@ impl Shards {
             .sum()
     }
 
-    /// Takes its share of the master weights (row 0) or of a moment from a flat row, and clears that.
+    /// Takes its share of the master weights (row 0) or of another row of the state from a flat row, and clears that.
     pub(super) fn take_from(&self, flat: &Tensor, row: usize, stream: &Stream) -> Result<()> {
         for Shard { span, state, .. } in &self.all {
             state.iter().try_for_each(|state| stream.copy(&flat.slice_cols(span.clone()), &state[row]))?;
@@ -126,28 +135,44 @@ impl Shards {
                 work.run(Fill::constant(gradients, 0.0))?;
                 continue;
             };
-            self.on_device(state, work, |[master, moments @ ..]| {
-                Update { step, span: shard.span.clone(), master, bf16: None, gradients, moments }.run(None, work)?;
-                let (rows, cols) = shard.shape;
-                shard.weight.refresh(&master.slice_cols(0..rows * cols).reshape(rows, cols), work.stream)
+            self.on_device(state, work, |rows| {
+                let master = &rows[0];
+                let moments = [&rows[1], &rows[2]];
+                let average = rows.get(AVERAGE);
+                Update { step, span: shard.span.clone(), master, bf16: None, gradients, moments, average }
+                    .run(None, work)?;
+                shard.refresh(master, work.stream)
             })?;
         }
+        self.broadcast_weights(member, work.stream)
+    }
+
+    /// Makes every member's weights those of one row of the state.
+    pub(super) fn publish(&self, row: usize, member: Option<&mut Member>, work: Workspace<'_>) -> Result<()> {
+        for shard in &self.all {
+            let refresh = |rows: &[Tensor]| shard.refresh(&rows[0], work.stream);
+            shard.state.iter().try_for_each(|state| self.on_device(&state[row..=row], work, refresh))?;
+        }
+        self.broadcast_weights(member, work.stream)
+    }
+
+    fn broadcast_weights(&self, member: Option<&mut Member>, stream: &Stream) -> Result<()> {
         let owned = |shard: &Shard| shard.weight.tensors().into_iter().zip(std::iter::repeat(shard.owner));
-        self.broadcast(&self.all.iter().flat_map(owned).collect::<Vec<_>>(), member, work.stream)
+        self.broadcast(&self.all.iter().flat_map(owned).collect::<Vec<_>>(), member, stream)
     }
 
     /// Calls `change` with the state on the device, to which an offloaded one is brought and from which it returns.
     fn on_device(
         &self,
-        state: &[Tensor; 3],
+        state: &[Tensor],
         work: Workspace<'_>,
-        change: impl FnOnce(&[Tensor; 3]) -> Result<()>,
+        change: impl FnOnce(&[Tensor]) -> Result<()>,
     ) -> Result<()> {
         if !self.layout.offload {
             return change(state);
         }
         work.scope(|| {
-            let staged = &[work.take_like(&state[0])?, work.take_like(&state[1])?, work.take_like(&state[2])?];
+            let staged = &state.iter().map(|row| work.take_like(row)).collect::<Result<Vec<_>>>()?;
             work.stream.charge_crossing(2 * state.iter().map(Tensor::bytes).sum::<usize>(), Interconnect::Host);
             state.iter().zip(staged).try_for_each(|(host, device)| work.stream.copy(host, device))?;
             change(staged)?;

@@ -5,6 +5,7 @@ use std::path::Path;
 use dflash_kernels::ops::Fill;
 use dflash_kernels::{Stream, Tensor};
 
+use super::average::AVERAGE;
 use super::parameters::Parameter;
 use super::trainer::State;
 use super::{DrafterSpec, Named, Trainer};
@@ -12,17 +13,22 @@ use crate::weights::{View, write_tensors};
 use crate::{Checkpoint, Error, Result};
 
 /// Tensors are stored under the names of the export, so that a checkpoint does not depend on their layout in memory.
-const FILES: [&str; 3] = ["weights.safetensors", "mean.safetensors", "square.safetensors"];
+const FILES: [&str; 4] = ["weights.safetensors", "mean.safetensors", "square.safetensors", "average.safetensors"];
 
 /// A trainer's weights and moments, still on its device. Any thread may read them until its next update.
 pub struct Snapshot {
     spec: DrafterSpec,
     /// Absent where the trainer has them in shards.
-    rows: Option<[Tensor; 3]>,
+    rows: Option<Vec<Tensor>>,
 }
 
 /// A [`Snapshot`] in host memory.
-pub struct HostState([Vec<Named>; 3]);
+pub struct HostState(Vec<Vec<Named>>);
+
+/// Which of a state's so many rows has the weights to export.
+fn exported(rows: usize) -> usize {
+    if rows > AVERAGE { AVERAGE } else { 0 }
+}
 
 fn read_flat(spec: &DrafterSpec, flat: &Tensor, stream: &Stream) -> Result<Vec<Named>> {
     let read = |parameter: &Parameter| {
@@ -33,35 +39,34 @@ fn read_flat(spec: &DrafterSpec, flat: &Tensor, stream: &Stream) -> Result<Vec<N
 }
 
 impl Snapshot {
-    fn read_row(&self, row: usize, stream: &Stream) -> Result<Vec<Named>> {
-        let rows = self
-            .rows
-            .as_ref()
-            .ok_or_else(|| Error::Settings("a sharded or offloaded state must be gathered".into()))?;
-        read_flat(&self.spec, &rows[row], stream)
+    fn rows(&self) -> Result<&[Tensor]> {
+        self.rows.as_deref().ok_or_else(|| Error::Settings("a sharded or offloaded state must be gathered".into()))
     }
 
-    /// The weights alone.
+    fn read_row(&self, row: usize, stream: &Stream) -> Result<Vec<Named>> {
+        read_flat(&self.spec, &self.rows()?[row], stream)
+    }
+
+    /// The weights alone, or their average if there is one.
     pub fn read_weights(&self, stream: &Stream) -> Result<Vec<Named>> {
-        self.read_row(0, stream)
+        self.read_row(exported(self.rows()?.len()), stream)
     }
 
     /// All that resuming needs.
     pub fn read(&self, stream: &Stream) -> Result<HostState> {
-        Ok(HostState([self.read_row(0, stream)?, self.read_row(1, stream)?, self.read_row(2, stream)?]))
+        (0..self.rows()?.len()).map(|row| self.read_row(row, stream)).collect::<Result<_>>().map(HostState)
     }
 }
 
 impl HostState {
-    /// Writes a file for the weights and one for each moment, and gives the weights back.
-    pub fn write(self, folder: &Path) -> Result<Vec<Named>> {
+    /// Writes a file for the weights, for each moment and for their average, and gives back the weights to export.
+    pub fn write(mut self, folder: &Path) -> Result<Vec<Named>> {
         for (file, tensors) in FILES.iter().zip(&self.0) {
             let views = tensors.iter().map(|named| View::of(&named.name, &named.shape, &named.values));
             let path = folder.join(file);
             write_tensors(&path, views.collect()).map_err(Error::in_file(path))?;
         }
-        let [weights, ..] = self.0;
-        Ok(weights)
+        Ok(self.0.swap_remove(exported(self.0.len())))
     }
 }
 
@@ -74,7 +79,7 @@ impl Trainer {
     /// The state after the last update.
     pub fn snapshot(&self) -> Snapshot {
         let rows = match &self.state {
-            State::Whole([mean, square]) => Some([&self.drafter.master, mean, square].map(Tensor::clone)),
+            State::Whole(rows) => Some(rows.clone()),
             State::Apart(_) => None,
         };
         Snapshot { spec: self.drafter.spec.clone(), rows }
@@ -92,21 +97,23 @@ impl Trainer {
         Ok(named)
     }
 
-    /// The master weights, for a member that `receives` them. All members must call it, between two steps.
+    /// The weights to export, for a member that `receives` them. All members must call it, between two steps.
     pub fn gather_weights(&mut self, receives: bool, stream: &Stream) -> Result<Vec<Named>> {
-        self.gather_row(0, receives, stream)
+        self.gather_row(exported(self.drafter.state_rows()), receives, stream)
     }
 
     /// The same for all that resuming needs.
     pub fn gather_state(&mut self, receives: bool, stream: &Stream) -> Result<HostState> {
-        let mut row = |row| self.gather_row(row, receives, stream);
-        Ok(HostState([row(0)?, row(1)?, row(2)?]))
+        (0..self.drafter.state_rows())
+            .map(|row| self.gather_row(row, receives, stream))
+            .collect::<Result<_>>()
+            .map(HostState)
     }
 
     /// Goes back to what [`HostState::write`] left in `folder` after that many updates.
     pub fn restore(&mut self, folder: &Path, updates: u64, stream: &Stream) -> Result<()> {
         let whole = self.snapshot().rows;
-        for (row, file) in FILES.iter().enumerate() {
+        for (row, file) in FILES[..self.drafter.state_rows()].iter().enumerate() {
             let flat = whole.as_ref().map_or(&self.drafter.master, |rows| &rows[row]);
             let stored = Checkpoint::of_file(&folder.join(file))?;
             for parameter in self.drafter.structure.table.iter() {

@@ -3,6 +3,7 @@
 use dflash_kernels::ops::{Clipping, Fill, SumSquares, Totals};
 use dflash_kernels::{Arena, Dtype, Member, Stream, Tensor};
 
+use super::average::AVERAGE;
 use super::losses::{Sampler, TOTALS_WIDTH};
 use super::model::{Goal, Sinks};
 use super::optimizers::{Muon, Step, Update};
@@ -50,8 +51,8 @@ pub struct StepMetrics {
 
 /// What the optimizer keeps between steps.
 pub(super) enum State {
-    /// The moments, as flat rows beside the drafter's master weights.
-    Whole([Tensor; 2]),
+    /// Flat rows: the drafter's master weights, the two moments, and the weights' average if there is one.
+    Whole(Vec<Tensor>),
     /// The drafter's flat row then holds the gradients.
     Apart(Shards),
 }
@@ -73,6 +74,8 @@ pub struct Trainer {
     /// The part of `sums` before this has not been given to the all-reduce yet.
     unsent: usize,
     cross_entropy: f64,
+    /// Whether the weights' average stands in their place.
+    pub(super) uses_average: bool,
 }
 
 impl Trainer {
@@ -83,7 +86,11 @@ impl Trainer {
         let row = |length| stream.alloc(1, length, Dtype::F32);
         let (sums, state) = match &drafter.apart {
             Some((layout, sums)) => (sums.clone(), State::Apart(Shards::new(&drafter, *layout, stream)?)),
-            None => (row(TOTALS_ROOM + length)?, State::Whole([row(length)?, row(length)?])),
+            None => {
+                let others = (1..drafter.state_rows()).map(|_| row(length));
+                let rows = [Ok(drafter.master.clone())].into_iter().chain(others);
+                (row(TOTALS_ROOM + length)?, State::Whole(rows.collect::<Result<_, _>>()?))
+            }
         };
         let flat = sums.slice_cols(TOTALS_ROOM..sums.cols());
         Ok(Self {
@@ -92,6 +99,7 @@ impl Trainer {
             partials: row(SumSquares::PARTIALS)?,
             muon: Muon::default(),
             updates: 0,
+            uses_average: false,
             cross_entropy: f64::NAN,
             layer_starts: backbone.layer_starts().map(|start| TOTALS_ROOM + start).collect(),
             unsent: sums.cols(),
@@ -162,6 +170,7 @@ impl Trainer {
         stream: &Stream,
         arena: &Arena,
     ) -> Result<()> {
+        self.expect_own_weights()?;
         let totals = &self.totals();
         let goal = self.goal();
         let Self { drafter, sums, gradients, layer_starts, member, unsent, .. } = self;
@@ -195,6 +204,7 @@ impl Trainer {
 
     /// Ends the step: sums over the replicas, clips and updates. This is where the host waits for the device.
     pub fn update(&mut self, lr: f32, stream: &Stream, arena: &Arena) -> Result<StepMetrics> {
+        self.expect_own_weights()?;
         if let Some(member) = &mut self.member {
             // A replica with no work in this step gives the same parts as the others, all now.
             for &start in self.layer_starts.iter().rev().chain(&[0]) {
@@ -262,7 +272,7 @@ impl Trainer {
         self.sums.slice_cols(0..TOTALS_WIDTH)
     }
 
-    fn flat_gradients(&self) -> Tensor {
+    pub(super) fn flat_gradients(&self) -> Tensor {
         self.sums.slice_cols(TOTALS_ROOM..self.sums.cols())
     }
 
@@ -278,14 +288,17 @@ impl Trainer {
             clipping: Clipping { partials, divisor, clip: recipe.clip },
             lr,
             weight_decay: recipe.weight_decay,
+            average: drafter.average,
             number: self.updates + 1,
         };
         let work = Workspace { stream, arena };
         match state {
             State::Apart(shards) => shards.update(step, gradients, member.as_mut(), work),
-            State::Whole(moments) => {
+            State::Whole(rows) => {
+                let moments = [&rows[1], &rows[2]];
+                let average = rows.get(AVERAGE);
                 let Drafter { master, bf16, .. } = &*drafter;
-                Update { step, span: 0..master.cols(), master, bf16: bf16.as_ref(), gradients, moments }
+                Update { step, span: 0..master.cols(), master, bf16: bf16.as_ref(), gradients, moments, average }
                     .run(member.as_mut(), work)?;
                 drafter.refresh_separate_copies(stream)
             }

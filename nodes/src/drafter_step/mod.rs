@@ -62,9 +62,10 @@ impl DrafterStep {
 
     fn trainer(&self, replica: usize, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
         let Setup { config, recipe, features, .. } = self.setup();
-        let Params { precision, shard, offload, shortlist, .. } = self.params;
+        let Params { precision, shard, offload, shortlist, average, .. } = self.params;
         let mut training = Training::new(precision.of_products());
         training.shortlist = shortlist;
+        training.average = average as f32;
         training.layout =
             StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
         let drafter = Drafter::load_to_train(config, &self.start, &features.model, training, stream)?;
@@ -221,11 +222,11 @@ impl Node for DrafterStep {
             .iter()
             .for_each(|device| device.reserve("features in flight", self.buffers(device) * features.most_bytes));
         let host = devices::host(&self.context)?;
-        // The weights and both moments in f32; or for the export alone the weights in f32 and in bf16.
+        // The weights, both moments and the average in f32; or for the export alone the weights in f32 and in bf16.
         let copied = if self.context.rank.index > 0 {
             0
         } else if self.context.saves_regularly() {
-            12
+            if self.params.average > 0.0 { 16 } else { 12 }
         } else {
             6
         };

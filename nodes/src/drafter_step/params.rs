@@ -56,6 +56,9 @@ pub struct Params {
     /// The decoupled decay.
     #[schemars(range(min = 0))]
     pub(super) weight_decay: f32,
+    /// Above 0, exports and held-out rows take a moving average of the weights, whose mean age is about this share of the steps so far.
+    #[schemars(range(min = 0, max = 1))]
+    pub(super) average: f64,
     /// With decay, slot k weighs exp(-(k - 1) / gamma). By default 7 for blocks of 16, 5 for 10 and 4 for 8.
     pub(super) gamma: Option<f64>,
     /// auto is f32 on a CPU and bf16 on a GPU. fp8 rounds the matrix products. Master weights are always f32.
@@ -111,6 +114,7 @@ impl Default for Params {
             warmup: 0.04,
             clip: 1.0,
             weight_decay: 0.0,
+            average: 0.0,
             gamma: None,
             precision: Precision::Auto,
             shard: true,
@@ -159,6 +163,7 @@ impl Params {
             ("start", self.start == Fresh::Random || self.init.is_some()),
             ("loss", self.loss == Some(TokenLoss::Ce)),
             ("shortlist", self.shortlist.is_none()),
+            ("average", self.average == 0.0),
             ("weighting", self.weighting == Weighting::Decay),
             ("optimizer", self.optimizer == Optimizer::Adamw),
             ("momentum", self.optimizer == Optimizer::Adamw || self.momentum == MOMENTUM),

@@ -249,7 +249,12 @@ impl Worker for Replica<'_> {
         let context = &self.node.context;
         let step = mark.step;
         self.progress.step = step;
-        if mark.kind == MarkKind::Train { self.update(step) } else { self.score(mark) }?;
+        let is_training = mark.kind == MarkKind::Train;
+        if is_training { self.update(step) } else { self.score(mark) }?;
+        // Held-out rows lie between a step's update and its last mark.
+        if is_training != mark.ends_step {
+            self.trainer.use_average(is_training, &self.stream, &self.arena)?;
+        }
         if !mark.ends_step {
             self.trainer.end_round();
             return Ok(());

@@ -5,7 +5,7 @@ mod schedule;
 
 use std::ops::Range;
 
-use dflash_kernels::ops::{AdamW, Clipping};
+use dflash_kernels::ops::{AdamW, Clipping, Lerp};
 use dflash_kernels::{Member, Tensor};
 pub use muon::Muon;
 pub use schedule::Schedule;
@@ -36,6 +36,8 @@ pub(super) struct Step<'a> {
     pub(super) clipping: Clipping<'a>,
     pub(super) lr: f32,
     pub(super) weight_decay: f32,
+    /// About the mean age of the averaged weights, as a share of the updates.
+    pub(super) average: f32,
     /// Which update this is, from 1.
     pub(super) number: u64,
 }
@@ -50,7 +52,9 @@ pub(super) struct Update<'a> {
     /// Cleared by the update.
     pub(super) gradients: &'a Tensor,
     /// The running means of the gradients and of their squares.
-    pub(super) moments: &'a [Tensor; 2],
+    pub(super) moments: [&'a Tensor; 2],
+    /// The moving average of the master weights.
+    pub(super) average: Option<&'a Tensor>,
 }
 
 impl Update<'_> {
@@ -66,7 +70,10 @@ impl Update<'_> {
                     .try_for_each(|part| self.adamw(part, work))?;
                 self.muon(member, work)
             }
-        }
+        }?;
+        // The horizon grows with the run, so the average is as good at any length, and soon forgets the first weights.
+        let share = (self.step.average * self.step.number as f32).recip().min(1.0);
+        self.average.map_or(Ok(()), |average| work.run(Lerp::new(self.master, share, average)))
     }
 
     fn adamw(&self, part: Range<usize>, work: Workspace<'_>) -> Result<()> {

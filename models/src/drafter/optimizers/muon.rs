@@ -94,7 +94,7 @@ impl Update<'_> {
         let directions = matrices(self.gradients);
         let (own, members) = member.as_deref().map_or((0, 1), Member::place);
         let mut loads = vec![0; members];
-        let means = parameters().filter_map(|one| Some((one.view_in(&self.moments[0], &self.span)?, &one.name)));
+        let means = parameters().filter_map(|one| Some((one.view_in(self.moments[0], &self.span)?, &one.name)));
         for (gradients, (ref mean, name)) in directions.iter().zip(means) {
             stream.run(Momentum { gradients, mean, clipping }.with(muon.momentum))?;
             let idlest = (0..members).min_by_key(|&member| loads[member]).unwrap_or(0);
