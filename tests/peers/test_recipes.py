@@ -202,6 +202,26 @@ def test_the_export_is_the_moving_average_of_each_steps_weights(tmp_path):
         assert torch.equal(exported[name], found.bfloat16())
 
 
+@pytest.mark.parametrize("precision", ["f32", "fp8"])
+def test_the_zero_start_has_silent_layers_and_learns(precision, tmp_path):
+    folder = tiny.target(
+        tmp_path / "target", "qwen3", hidden_size=64, intermediate_size=128, head_dim=16, vocab_size=224
+    )
+    rows = supervised([60] * 4, [[(0, 60)]] * 4, [[0]] * 4)
+    noise, zero = (
+        load_file(export(tmp_path / start, folder, rows, 4, lr=0, start=start)[0] / "model.safetensors")
+        for start in ("random", "zero")
+    )
+    final_norm = 0.3 * references.load_target(folder).model.norm.weight
+    assert ours.distance(zero.pop("norm.weight"), final_norm) < 4e-3
+    for name, weight in zero.items():
+        assert torch.equal(weight, noise[name] * ("o_proj" not in name and "down_proj" not in name)), name
+    recipe = {"start": "zero", "optimizer": "muon", "equilibrate": True, "lr": 0.02, "precision": precision}
+    trained, metrics = export(tmp_path / "trained", folder, rows, 4, steps=30, **recipe)
+    assert metrics[-1]["skipped"] == 0 and metrics[-1]["loss"] < 0.98 * metrics[0]["loss"]
+    assert ours.distance(load_file(trained / "model.safetensors")["fc.weight"], zero["fc.weight"]) > 0.5
+
+
 def test_dflash2_starts_from_a_plain_drafter_with_its_logits(tmp_path):
     folder = tiny.target(tmp_path / "target", "llama")
     plain = export(tmp_path / "plain", folder, ROWS, 4, steps=20, layers=2, lr=0.01)[0]

@@ -10,8 +10,6 @@ use super::spec::Structure;
 use crate::model::TargetModel;
 use crate::{Result, Shape};
 
-/// Of the target's final norm. At its full size the first drafts are sure and wrong.
-const CONFIDENCE: f32 = 0.3;
 /// Of queries and keys, so that attention is not a plain mean over the context.
 const SHARPNESS: f32 = 2.0;
 
@@ -21,16 +19,12 @@ pub(super) fn arrange(spec: &DrafterSpec, target: &TargetModel, flat: &Tensor, s
     let views = table.views(flat);
     let Shape { hidden, head_dim, .. } = spec.shape;
     let (q_width, kv_width) = spec.shape.attention_widths();
-    // A plugin does not say where its target's final norm is.
-    let final_norm = target.origin().1.is_none().then(|| target.final_norm(stream)).transpose()?;
+    super::zero_init::arrange(spec, target, flat, stream)?;
     let fc = &views[backbone.fc];
     stream.run(Fill::constant(fc, 0.0))?;
     if stream.is_dry_run() {
         return Ok(());
     }
-    let final_norm = final_norm.map_or(Ok(vec![1.0; hidden]), |norm| stream.read(&norm.weight))?;
-    let confidence = CONFIDENCE * target.spec.logits.scale;
-    stream.write(&views[backbone.norm], &final_norm.iter().map(|weight| weight * confidence).collect::<Vec<_>>())?;
 
     // Each row is as long as one of noise over a single tap.
     let mut diagonal = vec![0.0; hidden * hidden];
@@ -47,7 +41,6 @@ pub(super) fn arrange(spec: &DrafterSpec, target: &TargetModel, flat: &Tensor, s
         let transposed = (0..hidden * q_width).map(|at| values[value_row(at % q_width) * hidden + at / q_width]);
         stream.write(&v_proj, &values)?;
         stream.write(&views[layer.output], &transposed.collect::<Vec<_>>())?;
-        stream.run(Fill::constant(&views[layer.down], 0.0))?;
         [layer.q_norm, layer.k_norm]
             .into_iter()
             .try_for_each(|id| stream.run(Fill::constant(&views[id], SHARPNESS)))?;

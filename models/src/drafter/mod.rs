@@ -19,6 +19,7 @@ mod snapshot;
 mod spec;
 mod start;
 mod trainer;
+mod zero_init;
 
 pub use blocks::{AnchoredRow, Pass, can_anchor, draw_anchors};
 pub(crate) use drafting::Drafting;

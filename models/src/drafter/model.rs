@@ -11,7 +11,7 @@ use super::losses::{Sampler, Scoring, Teacher};
 use super::parameters::{Gradients, Role, Weights};
 use super::spec::Structure;
 use super::trainer::TOTALS_ROOM;
-use super::{DrafterSpec, Objective, Pass, Start, StateLayout, TokenLoss};
+use super::{DrafterSpec, Objective, Pass, Start, StateLayout, TokenLoss, zero_init};
 use crate::layers::LogitsSpec;
 use crate::layers::{Frequencies, RopeSpec};
 use crate::model::TargetModel;
@@ -57,12 +57,14 @@ pub struct Training {
     pub shortlist: Option<usize>,
     /// Above 0, the trainer exports a moving average of the weights, whose mean age is about this share of its updates.
     pub average: f32,
+    /// Whether the layers' output projections start at zero, and the final norm small. For [`Start::Random`].
+    pub zero_init: bool,
 }
 
 impl Training {
     /// With the whole state on the device, and the exact softmax.
     pub fn new(precision: Precision) -> Self {
-        Self { precision, layout: StateLayout::WHOLE, shortlist: None, average: 0.0 }
+        Self { precision, layout: StateLayout::WHOLE, shortlist: None, average: 0.0, zero_init: false }
     }
 }
 
@@ -114,7 +116,7 @@ impl Drafter {
         spec: &DrafterSpec,
         start: &Start,
         target: &TargetModel,
-        Training { precision, layout, shortlist, average }: Training,
+        Training { precision, layout, shortlist, average, zero_init }: Training,
         stream: &Stream,
     ) -> Result<Self> {
         let shortlist = shortlist.filter(|&size| size < spec.shape.vocabulary);
@@ -132,6 +134,9 @@ impl Drafter {
         let row = stream.alloc(1, TOTALS_ROOM + table.length(), Dtype::F32)?;
         let master = row.slice_cols(TOTALS_ROOM..row.cols());
         start.fill(spec, target, &master, stream)?;
+        if zero_init {
+            zero_init::arrange(spec, target, &master, stream)?;
+        }
         let takes_bf16 = stream.dtype() == Dtype::Bf16 && precision == Precision::Native && !is_apart;
         let bf16 = takes_bf16.then(|| stream.alloc(1, master.cols(), Dtype::Bf16)).transpose()?;
 

@@ -62,10 +62,11 @@ impl DrafterStep {
 
     fn trainer(&self, replica: usize, member: Option<Member>, stream: &Stream) -> dflash_models::Result<Trainer> {
         let Setup { config, recipe, features, .. } = self.setup();
-        let Params { precision, shard, offload, shortlist, average, .. } = self.params;
+        let Params { precision, shard, offload, shortlist, average, start, .. } = self.params;
         let mut training = Training::new(precision.of_products());
         training.shortlist = shortlist;
         training.average = average as f32;
+        training.zero_init = start == Fresh::Zero && self.given.is_none();
         training.layout =
             StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
         let drafter = Drafter::load_to_train(config, &self.start, &features.model, training, stream)?;
@@ -132,7 +133,7 @@ impl Node for DrafterStep {
         let given = init.as_ref().map(|source| DrafterSpec::load(source, None)).transpose()?;
         let start = match (init, params.start) {
             (Some(source), _) => Start::From(source),
-            (None, Fresh::Random) => Start::Random(context.seed),
+            (None, Fresh::Random | Fresh::Zero) => Start::Random(context.seed),
             (None, Fresh::Echo) => Start::Echo(context.seed),
         };
         let stored = given.as_ref().map(DrafterSpec::architecture);

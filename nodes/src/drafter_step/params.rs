@@ -18,6 +18,7 @@ const MOMENTUM: f64 = 0.95;
 pub(super) enum Fresh {
     Random,
     Echo,
+    Zero,
 }
 
 #[derive(Clone, Deserialize, Serialize, JsonSchema)]
@@ -75,7 +76,7 @@ pub struct Params {
     pub(super) patience: Option<u64>,
     /// A drafter to start from, as a folder or a Hugging Face id. Its shape, taps and mask token apply, and its block size unless pack has one.
     pub(super) init: Option<String>,
-    /// The first weights without init: noise (random), or noise arranged to pass the target's last tap on to the LM head (echo).
+    /// The first weights without init: noise (random), noise arranged to pass the target's last tap on to the LM head (echo), or noise with the layers' output projections at zero (zero).
     pub(super) start: Fresh,
     /// The token in the slots after the anchor. By default one that the target's chats never hold.
     mask_token_id: Option<u32>,
