@@ -20,7 +20,7 @@ PIPELINES = {
 }
 CHANGES: dict[str, Settings] = {
     "fp8": {"precision": "fp8"},
-    "shortlist": {"drafter.shortlist": 8192},
+    "shortlist": {"drafter.shortlist": 16384},
     "large": {"loader.micro_batch_tokens": 16384, "pack.pass_slots": 32768},
 }
 # The queues fill during the first steps.
