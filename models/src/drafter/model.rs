@@ -57,7 +57,7 @@ pub struct Training {
     pub shortlist: Option<usize>,
     /// Above 0, the trainer exports a moving average of the weights, whose mean age is about this share of its updates.
     pub average: f32,
-    /// Whether the layers' output projections start at zero, and the final norm small. For [`Start::Random`].
+    /// Whether the layers' output projections start at zero, and the final norm small. Only with [`Start::Random`].
     pub zero_init: bool,
 }
 
@@ -134,7 +134,7 @@ impl Drafter {
         let row = stream.alloc(1, TOTALS_ROOM + table.length(), Dtype::F32)?;
         let master = row.slice_cols(TOTALS_ROOM..row.cols());
         start.fill(spec, target, &master, stream)?;
-        if zero_init {
+        if zero_init && matches!(start, Start::Random(_)) {
             zero_init::arrange(spec, target, &master, stream)?;
         }
         let takes_bf16 = stream.dtype() == Dtype::Bf16 && precision == Precision::Native && !is_apart;

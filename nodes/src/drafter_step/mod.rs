@@ -66,7 +66,7 @@ impl DrafterStep {
         let mut training = Training::new(precision.of_products());
         training.shortlist = shortlist;
         training.average = average as f32;
-        training.zero_init = start == Fresh::Zero && self.given.is_none();
+        training.zero_init = start == Fresh::Zero;
         training.layout =
             StateLayout::new(if shard { self.group.place(replica) } else { StateLayout::WHOLE.shard }, offload);
         let drafter = Drafter::load_to_train(config, &self.start, &features.model, training, stream)?;
