@@ -19,7 +19,7 @@ vars:
   architecture: dflash # dflash2 accepts more; dflash is what older servers load
   weighting: decay # decay, or dpace, which gains in longer runs
   loss: null # null for the architecture's own, or kl, which learns the target's whole distribution
-  optimizer: adamw # adamw, or muon, which gains on a GPU
+  optimizer: adamw # adamw, or muon, which gains in longer runs
   layers: 2
   block_size: 8
   anchors: 32

@@ -103,7 +103,8 @@ fn init_saves_only_as_much_memory_as_the_gpus_need() {
         "{roomy:#}"
     );
     let recipe = ["optimizer", "loss", "batch_size", "lr"].map(|name| roomy["vars"][name].clone());
-    assert_eq!(json!(recipe), json!(["muon", "kl", 8, 2.8e-4]));
+    assert_eq!(json!(recipe), json!(["muon", "kl", 8, 4.2e-4]));
+    assert_eq!(roomy["nodes"]["drafter"]["params"]["shortlist"], 16_384);
     assert_eq!(stages[1]["settings"], json!([]), "plan knows of no better layout");
     assert_eq!(init_and_plan(&project, "2xA100-40GB").0["vars"]["precision"], "auto");
     assert_eq!(init_and_plan(&project, "1xRTX-4090").0["nodes"]["drafter"]["params"]["offload"], true);

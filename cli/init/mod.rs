@@ -108,8 +108,11 @@ impl InitCommand {
         let gpus = self.gpus.map_or_else(|| dflash_kernels::cuda::gpu_count().unwrap_or(0), |(count, _)| count);
         let mut pipeline = from_yaml(FIRST_RUN).expect("the first pipeline is YAML");
         let mut width = recipe::TUNED_WIDTH;
+        let mut vocabulary = 0;
         if let Some(model) = &self.model {
-            width = ModelSpec::load(&Source::new(model)?)?.hidden;
+            let spec = ModelSpec::load(&Source::new(model)?)?;
+            width = spec.hidden;
+            vocabulary = spec.vocabulary;
             pipeline["vars"]["model"] = literal(model).into();
         }
         if self.keep_replies {
@@ -131,13 +134,17 @@ impl InitCommand {
             }
         }
         let mut richer = pipeline.clone();
-        if gpus > 0 && !self.data.is_empty() {
-            set_variables(&mut richer, recipe::for_gpus());
+        if !self.data.is_empty() {
+            let [variables, params] = recipe::best(vocabulary);
+            set_variables(&mut richer, variables);
+            for (name, value) in params.as_object().into_iter().flatten() {
+                richer["nodes"]["drafter"]["params"][name] = value.clone();
+            }
         }
         let (pipeline, notes) = match self.suit(&richer, registry) {
             Err(Failure::DoesNotFit(_)) if richer != pipeline => {
                 let suited = self.suit(&pipeline, registry)?;
-                terminal.note("Muon and the kl loss do not fit these GPUs, so the drafter trains with AdamW and ce");
+                terminal.note("The best recipe does not fit these GPUs, so the drafter trains with AdamW and ce");
                 suited
             }
             suited => suited?,

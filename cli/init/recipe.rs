@@ -5,7 +5,10 @@ use serde_json::{Value, json};
 
 /// The width of the model on which the rate was tuned, which is also the default target.
 pub(super) const TUNED_WIDTH: usize = 576;
-const TUNED_RATE: f64 = 4e-3;
+const TUNED_RATE: f64 = 6e-3;
+const TUNED_SHORTLIST: usize = 4096;
+/// A shortlist holds at least one token in so many.
+const SHORTLIST_SHARE: usize = 16;
 const TUNED_BATCH: usize = 32;
 /// Under this, Muon's update takes too much of a step.
 const SMALLEST_BATCH: usize = 8;
@@ -24,9 +27,15 @@ pub(super) fn paper_sizes() -> Value {
     })
 }
 
-/// What GPUs add where they have the memory. It costs a CPU more than it gains.
-pub(super) fn for_gpus() -> Value {
-    json!({"loss": "kl", "optimizer": "muon"})
+/// What is added where there is memory for it: variables, and parameters of `drafter-step`.
+pub(super) fn best(vocabulary: usize) -> [Value; 2] {
+    let shortlist = (vocabulary / SHORTLIST_SHARE).next_power_of_two().max(TUNED_SHORTLIST);
+    let variables = json!({"loss": "kl", "optimizer": "muon"});
+    let params = json!({
+        "start": "zero", "equilibrate": true, "momentum": 0.85, "schedule": "constant", "weight_decay": 0.1,
+        "average": 0.1, "shortlist": shortlist,
+    });
+    [variables, params]
 }
 
 /// The batch for so many rows and GPUs, and the rate for that and the target's width.
@@ -48,12 +57,12 @@ mod tests {
     #[test]
     fn the_rate_falls_with_the_width_and_the_batch_with_the_data() {
         for (width, rows, gpus, batch, rate) in [
-            (576, 26_856, 1, 32, 4e-3),
-            (64, 26_856, 1, 32, 4e-3),
-            (4096, 800_000, 8, 32, 5.6e-4),
-            (4096, 2000, 1, 16, 4e-4),
-            (576, 40, 1, 8, 2e-3),
-            (576, 40, 16, 16, 2.83e-3),
+            (576, 26_856, 1, 32, 6e-3),
+            (64, 26_856, 1, 32, 6e-3),
+            (4096, 800_000, 8, 32, 8.4e-4),
+            (4096, 2000, 1, 16, 6e-4),
+            (576, 40, 1, 8, 3e-3),
+            (576, 40, 16, 16, 4.24e-3),
         ] {
             assert_eq!(scaled(width, rows, gpus), json!({"batch_size": batch, "lr": rate}));
         }

@@ -3,8 +3,11 @@
 import subprocess
 
 import pytest
+import yaml
 
 import ours
+import real
+import references
 import tiny
 
 
@@ -15,6 +18,14 @@ def plan(pipeline, model):
 def test_a_plugins_cost_is_said_to_be_unknown(tmp_path):
     printed = subprocess.check_output(plan("bench-plugin.yaml", tiny.target(tmp_path, "llama")), text=True)
     assert "target: a plugin's memory and time are unknown" in printed
+
+
+def test_the_benchmarks_default_recipe_is_the_one_that_init_writes(tmp_path):
+    data = ours.write_lines(tmp_path / "rows.jsonl", [{"question": f"What is {n} + 1?"} for n in range(3000)])
+    ours.output("init", tmp_path, "--model", references.SMOL, "--data", data, "--gpus", "1xH200")
+    pipeline = yaml.safe_load((tmp_path / "dflash.yaml").read_text())
+    written = pipeline["nodes"]["drafter"]["params"] | pipeline["vars"]
+    assert {key: written[key.removeprefix("drafter.")] for key in real.CHANGES["default"]} == real.CHANGES["default"]
 
 
 def test_a_containers_memory_limit_counts(tmp_path):
