@@ -116,12 +116,13 @@ def test_fifty_short_runs_with_two_targets_two_drafters_and_a_host_queue_all_end
 
 
 def test_a_split_target_decodes_as_transformers_does(settings, tmp_path):
-    changes = {"model": settings["model"], "data": settings["data"], "steps": 300, "holdout": 24, "eval_tokens": 32}
+    # Rounding decides about one reply in twenty, and among 24 rows one such reply can move the mean by over 2%.
+    changes = {"model": settings["model"], "data": settings["data"], "steps": 300, "holdout": 96, "eval_tokens": 32}
     ours.train(tmp_path, changes | {"regenerate.devices": [TWICE], "evaluate.devices": [TWICE]}, "dflash.yaml")
     answers = references.read_lines(tmp_path / "regenerate" / "answers.jsonl")
     assert_likeliest(settings["model"], answers[::20], 0.15)
     split = json.loads((tmp_path / "evaluate" / "eval.json").read_text())
-    data = ours.write_lines(tmp_path / "held-out.jsonl", answers[-24:])
+    data = ours.write_lines(tmp_path / "held-out.jsonl", answers[-96:])
     arguments = ["--model", settings["model"], "--drafter", tmp_path / "drafter", "--data", data, "--json"]
     for device in ["cuda:0", "cuda:0,cuda:0,cuda:0"]:
         found = json.loads(ours.output("eval", *arguments, "--max-new-tokens", "32", "--device", device))
