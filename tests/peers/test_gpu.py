@@ -18,10 +18,10 @@ import tiny
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def worst_gap(found, expected):
+def worst_gap(found, expected, key="loss"):
     assert [(m["rows"], m["tokens"]) for m in found] == [(m["rows"], m["tokens"]) for m in expected]
-    gap = max(abs(a["loss"] / b["loss"] - 1) for a, b in zip(found, expected, strict=True))
-    print(f"largest gap in a step's loss: {gap:.1e}")
+    gap = max(abs(a[key] / b[key] - 1) for a, b in zip(found, expected, strict=True))
+    print(f"largest gap in a step's {key}: {gap:.1e}")
     return gap
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import ours
+import real
 import references
 import tiny
 from test_drafter import supervised
@@ -35,6 +36,7 @@ NEWER = {
     "shortlist": {"drafter.shortlist": 512},
     "shortlist-kl": {"drafter.shortlist": 512, "drafter.architecture": "dflash2", "drafter.loss": "kl"},
     "shortlist-fp8": {"drafter.shortlist": 512, "drafter.precision": "fp8"},
+    "default": real.CHANGES["default"] | {"drafter.shortlist": 512, "drafter.lr": 1e-3},
     "dspark": {"drafter.architecture": "dspark", "pack.block_size": 7},
     "dspark-dpace": {"drafter.architecture": "dspark", "drafter.loss": "ce", "drafter.weighting": "dpace"},
     "dspark-fp8": {"drafter.architecture": "dspark", "drafter.precision": "fp8", "drafter.optimizer": "muon"},
@@ -48,7 +50,20 @@ NEWER = {
 def test_the_newer_heads_and_losses_follow_the_cpus(name, settings, tmp_path):
     short = settings | {"steps": 12, "pack.anchors": 24, "drafter.layers": 2} | NEWER[name]
     gpu, cpu = (ours.train(tmp_path / device, short | {"device": device}) for device in ["cuda", "cpu"])
+    # From noise, LiLiCorr's own terms are means over a handful of slots, and two runs on one GPU part by up to 2.8%.
+    assert worst_gap(gpu, cpu, "cross_entropy" if "lilicorr" in name else "loss") < 0.02
+
+
+@pytest.mark.parametrize("name", [name for name in NEWER if "lilicorr" in name])
+def test_lilicorrs_whole_loss_and_its_gradient_are_the_cpus_at_trained_weights(name, settings, tmp_path):
+    # lk takes the target's likeliest tokens as labels, and rounding decides some of those. ce-l1 has its kernels.
+    labelled = {"drafter.loss": "ce-l1"} if NEWER[name].get("drafter.loss") == "lk" else {}
+    recipe = settings | {"drafter.layers": 2} | NEWER[name] | labelled
+    ours.train(tmp_path, recipe | {"steps": 150})
+    short = recipe | {"steps": 12, "pack.anchors": 24, "drafter.init": tmp_path / "drafter", "drafter.lr": 0}
+    gpu, cpu = (ours.train(tmp_path / device, short | {"device": device}) for device in ["cuda", "cpu"])
     assert worst_gap(gpu, cpu) < 0.02
+    assert worst_gap(gpu[:1], cpu[:1], "grad_norm") < 0.05
 
 
 @pytest.mark.parametrize("architecture", ["dspark", "lilicorr"])
@@ -61,6 +76,14 @@ def test_eval_drafts_as_on_a_cpu(architecture, settings, tmp_path):
     gpu, cpu = (json.loads(ours.output("eval", *files, "--device", device)) for device in ["cuda:0", "cpu"])
     print(f"acceptance length {gpu['acceptance']:.3f}, on a CPU {cpu['acceptance']:.3f}")
     assert gpu["interval"][0] < cpu["acceptance"] < gpu["interval"][1] and gpu["acceptance"] > 1.3
+
+
+def test_held_out_rows_meet_the_same_average_on_every_layout(settings, tmp_path):
+    recipe = settings | NEWER["default"] | {"drafter.layers": 2, "loader.holdout": 32, "loader.eval_every": 15}
+    layouts = {"one": {}, "sharded": {"drafter.devices": ["cuda:0"] * 2, "drafter.offload": True}}
+    one, sharded = (ours.train(tmp_path / name, recipe | layout) for name, layout in layouts.items())
+    assert worst_gap(sharded, one) < 0.02
+    assert worst_gap(sharded[14::15], one[14::15], "eval_cross_entropy") < 0.005
 
 
 def test_muons_update_is_pytorchs(tmp_path):
