@@ -253,8 +253,16 @@ def test_init_writes_nothing_for_gpus_that_are_too_small(config, advice, tmp_pat
     ran = subprocess.run([*command, "1xRTX-4090"], capture_output=True, text=True)
     assert ran.returncode == 1 and re.search(advice, ran.stderr) and not (tmp_path / "dflash.yaml").exists()
     for gpus in re.findall(r"--gpus (\S+)", ran.stderr):
-        said = subprocess.run([*command, gpus], check=True, capture_output=True, text=True).stderr
-        has_muon = 'optimizer: "muon"' in (tmp_path / "dflash.yaml").read_text()
-        assert has_muon != ("Muon and the kl loss do not fit" in said)
-        assert not (has_muon and gpus == "2xRTX-4090")
+        subprocess.run([*command, gpus], check=True)
         (tmp_path / "dflash.yaml").unlink()
+
+
+@pytest.mark.parametrize(("gpus", "fits"), [("1xRTX-4090", True), ("1xL4", False)])
+def test_init_says_when_it_falls_back_to_a_leaner_recipe(gpus, fits, tmp_path):
+    (tmp_path / "config.json").write_bytes(ours.data("configs/Qwen3-8B.config.json").read_bytes())
+    data = ours.write_lines(tmp_path / "prompts.jsonl", [{"input_ids": ids} for ids in PROMPTS])
+    command = [ours.BINARY, "init", tmp_path, "--model", tmp_path, "--data", data, "--gpus", gpus]
+    said = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    written = (tmp_path / "dflash.yaml").read_text()
+    assert ('optimizer: "muon"' in written) == ("shortlist" in written) == fits
+    assert ("The best recipe does not fit" in said) != fits
