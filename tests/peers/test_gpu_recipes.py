@@ -42,6 +42,8 @@ NEWER = {
     "dspark-fp8": {"drafter.architecture": "dspark", "drafter.precision": "fp8", "drafter.optimizer": "muon"},
     "lilicorr": {"drafter.architecture": "lilicorr", "pack.block_size": 8},
     "lilicorr-dpace": {"drafter.architecture": "lilicorr", "drafter.loss": "lk", "drafter.weighting": "dpace"},
+    # The same kernels, with labels that no rounding of the target's logits decides.
+    "lilicorr-ce-l1": {"drafter.architecture": "lilicorr", "drafter.loss": "ce-l1", "drafter.weighting": "dpace"},
     "lilicorr-fp8": {"drafter.architecture": "lilicorr", "drafter.precision": "fp8", "pack.block_size": 8},
 }
 
@@ -56,9 +58,7 @@ def test_the_newer_heads_and_losses_follow_the_cpus(name, settings, tmp_path):
 
 @pytest.mark.parametrize("name", [name for name in NEWER if "lilicorr" in name])
 def test_lilicorrs_whole_loss_and_its_gradient_are_the_cpus_at_trained_weights(name, settings, tmp_path):
-    # lk takes the target's likeliest tokens as labels, and rounding decides some of those. ce-l1 has its kernels.
-    labelled = {"drafter.loss": "ce-l1"} if NEWER[name].get("drafter.loss") == "lk" else {}
-    recipe = settings | {"drafter.layers": 2} | NEWER[name] | labelled
+    recipe = settings | {"drafter.layers": 2} | NEWER[name]
     ours.train(tmp_path, recipe | {"steps": 150})
     short = recipe | {"steps": 12, "pack.anchors": 24, "drafter.init": tmp_path / "drafter", "drafter.lr": 0}
     gpu, cpu = (ours.train(tmp_path / device, short | {"device": device}) for device in ["cuda", "cpu"])
