@@ -35,6 +35,14 @@ functions! { CUBLAS_LT:
         algorithm: *const sys::cublasLtMatmulAlgo_t, key: sys::cublasLtMatmulAlgoConfigAttributes_t, value: *mut c_void,
         size: usize, written: *mut usize,
     ) -> Status;
+    fn cublasLtMatmulAlgoConfigSetAttribute(
+        algorithm: *mut sys::cublasLtMatmulAlgo_t, key: sys::cublasLtMatmulAlgoConfigAttributes_t, value: *const c_void,
+        size: usize,
+    ) -> Status;
+    fn cublasLtMatmulAlgoCheck(
+        handle: RawHandle, operation: Operation, a: Layout, b: Layout, c: Layout, d: Layout,
+        algorithm: *const sys::cublasLtMatmulAlgo_t, result: *mut sys::cublasLtMatmulHeuristicResult_t,
+    ) -> Status;
     fn cublasLtMatmul(
         handle: RawHandle, operation: Operation, alpha: *const f32, a: usize, of_a: Layout, b: usize, of_b: Layout,
         beta: *const f32, c: usize, of_c: Layout, d: usize, of_d: Layout, algorithm: *const sys::cublasLtMatmulAlgo_t,
@@ -54,15 +62,14 @@ const SPARE_ALGORITHMS: usize = 8;
 pub(crate) struct Algorithm(sys::cublasLtMatmulAlgo_t);
 
 impl Algorithm {
-    /// Whether its clusters have four thread blocks at most. A kernel of cuBLASLt 13.1 with clusters of 2 x 4 has ended
-    /// runs on an H200 with an illegal instruction, about once in 4,000 steps while other processes shared the GPU.
-    fn has_small_clusters(&self) -> Result<bool> {
+    /// Itself if its clusters have four thread blocks at most, and otherwise with each smaller shape in their place. A
+    /// kernel of cuBLASLt 13.1 with clusters of 2 x 4 has ended runs with an illegal instruction on a shared H200.
+    fn with_small_clusters(self) -> Result<Vec<Self>> {
         use sys::cublasLtClusterShape_t::*;
-        let small = [
+        let pairs = [CUBLASLT_CLUSTER_SHAPE_2x1x1, CUBLASLT_CLUSTER_SHAPE_1x2x1];
+        let others = [
             CUBLASLT_CLUSTER_SHAPE_AUTO,
             CUBLASLT_CLUSTER_SHAPE_1x1x1,
-            CUBLASLT_CLUSTER_SHAPE_2x1x1,
-            CUBLASLT_CLUSTER_SHAPE_1x2x1,
             CUBLASLT_CLUSTER_SHAPE_3x1x1,
             CUBLASLT_CLUSTER_SHAPE_1x3x1,
             CUBLASLT_CLUSTER_SHAPE_4x1x1,
@@ -73,7 +80,17 @@ impl Algorithm {
         let mut shape = 0u16;
         // SAFETY: the attribute has this size, and the pointers are valid.
         unsafe { cublasLtMatmulAlgoConfigGetAttribute(&self.0, key, (&raw mut shape).cast(), 2, &mut 0) }?.result()?;
-        Ok(small.iter().any(|&small| small as u16 == shape))
+        if pairs.iter().chain(&others).any(|&small| small as u16 == shape) {
+            return Ok(vec![self]);
+        }
+        let reshaped = |shape: u16| {
+            let mut changed = self;
+            // SAFETY: as above.
+            unsafe { cublasLtMatmulAlgoConfigSetAttribute(&mut changed.0, key, (&raw const shape).cast(), 2) }?
+                .result()?;
+            Ok(changed)
+        };
+        pairs.into_iter().map(|shape| reshaped(shape as u16)).collect()
     }
 }
 
@@ -230,10 +247,36 @@ impl Blas {
                 &mut found,
             )?
             .result()?;
-            let all: Vec<_> = results[..found as usize].iter().map(|result| Algorithm(result.algo)).collect();
-            let small: Vec<_> = all.iter().copied().filter(|one| one.has_small_clusters().unwrap_or(true)).collect();
-            Ok(if small.is_empty() { all } else { small }.into_iter().take(count).collect())
+            self.usable(&described, &results[..found as usize], count)
         }
+    }
+
+    /// The first `count` distinct algorithms with small clusters that the suggestions lead to, if they lead to any.
+    fn usable(
+        &self,
+        Described { operation, layouts }: &Described,
+        suggestions: &[sys::cublasLtMatmulHeuristicResult_t],
+        count: usize,
+    ) -> Result<Vec<Algorithm>> {
+        let [b, a, add, out] = std::array::from_fn(|index| layouts[index]);
+        let mut usable = Vec::<Algorithm>::new();
+        for suggestion in suggestions {
+            for algorithm in Algorithm(suggestion.algo).with_small_clusters()? {
+                let mut needs = *suggestion;
+                // SAFETY: the descriptions are alive, and the pointers are valid.
+                let status =
+                    unsafe { cublasLtMatmulAlgoCheck(self.0.0, *operation, b, a, add, out, &algorithm.0, &mut needs) }?;
+                let is_new = usable.iter().all(|known| known.0.data != algorithm.0.data);
+                if status.result().is_ok() && needs.workspaceSize <= WORKSPACE_BYTES && is_new {
+                    usable.push(algorithm);
+                }
+            }
+        }
+        if usable.is_empty() {
+            usable.extend(suggestions.iter().map(|suggestion| Algorithm(suggestion.algo)));
+        }
+        usable.truncate(count);
+        Ok(usable)
     }
 
     /// Multiplies with `algorithm`, which was tuned at the size of a bucket. Where that one cannot do the exact size,
