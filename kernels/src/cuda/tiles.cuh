@@ -188,6 +188,8 @@ template <bool TRANSPOSE> INLINE void load_matrices(u32 (&r)[4], int offset) {
 //   times_transposed(acc, pairs a, tile b, add)  acc = a bT, or acc += a bT
 //   add_times(acc, pairs a, tile b)              acc += a b
 //   await_products<PENDING>(acc)                 makes `acc` readable, if at most PENDING products started after its own
+// The first and the third also take arrays of bands. By mma.sync a warp may have its 16 rows in each of several bands of
+// `a`, which then share the loads of `b`.
 
 #if WGMMA
 
@@ -207,18 +209,24 @@ INLINE constexpr u64 columns_from(int step, int panel) { return (step / 4 * pane
 #define LIST16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define LIST32 LIST16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LIST64 LIST32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LIST128 LIST64 \
+    ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95" \
+    ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define INSTRUCTION(n, add, operands) \
     "{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 " operands "; }"
 
 template <int N> INLINE void wgmma(float* d, u64 a, u64 b, int add) {
-    static_assert(N == 32 || N == 64 || N == 128);
+    static_assert(N == 32 || N == 64 || N == 128 || N == 256);
     if constexpr (N == 32)
         asm volatile(INSTRUCTION("32", "%18", "{" LIST16 "}, %16, %17, p, 1, 1, 0, 0") : ACC8(0), ACC8(8) : "l"(a), "l"(b), "r"(add));
     else if constexpr (N == 64)
         asm volatile(INSTRUCTION("64", "%34", "{" LIST32 "}, %32, %33, p, 1, 1, 0, 0") : ACC32(0) : "l"(a), "l"(b), "r"(add));
-    else
+    else if constexpr (N == 128)
         asm volatile(INSTRUCTION("128", "%66", "{" LIST64 "}, %64, %65, p, 1, 1, 0, 0")
                      : ACC32(0), ACC32(32) : "l"(a), "l"(b), "r"(add));
+    else
+        asm volatile(INSTRUCTION("256", "%130", "{" LIST128 "}, %128, %129, p, 1, 1, 0, 0")
+                     : ACC32(0), ACC32(32), ACC32(64), ACC32(96) : "l"(a), "l"(b), "r"(add));
 }
 
 template <int N, int B_AS_STORED> INLINE void wgmma(float* d, const u32* a, u64 b, int add) {
@@ -263,6 +271,11 @@ template <int N, int K> INLINE void add_times(float (&acc)[N / 2], u32 (&a)[K / 
     commit_product();
 }
 
+template <int M, int N, int K> INLINE void times_transposed(float (&acc)[1][N / 2], Tile<M, K> a, Tile<N, K> b) {
+    times_transposed(acc[0], a, b);
+}
+template <int N, int K> INLINE void add_times(float (&acc)[1][N / 2], u32 (&a)[1][K / 4], Tile<K, N> b) { add_times(acc[0], a[0], b); }
+
 template <int PENDING, int N> INLINE void await_products(float (&acc)[N]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     pin(acc);
@@ -278,37 +291,52 @@ INLINE void mma(float* d, const u32* a, const u32 (&b)[4]) {
             : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[2 * n]), "r"(b[2 * n + 1]));
 }
 
-// Adds the part of a bT that comes from the 16 columns of step k.
-template <int N, int K> INLINE void add_columns(float (&acc)[N / 2], const u32* a, Tile<N, K> b, int k) {
-    const int lane = lane_id();
+// The same as `load_matrices` at (row + 16 down, piece + 2 along) of a tile, for a row below 16 and a piece below 2. The
+// swizzle repeats, so that all of a tile's loads are constants away from four addresses.
+template <bool TRANSPOSE, int ROWS, int COLS>
+INLINE void load_square(u32 (&r)[4], Tile<ROWS, COLS> tile, int row, int piece, int down, int along) {
+    load_matrices<TRANSPOSE>(r, Tile<ROWS, COLS>{0}.offset(row, piece + along % 4 * 2) + tile.start + down * 16 * 128 + along / 4 * tile.PANEL);
+}
+
+// Adds the part of a bT that comes from the 16 columns of step k, for H bands.
+template <int H, int N, int K> INLINE void add_columns(float (*acc)[N / 2], const u32 (*a)[4], Tile<N, K> b, int k) {
     UNROLL for (int n = 0; n < N / 16; n++) {
         u32 right[4];
-        load_matrices<false>(right, b.offset(16 * n + lane % 8 + lane / 16 * 8, 2 * k + lane / 8 % 2));
-        mma(acc + 8 * n, a, right);
+        load_square<false>(right, b, lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2, n, k);
+        UNROLL for (int h = 0; h < H; h++) mma(acc[h] + 8 * n, a[h], right);
     }
 }
 
-template <int M, int N, int K> INLINE void times_transposed(float (&acc)[N / 2], Tile<M, K> a, Tile<N, K> b) {
-    UNROLL for (int i = 0; i < N / 2; i++) acc[i] = 0.f;
+template <int H, int M, int N, int K> INLINE void times_transposed(float (&acc)[H][N / 2], Tile<M, K> a, Tile<N, K> b) {
+    UNROLL for (int i = 0; i < H * N / 2; i++) acc[i / (N / 2)][i % (N / 2)] = 0.f;
+    a.start += threadIdx.x / 32 * 16 * 128;
     UNROLL for (int k = 0; k < K / 16; k++) {
-        u32 left[4];
-        load_matrices<false>(left, a.offset(threadIdx.x / 32 * 16 + lane_id() % 16, 2 * k + lane_id() / 16));
-        add_columns(acc, left, b, k);
+        u32 left[H][4];
+        UNROLL for (int h = 0; h < H; h++) load_square<false>(left[h], a, lane_id() % 16, lane_id() / 16, h * M / H / 16, k);
+        add_columns<H>(acc, left, b, k);
     }
+}
+
+template <int H, int N, int K> INLINE void add_times(float (&acc)[H][N / 2], u32 (&a)[H][K / 4], Tile<K, N> b) {
+    UNROLL for (int k = 0; k < K / 16; k++)
+        UNROLL for (int n = 0; n < N / 16; n++) {
+            u32 right[4];
+            load_square<true>(right, b, lane_id() % 16, lane_id() / 16, k, n);
+            UNROLL for (int h = 0; h < H; h++) mma(acc[h] + 8 * n, a[h] + 4 * k, right);
+        }
+}
+
+template <int M, int N, int K> INLINE void times_transposed(float (&acc)[N / 2], Tile<M, K> a, Tile<N, K> b) {
+    times_transposed<1>((float (&)[1][N / 2])acc, a, b);
 }
 
 template <int N, int K> INLINE void times_transposed(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<N, K> b, bool add) {
     if (!add) UNROLL for (int i = 0; i < N / 2; i++) acc[i] = 0.f;
-    UNROLL for (int k = 0; k < K / 16; k++) add_columns(acc, a + 4 * k, b, k);
+    UNROLL for (int k = 0; k < K / 16; k++) add_columns<1>(&acc, (const u32 (*)[4])a + k, b, k);
 }
 
 template <int N, int K> INLINE void add_times(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<K, N> b) {
-    UNROLL for (int k = 0; k < K / 16; k++)
-        UNROLL for (int n = 0; n < N / 16; n++) {
-            u32 right[4];
-            load_matrices<true>(right, b.offset(16 * k + lane_id() % 16, 2 * n + lane_id() / 16));
-            mma(acc + 8 * n, a + 4 * k, right);
-        }
+    add_times<1>((float (&)[1][N / 2])acc, (u32 (&)[1][K / 4])a, b);
 }
 
 template <int PENDING, int N> INLINE void await_products(float (&)[N]) {}

@@ -43,15 +43,20 @@ enum Feed {
     Persistent(usize),
 }
 
-/// A block owns 16 rows per warp, and walks the other operand `step` rows at a time.
+/// A block owns 16 rows per warp in each of its bands, and walks the other operand `step` rows at a time.
 #[derive(Clone, Copy)]
 pub(super) struct Tiling {
     feed: Feed,
     warps: usize,
+    bands: usize,
     step: usize,
 }
 
 impl Tiling {
+    fn owned(&self) -> usize {
+        16 * self.warps * self.bands
+    }
+
     fn needs_hopper(&self) -> bool {
         self.feed != Feed::Portable
     }
@@ -68,7 +73,7 @@ impl fmt::Display for Tiling {
             Feed::Bulk => "wgmma, TMA",
             Feed::Persistent(_) => "wgmma, persistent",
         };
-        write!(f, "{name} {} x {}", self.warps * 16, self.step)
+        write!(f, "{name} {} x {}, {} warps", self.owned(), self.step, self.warps)
     }
 }
 
@@ -98,8 +103,12 @@ impl<const PASS: usize> Kernel<PASS> {
 
     /// The tilings whose sums fit the registers, the default first.
     pub(super) fn tilings(&self) -> impl Iterator<Item = Tiling> {
-        let portable: &[_] =
-            if self.head_dim <= 256 { &[(4, 32), (4, 64), (8, 32), (8, 64)] } else { &[(2, 16), (4, 32)] };
+        let portable: &[_] = match (PASS, self.head_dim) {
+            (FORWARD, ..=128) => &[(4, 1, 32), (4, 1, 64), (8, 1, 32), (8, 1, 64), (4, 2, 32), (4, 2, 64), (8, 2, 32)],
+            (QUERY_GRADIENT, _) => &[(4, 1, 32), (4, 1, 64), (8, 1, 32), (8, 1, 64), (4, 2, 32)],
+            (_, ..=256) => &[(4, 1, 32), (4, 1, 64), (8, 1, 32), (8, 1, 64)],
+            _ => &[(2, 1, 16), (4, 1, 32)],
+        };
         let hopper: &[_] = match (PASS, self.head_dim) {
             (FORWARD, ..=128) => &[(Feed::Bulk, 4, 64), (Feed::Persistent(2), 8, 128)],
             (FORWARD, 192) => &[(Feed::Bulk, 4, 64), (Feed::Persistent(1), 8, 128)],
@@ -107,16 +116,17 @@ impl<const PASS: usize> Kernel<PASS> {
             (FORWARD, _) => &[(Feed::Bulk, 4, 32), (Feed::Bulk, 8, 32)],
             _ => &[],
         };
-        let all = portable.iter().map(|&(warps, step)| (Feed::Portable, warps, step)).chain(hopper.iter().copied());
+        let portable = portable.iter().map(|&(warps, bands, step)| Tiling { feed: Feed::Portable, warps, bands, step });
+        let hopper = hopper.iter().map(|&(feed, warps, step)| Tiling { feed, warps, bands: 1, step });
         let head = self.slice();
-        all.map(|(feed, warps, step)| Tiling { feed, warps, step }).filter(move |tiling| {
-            let sums = [head / 2 + tiling.step * 3 / 4, head / 2 + tiling.step, head + tiling.step][PASS];
-            sums + 40 <= (65536 / (tiling.warps * 32)).min(255)
+        portable.chain(hopper).filter(move |tiling| {
+            let sums = [head / 2 + tiling.step / 2, head / 2 + tiling.step, head + tiling.step][PASS];
+            tiling.bands * sums + 40 <= (65536 / (tiling.warps * 32)).min(255)
         })
     }
 
     pub(super) fn shared_memory(&self, tiling: &Tiling) -> usize {
-        let owned = tiling.warps * 16 * if PASS == FORWARD { tiling.q_stages().max(1) } else { 2 };
+        let owned = tiling.owned() * if PASS == FORWARD { tiling.q_stages().max(1) } else { 2 };
         2 * (owned * self.head_dim + 2 * tiling.step * (self.head_dim + self.slice()))
             + if PASS == KEY_GRADIENT { 16 * tiling.step } else { 256 * tiling.q_stages() }
     }
@@ -131,6 +141,7 @@ impl<const PASS: usize> Kernel<PASS> {
             .define("TMA", tiling.needs_hopper().into())
             .define("Q_STAGES", tiling.q_stages())
             .define("WARPS", tiling.warps)
+            .define("BANDS", tiling.bands)
             .define("STEP", tiling.step)
     }
 
@@ -142,7 +153,7 @@ impl<const PASS: usize> Kernel<PASS> {
         rest: &[&dyn Argument],
         stream: &Stream,
     ) -> Result<()> {
-        let blocks = [self.kv_heads * self.value_dim / self.slice(), owned.div_ceil(tiling.warps * 16)];
+        let blocks = [self.kv_heads * self.value_dim / self.slice(), owned.div_ceil(tiling.owned())];
         let mut grid = Grid { blocks, threads: tiling.warps * 32, shared: self.shared_memory(tiling) };
         let mut function = "attend";
         let mut of_jobs: &[&dyn Argument] = &[&self.kv_heads, &op.visibility.counter];

@@ -14,56 +14,49 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     walk.fetch(bulk, k_tile(0), k, k_map, 0);
     commit_copies(), bulk.commit();
 
-    float result[SLICE / 2] = {}, scores[STEP / 2], top[2] = {-1e30f, -1e30f}, sum[2] = {}, shrink[2];
-    u32 probabilities[STEP / 4];
-    scale *= LOG2_E;
+    float result[BANDS][SLICE / 2] = {}, scores[BANDS][STEP / 2], top[BANDS][2], sum[BANDS][2] = {};
+    u32 probabilities[BANDS][STEP / 4];
+    EACH_BAND(b) top[b][0] = top[b][1] = -1e30f;
     auto prefetch = [&](int round) {
         if (round + 1 < walk.rounds) walk.fetch(bulk, k_tile(round + 1), k, k_map, round + 1);
         walk.fetch(bulk, v_tile(round), v, v_map, round, blockIdx.x * SLICE);
         commit_copies(), bulk.commit();
     };
-    auto exponentiate = [&](int round) {
-        walk.mask(scores, walk.spans, round);
-        float here[2] = {MINUS_INFINITY, MINUS_INFINITY};
-        UNROLL for (int i = 0; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
-        UNROLL for (int h = 0; h < 2; h++) {
-            const float higher = fmaxf(top[h], lanes_max<4>(here[h]) * scale);
-            shrink[h] = fast_exp2(top[h] - higher);
-            top[h] = higher;
-            sum[h] *= shrink[h];
-        }
-        UNROLL for (int i = 0; i < STEP / 2; i++) {
-            scores[i] = fast_exp2(scores[i] * scale - top[half_of(i)]);
-            sum[half_of(i)] += scores[i];
+    auto softmax = [&](int round) {
+        EACH_BAND(b) {
+            float shrink[2];
+            walk.mask(scores[b], walk.spans[b], round);
+            const bool has_risen = exponentiate(scores[b], scale * LOG2_E, top[b], sum[b], shrink);
+            await_products<0>(result[b]);
+            if (has_risen) UNROLL for (int i = 0; i < SLICE / 2; i++) result[b][i] *= shrink[half_of(i)];
+            pack_all(probabilities[b], scores[b]);
         }
     };
 
     bulk.await(), await_copies<0>();
     times_transposed(scores, q_tile, k_tile(0));
     prefetch(0);
-    await_products<0>(scores);
-    exponentiate(0);
-    pack_all(probabilities, scores);
+    await_products<0>(scores[0]);
+    softmax(0);
     for (int round = 1; round < walk.rounds; round++) {
         bulk.await(), await_copies<0>();
-        if (!WGMMA) prefetch(round);
+        // Products by mma.sync overlap nothing, and in this order take the fewest registers.
+        if (!WGMMA) prefetch(round), add_times(result, probabilities, v_tile(round - 1));
         times_transposed(scores, q_tile, k_tile(round));
-        add_times(result, probabilities, v_tile(round - 1));
-        if (WGMMA) prefetch(round);
-        await_products<1>(scores);
-        exponentiate(round);
-        await_products<0>(result);
-        UNROLL for (int i = 0; i < SLICE / 2; i++) result[i] *= shrink[half_of(i)];
-        pack_all(probabilities, scores);
+        if (WGMMA) add_times(result, probabilities, v_tile(round - 1)), prefetch(round);
+        await_products<1>(scores[0]);
+        softmax(round);
     }
     bulk.await(), await_copies<0>();
     add_times(result, probabilities, v_tile(walk.rounds - 1));
-    await_products<0>(result);
+    await_products<0>(result[0]);
 
-    UNROLL for (int h = 0; h < 2; h++)
-        sum[h] = end_softmax(top[h], sum[h], first + warp_id() * 16 + lane_id() / 4 + 8 * h, rows, key_head(), sinks, logsumexps);
-    UNROLL for (int i = 0; i < SLICE / 2; i++) result[i] *= sum[half_of(i)];
-    Tile<OWNED, SLICE>{0}.drain(result, [&](int row, int col, uint4 raw) {
+    EACH_BAND(b) {
+        const int row = first + b * BAND + warp_id() * 16 + lane_id() / 4;
+        UNROLL for (int h = 0; h < 2; h++) sum[b][h] = end_softmax(top[b][h], sum[b][h], row + 8 * h, rows, key_head(), sinks, logsumexps);
+        UNROLL for (int i = 0; i < SLICE / 2; i++) result[b][i] *= sum[b][half_of(i)];
+    }
+    drain_bands<SLICE>(result, [&](int row, int col, uint4 raw) {
         if (first + row < rows) store_gated(out, gate, first + row, key_head(), blockIdx.x % (VALUE / SLICE) * SLICE + col, raw);
     });
 }

@@ -7,8 +7,6 @@ using JobRing = Ring<JOB_AT + 32, 1>;
 using QueryRing = Ring<JobRing::END, Q_STAGES>;
 using KeyRing = Ring<QueryRing::END, 2>;
 using ValueRing = Ring<KeyRing::END, 2>;
-// The running maximum follows only once it is this far behind, in units of log 2, so most rounds rescale nothing.
-constexpr float SLACK = 8.f;
 
 // One with no rounds says that there are no more.
 struct Job {
@@ -112,29 +110,16 @@ attend_jobs(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<con
             v_ring.await_full();
             add_times(result, probabilities, Values{VALUES_AT + v_ring.stage * Values::BYTES});
         };
-        auto exponentiate = [&](int round) {
+        auto softmax = [&](int round) {
             k_ring.release();
             if (round + 1 == job.keys.rounds) q_ring.release();
             job.keys.mask(scores, own, round);
-            float here[2] = {MINUS_INFINITY, MINUS_INFINITY};
-            UNROLL for (int i = 0; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
-            has_risen = __any_sync(ALL_LANES, here[0] * scale > top[0] + SLACK || here[1] * scale > top[1] + SLACK);
-            if (has_risen)
-                UNROLL for (int h = 0; h < 2; h++) {
-                    const float higher = fmaxf(top[h], lanes_max<4>(here[h]) * scale);
-                    shrink[h] = fast_exp2(top[h] - higher);
-                    top[h] = higher;
-                    sum[h] *= shrink[h];
-                }
-            UNROLL for (int i = 0; i < STEP / 2; i++) {
-                scores[i] = fast_exp2(scores[i] * scale - top[half_of(i)]);
-                sum[half_of(i)] += scores[i];
-            }
+            has_risen = exponentiate(scores, scale, top, sum, shrink);
         };
         auto overlapped = [&](int round) {
             start_scores(), start_values();
             await_products<1>(scores);
-            exponentiate(round);
+            softmax(round);
             await_products<0>(result);
             v_ring.release();
             pack_all(probabilities, scores);
@@ -143,7 +128,7 @@ attend_jobs(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<con
         begin_job();
         start_scores();
         await_products<0>(scores);
-        exponentiate(0);
+        softmax(0);
         pack_all(probabilities, scores);
         while (job.keys.rounds > 0) {
             for (int round = 1; round < job.keys.rounds; round++) {

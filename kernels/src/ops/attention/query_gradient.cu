@@ -18,36 +18,38 @@ attend(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<const in
     };
     prefetch(0);
 
-    float logsumexp[2], offset[2];
-    UNROLL for (int h = 0; h < 2; h++) {
-        const int wanted = first + warp_id() * 16 + lane_id() / 4 + 8 * h, row = min(wanted, rows - 1);
+    float logsumexp[BANDS][2], offset[BANDS][2];
+    EACH_BAND(b) UNROLL for (int h = 0; h < 2; h++) {
+        const int wanted = first + b * BAND + warp_id() * 16 + lane_id() / 4 + 8 * h, row = min(wanted, rows - 1);
         float along = 0.f;
         UNROLL for (int col = 0; col < HEAD; col += 32) {
             const int at = col + lane_id() % 4 * 8;
             along += dot(load(packed_row(out, row) + at), load(packed_row(d_out, row) + at));
         }
-        offset[h] = lanes_sum<4>(along);
-        logsumexp[h] = logsumexps[blockIdx.x][row];
-        if (wanted < rows && lane_id() % 4 == 0) offsets[blockIdx.x][row] = offset[h];
+        offset[b][h] = lanes_sum<4>(along);
+        logsumexp[b][h] = logsumexps[blockIdx.x][row];
+        if (wanted < rows && lane_id() % 4 == 0) offsets[blockIdx.x][row] = offset[b][h];
     }
 
-    float result[HEAD / 2] = {}, scores[STEP / 2], d_scores[STEP / 2];
-    u32 packed[STEP / 4];
+    float result[BANDS][HEAD / 2] = {}, scores[BANDS][STEP / 2], d_scores[BANDS][STEP / 2];
+    u32 packed[BANDS][STEP / 4];
     for (int round = 0; round < walk.rounds; round++) {
         await_copies<0>();
         prefetch(round + 1);
         times_transposed(scores, q_tile, k_tile(round));
+        EACH_BAND(b) walk.mask(scores[b], walk.spans[b], round);
         times_transposed(d_scores, d_tile, v_tile(round));
-        walk.mask(scores, walk.spans, round);
-        UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] = fast_exp2(scores[i] * (scale * LOG2_E) - logsumexp[half_of(i)]);
-        UNROLL for (int i = 0; i < STEP / 2; i++) scores[i] *= d_scores[i] - offset[half_of(i)];
-        pack_all(packed, scores);
+        EACH_BAND(b) {
+            UNROLL for (int i = 0; i < STEP / 2; i++)
+                d_scores[b][i] = fast_exp2(scores[b][i] * (scale * LOG2_E) - logsumexp[b][half_of(i)]) * (d_scores[b][i] - offset[b][half_of(i)]);
+            pack_all(packed[b], d_scores[b]);
+        }
         add_times(result, packed, k_tile(round));
     }
 
     __syncthreads();
-    UNROLL for (int i = 0; i < HEAD / 2; i++) result[i] *= scale;
-    q_tile.drain(result, [&](int row, int col, uint4 raw) {
+    EACH_BAND(b) UNROLL for (int i = 0; i < HEAD / 2; i++) result[b][i] *= scale;
+    drain_bands<HEAD>(result, [&](int row, int col, uint4 raw) {
         if (first + row < rows) *(uint4*)(packed_row(d_q, first + row) + col) = raw;
     });
 }

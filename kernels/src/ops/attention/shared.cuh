@@ -1,13 +1,16 @@
 // What the attention kernels that pack their heads share. They are compiled for HEAD dimensions, GROUP query heads per key head,
-// WARPS warps, and STEP rows of the walked operand per round. In the forward pass a head's values have VALUE dimensions,
+// WARPS warps with BANDS bands of 16 rows each, and STEP rows of the walked operand per round. In the forward pass a head's values have VALUE dimensions,
 // of which a block takes SLICE.
 //
 // The query heads of a group lie side by side in a tile, so they share each tile of keys: packed row r is query
 // r / GROUP with the group's head r % GROUP. Scores are kept in units of log 2.
 
-constexpr int THREADS = WARPS * 32, OWNED = WARPS * 16;
+constexpr int THREADS = WARPS * 32, BAND = WARPS * 16, OWNED = BANDS * BAND;
 using Owned = Tile<OWNED, HEAD>;
 using Walked = Tile<STEP, HEAD>;
+// The running maximum follows only once it is this far behind, so most rounds rescale nothing.
+[[maybe_unused]] constexpr float SLACK = 8.f;
+#define EACH_BAND(b) UNROLL for (int b = 0; b < BANDS; b++)
 
 INLINE int key_head() { return blockIdx.x / (VALUE / SLICE); }
 
@@ -32,7 +35,7 @@ template <int ROWS> INLINE void fetch_packed(Tile<ROWS, HEAD> tile, Rows<const b
     tile.template fetch<THREADS>(rows - first, [&](int row) { return packed_row(heads, first + row); });
 }
 
-// The spans of a lane's two rows, among the OWNED from `first`.
+// The spans of a lane's two rows, in the band from `first`.
 INLINE void read_spans(int4 (&spans)[2], Rows<const int4> all_spans, int first, int rows) {
     UNROLL for (int i = 0; i < 2; i++)
         spans[i] = all_spans.first[min(first + warp_id() * 16 + lane_id() / 4 + 8 * i, rows - 1) / GROUP];
@@ -80,10 +83,10 @@ struct KeyRounds {
 
 // Those of a block whose warps all fetch and all multiply.
 struct KeyWalk : KeyRounds {
-    int4 spans[2];
+    int4 spans[BANDS][2];
 
     INLINE KeyWalk(Rows<const int4> all_spans, int first, int rows) : KeyRounds(of(all_spans, first, rows)) {
-        read_spans(spans, all_spans, first, rows);
+        EACH_BAND(b) read_spans(spans[b], all_spans, first + b * BAND, rows);
     }
 
     INLINE int count(int round) const { return (round < context_rounds ? end[0] : end[1]) - first_key(round); }
@@ -98,6 +101,31 @@ struct KeyWalk : KeyRounds {
         bulk.fetch<THREADS>(tile, heads, map, first_key(round), col, count(round));
     }
 };
+
+// Replaces a band's scores by their exponentials, and adds those to `sum`. If it returns true the running maximum `top`
+// has risen, and what was summed with earlier ones is to be multiplied by `shrink`.
+INLINE bool exponentiate(float (&scores)[STEP / 2], float scale, float (&top)[2], float (&sum)[2], float (&shrink)[2]) {
+    float here[2] = {MINUS_INFINITY, MINUS_INFINITY};
+    UNROLL for (int i = 0; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
+    const bool has_risen = __any_sync(ALL_LANES, here[0] * scale > top[0] + SLACK || here[1] * scale > top[1] + SLACK);
+    if (has_risen)
+        UNROLL for (int h = 0; h < 2; h++) {
+            const float higher = fmaxf(top[h], lanes_max<4>(here[h]) * scale);
+            shrink[h] = fast_exp2(top[h] - higher);
+            top[h] = higher;
+            sum[h] *= shrink[h];
+        }
+    UNROLL for (int i = 0; i < STEP / 2; i++) {
+        scores[i] = fast_exp2(scores[i] * scale - top[half_of(i)]);
+        sum[half_of(i)] += scores[i];
+    }
+    return has_risen;
+}
+
+// Calls `emit(row, column, values)` with all of a block's product, by way of the start of shared memory.
+template <int COLS, class Emit> INLINE void drain_bands(const float (&acc)[BANDS][COLS / 2], Emit emit) {
+    EACH_BAND(b) Tile<OWNED, COLS>{b * BAND * 128}.drain(acc[b], [&](int row, int col, uint4 raw) { emit(b * BAND + row, col, raw); });
+}
 
 // Ends a packed row's softmax from a lane's share of its sum, and returns what its result is to be multiplied by.
 INLINE float end_softmax(float top, float sum, int row, int rows, int head, Rows<const float> sinks, Rows<float> logsumexps) {
