@@ -6,7 +6,7 @@ use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 128;
 /// Tokens per thread.
-const RUN: usize = 8;
+const RUN: usize = 32;
 
 /// Convolves each channel over its row's last four tokens and applies SiLU. Query and key heads then get length 1,
 /// and queries a further `key_dim^-0.5`.
@@ -95,7 +95,7 @@ fn case(lengths: &'static [usize], key_heads: usize, key_dim: usize, channels: u
 
 pub(super) fn suite() -> Suite {
     Suite {
-        checks: vec![case(&[1, 2, 30, 9], 2, 128, 1280), case(&[21], 1, 64, 192)],
+        checks: vec![case(&[1, 2, 28, 35, 30, 9], 2, 128, 1280), case(&[21], 1, 64, 192)],
         benches: vec![case(&[4096], 16, 128, 10240)],
         modules: vec![module(128)],
     }

@@ -17,9 +17,13 @@ forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, 
     const int col = threadIdx.x % LANES * 8;
     const Rotation rotate(angles[blockIdx.x], col, 1.f);
     const Eight w = weight ? load(weight.first + col) : Eight{};
-    for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
+    // The next heads are read before these are stored, since `out` may be `x`.
+    auto read = [&](int head) { return head < heads ? *(const uint4*)(x[blockIdx.x] + head * HEAD + col) : uint4{}; };
+    uint4 coming[2] = {read(threadIdx.x / LANES), read(threadIdx.x / LANES + HEADS_AT_ONCE)};
+    _Pragma("unroll 2") for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
         const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
-        Eight v = head < heads ? load(x[blockIdx.x] + at) : Eight{};
+        Eight v = unpack(coming[0]);
+        coming[0] = coming[1], coming[1] = read(head + 2 * HEADS_AT_ONCE);
         if (weight) {
             const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
             EACH(i) v[i] *= scale * w[i];
