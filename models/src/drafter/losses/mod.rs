@@ -24,6 +24,8 @@ use crate::{Precision, Result};
 /// teacher's may take as much again.
 const GPU_LOGITS: usize = 1280 << 20;
 const CPU_LOGITS: usize = 256 << 20;
+/// A GPU's largest products take this many rows at a time.
+const GPU_TILE: usize = 512;
 
 /// The tallies of the loss, of the labels' logits and of the logsumexps, side by side.
 pub(super) const TOTALS_WIDTH: usize = 3 * Totals::WIDTH;
@@ -114,7 +116,9 @@ impl Scoring<'_> {
         let slots = self.input.normed.rows();
         let budget = if stream.device().is_gpu() { GPU_LOGITS } else { CPU_LOGITS };
         let columns = self.sampler.map_or(self.lm_head.outputs(), |sampler| sampler.size);
-        let most = (budget / stream.dtype().bytes(1, columns)).min(slots);
+        let fitting = budget / stream.dtype().bytes(1, columns);
+        let tile = if stream.device().is_gpu() && fitting >= GPU_TILE { GPU_TILE } else { 1 };
+        let most = (fitting / tile * tile).min(slots);
         if let Some(sampler) = self.sampler {
             return sampler.chunks(&pass.labels, most).into_iter().map(|slots| (slots, None)).collect();
         }
@@ -124,7 +128,10 @@ impl Scoring<'_> {
             (0..count).step_by(size).map(move |start| start..count.min(start + size))
         };
         let most_blocks = match self.head.chunking() {
-            Chunking::Slots => return cut(slots, most).map(|slots| (slots, None)).collect(),
+            Chunking::Slots => {
+                let cuts = cut(slots.div_ceil(tile), most.div_ceil(tile));
+                return cuts.map(|tiles| (tiles.start * tile..slots.min(tiles.end * tile), None)).collect();
+            }
             Chunking::Blocks if most < slots => (most / (pass.verified() - 1)).max(1),
             Chunking::Blocks | Chunking::Never => pass.blocks(),
         };
