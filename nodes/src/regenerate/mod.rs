@@ -42,7 +42,7 @@ pub struct Params {
     max_new_tokens: usize,
     #[serde(flatten)]
     sampling: SamplingParams,
-    /// The most rows in flight for each device. By default 256 on a GPU and 64 on a CPU or a server; fewer if they do not fit.
+    /// The most rows in flight for each device. By default 512 on a GPU and 64 on a CPU or a server; fewer if they do not fit.
     #[schemars(range(min = 1, max = 1024))]
     rows: Option<usize>,
     /// The most tokens in the KV cache of those rows. By default as many as its rows can need and its memory holds.
@@ -141,7 +141,7 @@ impl Node for Regenerate {
     fn plan(&mut self) -> NodeResult {
         let Params { max_new_tokens, sampling, rows, cache_tokens, keep_4bit, fp8_kv_cache, .. } = self.params;
         let is_on_gpu = self.target.as_ref().is_some_and(|target| target.devices[0].is_gpu());
-        let rows = *self.params.rows.insert(rows.unwrap_or(if is_on_gpu { 256 } else { 64 }));
+        let rows = *self.params.rows.insert(rows.unwrap_or(if is_on_gpu { 512 } else { 64 }));
         if let Some(forecast) = self.context.find::<Forecast>() {
             let Typical { rows, sample } = Typical::of(&self.upstream)?;
             let max_length = self.upstream.get::<RowsInfo>()?.max_length;
