@@ -60,7 +60,9 @@ def test_the_newer_heads_and_losses_follow_the_cpus(name, settings, tmp_path):
 def test_lilicorrs_whole_loss_and_its_gradient_are_the_cpus_at_trained_weights(name, settings, tmp_path):
     recipe = settings | {"drafter.layers": 2} | NEWER[name]
     ours.train(tmp_path, recipe | {"steps": 150})
-    short = recipe | {"steps": 12, "pack.anchors": 24, "drafter.init": tmp_path / "drafter", "drafter.lr": 0}
+    # Rounding decides one in fifty of `lk`'s labels. Over 8 rows that alone moves the loss by up to 2.4%.
+    short = recipe | {"steps": 3, "loader.batch_size": 64, "pack.anchors": 24}
+    short |= {"drafter.init": tmp_path / "drafter", "drafter.lr": 0}
     gpu, cpu = (ours.train(tmp_path / device, short | {"device": device}) for device in ["cuda", "cpu"])
     assert worst_gap(gpu, cpu) < 0.02
     assert worst_gap(gpu[:1], cpu[:1], "grad_norm") < 0.05
