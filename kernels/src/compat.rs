@@ -97,8 +97,8 @@ impl DeviceCopier {
 
 pub(crate) mod ops {
     use crate::ops::{
-        DecodeAttention, DpaceWeights, FlashAttention, FlashAttentionBackward, Quantised, RmsNorm, RmsNormQuantise,
-        Runs, ScoredSlots, SwiGlu, SwiGluQuantise, TallyMetrics, TeacherLogits, Visibility,
+        DecodeAttention, DpaceWeights, FlashAttention, FlashAttentionBackward, Quantise, QuantiseBounded, Quantised,
+        RmsNorm, Runs, ScoredSlots, SwiGlu, TallyMetrics, TeacherLogits, Visibility,
     };
     use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 
@@ -129,7 +129,7 @@ pub(crate) mod ops {
         )*};
     }
 
-    forward_op!(Attention, AttentionBackward, CachedAttention, Dpace, Maker, QuantiseMade, Tally);
+    forward_op!(Attention, AttentionBackward, CachedAttention, Dpace, Maker, Tally);
 
     #[deprecated(note = "use `TeacherLogits`")]
     pub type Teach<'a> = TeacherLogits<'a>;
@@ -270,12 +270,28 @@ pub(crate) mod ops {
         pub out: &'a Quantised,
     }
 
+    /// In two passes, since the fused operations bound their rows and it fills the format's range.
+    impl Op for QuantiseMade<'_> {
+        fn validate(&self, dtype: Dtype) -> Result<()> {
+            self.maker.validate(dtype)?;
+            QuantiseBounded::new(self.quantise().x, self.out).validate(dtype)
+        }
+
+        fn cpu(&self, stream: &Stream) -> Result<()> {
+            self.maker.cpu(stream)?;
+            self.quantise().cpu(stream)
+        }
+
+        fn cuda(&self, stream: &Stream) -> Result<()> {
+            self.maker.cuda(stream)?;
+            self.quantise().cuda(stream)
+        }
+    }
+
     impl QuantiseMade<'_> {
-        fn with<T>(&self, call: impl FnOnce(&dyn Op) -> T) -> T {
-            match self.maker {
-                Maker::Norm(op) => call(&RmsNormQuantise::new(op, self.keeps, self.out)),
-                Maker::SwiGlu(op) => call(&SwiGluQuantise::new(op, self.keeps, self.out)),
-            }
+        fn quantise(&self) -> Quantise<'_> {
+            let (Maker::Norm(RmsNorm { out: x, .. }) | Maker::SwiGlu(SwiGlu { out: x, .. })) = self.maker;
+            Quantise { x, transpose: false, out: self.out }
         }
     }
 }

@@ -95,6 +95,45 @@ fn fp8_rounds_to_the_nearest_even_value_and_saturates() {
 }
 
 #[test]
+fn bounded_rows_are_short_and_keep_their_values_and_others_are_refused() {
+    let stream = &stream_with(2);
+    let noise = stream.read(&noise(stream, 1, 4096, 1)).unwrap();
+    let with_outlier: Vec<_> = [900.0].iter().chain(&noise[1..]).copied().collect();
+    let tiny: Vec<_> = noise.iter().map(|value| value * 1e-25).collect();
+    let rows = [noise, with_outlier, tiny, vec![-7.0; 4096], vec![0.0; 4096]];
+    let x = &stream.tensor(rows.len(), 4096, &rows.concat()).unwrap();
+    let room = || Quantised::room(x, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype));
+    let [full, at_once, afterwards] = &[(); 3].map(|()| room().unwrap());
+    for out in [full, afterwards] {
+        stream.run(Quantise { x, transpose: false, out }).unwrap();
+    }
+    stream.run(BoundRows::new(afterwards)).unwrap();
+    stream.run(QuantiseBounded::new(x, at_once)).unwrap();
+
+    let row = |of: &Quantised, i: usize| {
+        (stream.read(&of.values.slice_rows(i..i + 1)).unwrap(), stream.read(&of.scales).unwrap()[i])
+    };
+    for (bounded, i) in [at_once, afterwards].into_iter().flat_map(|rows| (0..5).map(move |i| (rows, i))) {
+        let (values, scale) = row(bounded, i);
+        let (expected, full_scale) = row(full, i);
+        assert!(values.iter().map(|value| value * value).sum::<f32>().sqrt() <= 255.0, "row {i}");
+        for (value, expected) in values.iter().zip(expected.iter().map(|value| value * (full_scale / scale))) {
+            let subnormal_step = if expected.abs() <= 1.0 / 64.0 { 1.0 / 512.0 } else { 0.0 };
+            assert!((value - expected).abs() <= subnormal_step, "row {i}: {value}, not {expected}");
+        }
+    }
+    let out = &stream.alloc(5, 16, Dtype::F32).unwrap();
+    let b = &Quantised {
+        values: stream.alloc(16, 4096, Dtype::F32).unwrap(),
+        scales: stream.alloc(1, 16, Dtype::F32).unwrap(),
+        format: Fp8::E4m3,
+    };
+    let multiply = |a| stream.run(BoundedMatmul::new(ScaledMatmul { a, b, fast: true, add: None, out }));
+    multiply(at_once).unwrap();
+    assert!(multiply(full).unwrap_err().to_string().contains("too long for sums in FP16"));
+}
+
+#[test]
 fn rotary_angles_at_position_32000_are_f32() {
     let stream = stream_with(1);
     let positions = &stream.tensor(2, 1, &[32_000u32, 32_001]).unwrap();

@@ -15,8 +15,11 @@ SIZES = {"intermediate_size": 80, "head_dim": 16, "vocab_size": 224}
 
 
 def rounded(x):
-    """Each row scaled to E4M3's range, rounded by PyTorch and scaled back."""
-    scale = (x.abs().amax(-1, keepdim=True) / 448).clamp(min=1e-30)
+    """Each row scaled to E4M3's range and halved until it is bounded, rounded by PyTorch and scaled back."""
+    peak, total = x.abs().amax(-1, keepdim=True), x.abs().sum(-1, keepdim=True)
+    scale = (peak / 448).clamp(min=1e-30)
+    while (is_long := peak / scale * (total / scale) > 240**2).any():
+        scale = torch.where(is_long, 2 * scale, scale)
     return (x * scale.reciprocal()).to(torch.float8_e4m3fn).float() * scale
 
 

@@ -2,8 +2,8 @@
 
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
-    Add, Fp8, Quantised, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm, ScaledMatmulIntoSwiGlu, SwiGlu,
-    SwiGluQuantise,
+    Add, BoundedMatmul, Fp8, MatmulIntoSwiGlu, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm,
+    ScaledMatmulIntoSwiGlu, SwiGlu, SwiGluQuantise,
 };
 
 use crate::weights::{Frozen, Loader, Matrix, Part};
@@ -70,28 +70,31 @@ impl Linear {
         self.weight.precision()
     }
 
-    /// Its outputs as the input of `next`, whose result is returned in FP8. Only for a layer in FP8 without a bias.
-    pub(super) fn forward_into_swiglu(&self, x: Input<'_>, next: SwiGlu<'_>, work: Workspace<'_>) -> Result<Quantised> {
-        let rounded = work.fp8_room(next.out, false, Fp8::E4m3)?;
-        self.weight.with_matrix(None, work, |weight| {
-            let (Matrix::Fp8 { rows: b, .. }, Computed::Fp8(a)) = (weight, &work.keep(x, Precision::Fp8)?) else {
-                unreachable!("both are in FP8")
-            };
-            let product = ScaledMatmul { a, b, fast: true, add: None, out: next.gate_up };
-            let next = SwiGluQuantise::new(next, false, &rounded);
-            let both = ScaledMatmulIntoSwiGlu::new(product, next);
-            if both.spares_a_pass(work.stream)? {
-                work.run(both)
-            } else {
-                work.run(product).and_then(|()| work.run(next))
+    /// Its outputs as the input of `next`, whose result is returned in the layer's precision. Only for one without a bias.
+    pub(super) fn forward_into_swiglu(&self, x: Input<'_>, next: SwiGlu<'_>, work: Workspace<'_>) -> Result<Computed> {
+        let result = match self.precision() {
+            Precision::Native => Computed::Native(next.out.clone()),
+            Precision::Fp8 => Computed::Fp8(work.fp8_room(next.out, false, Fp8::E4m3)?),
+        };
+        self.weight.with_matrix(None, work, |weight| match (weight, &work.keep(x, self.precision())?, &result) {
+            (Matrix::Native(weight, 1.0), Computed::Native(x), _) => work.run(MatmulIntoSwiGlu::new(x, weight, next)),
+            (Matrix::Fp8 { rows: b, .. }, Computed::Fp8(a), Computed::Fp8(rounded)) => {
+                let product = ScaledMatmul { a, b, fast: true, add: None, out: next.gate_up };
+                let next = SwiGluQuantise::new(next, false, rounded);
+                let both = ScaledMatmulIntoSwiGlu::new(product, next);
+                if both.spares_a_pass(work.stream)? {
+                    work.run(both)
+                } else {
+                    work.run(BoundedMatmul::new(product)).and_then(|()| work.run(next))
+                }
             }
+            (_, x, _) => work.fused_linear(x.input(), false, weight, None, next.gate_up).and_then(|()| work.run(next)),
         })?;
-        Ok(rounded)
+        Ok(result)
     }
 
-    /// Whether it is a product in FP8 and nothing more.
-    pub(super) fn is_plain_fp8(&self) -> bool {
-        self.bias.is_none() && self.precision() == Precision::Fp8
+    pub(super) fn has_bias(&self) -> bool {
+        self.bias.is_some()
     }
 
     /// Its outputs plus the residual stream as the input of `next`, which then runs.
@@ -103,7 +106,7 @@ impl Linear {
         work: Workspace<'_>,
     ) -> Result<()> {
         let out = next.op.x;
-        if !self.is_plain_fp8() {
+        if self.has_bias() || self.precision() != Precision::Fp8 {
             return self.forward(x, Some(residual), out, work).and_then(|()| work.run(next));
         }
         self.weight.with_matrix(None, work, |weight| {

@@ -46,9 +46,8 @@ impl Mlp {
     ) -> Result<()> {
         let rows = normed.tensor().rows();
         let [gate_up, inner] = &[work.take(rows, 2 * self.width)?, work.take(rows, self.width)?];
-        if self.activation == Activation::SwiGlu && self.gate_up.is_plain_fp8() && self.down.is_plain_fp8() {
-            let rounded = self.gate_up.forward_into_swiglu(normed, SwiGlu { gate_up, out: inner }, work)?;
-            return down(Input::Rounded(&rounded));
+        if self.activation == Activation::SwiGlu && !self.gate_up.has_bias() {
+            return down(self.gate_up.forward_into_swiglu(normed, SwiGlu { gate_up, out: inner }, work)?.input());
         }
         self.gate_up.forward(normed, None, gate_up, work)?;
         if self.activation == Activation::SwiGlu {

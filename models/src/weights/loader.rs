@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use dflash_kernels::ops::{Fill, Fp8, Quantise, Quantised, Scale};
+use dflash_kernels::ops::{BoundRows, Fill, Fp8, Quantise, QuantiseBounded, Quantised, Scale};
 use dflash_kernels::{Dtype, Stream, Tensor};
 
 use super::packed::Stack;
@@ -151,7 +151,12 @@ impl Loader<'_> {
             let each = values.rows() / count;
             for index in self.filled(count) {
                 fill(index, x)?;
-                stream.run(Quantise { x, transpose, out: &all.slice_rows(index * each..(index + 1) * each) })?;
+                let out = &all.slice_rows(index * each..(index + 1) * each);
+                if transpose {
+                    stream.run(Quantise { x, transpose, out }).and_then(|()| stream.run(BoundRows::new(out)))
+                } else {
+                    stream.run(QuantiseBounded::new(x, out))
+                }?;
             }
             if scale != 1.0 {
                 stream.run(Scale::new(&scales, scale))?;

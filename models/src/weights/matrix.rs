@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use dflash_kernels::ops::{Convert, Factor, Fp8, Quantise, QuantiseBoth, Quantised};
+use dflash_kernels::ops::{BoundRows, Convert, Factor, Fp8, QuantiseBoth, QuantiseBounded, Quantised};
 use dflash_kernels::{Stream, Tensor};
 
 use crate::Result;
@@ -21,6 +21,7 @@ pub enum Precision {
 pub(crate) enum Matrix {
     /// In the device's activation type, with a factor for its products.
     Native(Tensor, f32),
+    /// Both sides have bounded rows.
     Fp8 {
         /// With a scale per output.
         rows: Quantised,
@@ -44,10 +45,9 @@ impl Matrix {
             Self::Native(out, _) => return Ok(stream.run(Convert { x, out })?),
             Self::Fp8 { rows, columns } => (rows, columns),
         };
-        Ok(match columns {
-            Some(columns) => stream.run(QuantiseBoth::new(x, rows, columns)),
-            None => stream.run(Quantise { x, transpose: false, out: rows }),
-        }?)
+        let Some(columns) = columns else { return Ok(stream.run(QuantiseBounded::new(x, rows))?) };
+        stream.run(QuantiseBoth::new(x, rows, columns))?;
+        Ok([rows, columns].into_iter().try_for_each(|side| stream.run(BoundRows::new(side)))?)
     }
 
     /// It as the weights of a grouped product, which has no scale of its own.

@@ -2,7 +2,7 @@
 
 use std::sync::Once;
 
-use dflash_kernels::ops::{Dequantise, FourBit, Fp8, Packed, Quantise, Quantised, Routing};
+use dflash_kernels::ops::{Dequantise, FourBit, Fp8, Packed, QuantiseBounded, Quantised, Routing};
 use dflash_kernels::{Dtype, Tensor};
 use rayon::prelude::*;
 
@@ -178,7 +178,7 @@ impl Loader<'_> {
             let own = index * rows..(index + 1) * rows;
             let out = &Quantised { values: values.clone(), scales: scales.slice_cols(own.clone()), format: Fp8::E4m3 };
             stream.run(Dequantise::new(&packed.slice_rows(own), x))?;
-            stream.run(Quantise { x, transpose: false, out })?;
+            stream.run(QuantiseBounded::new(x, out))?;
         }
         Ok(stream.synchronize()?)
     }

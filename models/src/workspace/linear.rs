@@ -1,9 +1,12 @@
 //! The three products of a linear layer in either precision, and the inputs that they take.
+//!
+//! Every factor in E4M3 with a row per token or a row per channel of a weight is bounded, so its sums may be in FP16.
 
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
-    Fp8, GatedNorm, GatedNormQuantise, Matmul, Quantise, QuantiseWeighted, Quantised, RmsNorm, RmsNormQuantise,
-    ScaledMatmul, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise, TransposeFp8,
+    BoundRows, BoundedMatmul, Fp8, GatedNorm, GatedNormQuantise, Matmul, Quantise, QuantiseBounded, QuantiseWeighted,
+    Quantised, RmsNorm, RmsNormQuantise, ScaledMatmul, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise,
+    TransposeFp8,
 };
 
 use super::Workspace;
@@ -86,7 +89,7 @@ impl Workspace<'_> {
                 self.compute(x)?;
                 self.native(Matmul::linear(x.tensor(), weight, out).scaled(*scale), add)
             }
-            Matrix::Fp8 { rows, .. } => self.fp8(&self.compute_quantised(x, saves)?, rows, true, add, out),
+            Matrix::Fp8 { rows, .. } => self.fp8(&self.compute_quantised(x, saves)?, rows, add, out),
         })
     }
 
@@ -137,7 +140,7 @@ impl Workspace<'_> {
             Input::SwiGluBackward(op) => {
                 room().and_then(|out| self.run(SwiGluBackwardQuantise::new(op, saves, &out)).map(|()| out))
             }
-            Input::Ready(x) => self.quantise(x, false, Fp8::E4m3),
+            Input::Ready(x) => self.quantise(x, Fp8::E4m3),
             Input::RmsNorm(op) => room().and_then(|out| self.run(RmsNormQuantise::new(op, saves, &out)).map(|()| out)),
             Input::SwiGlu(op) => room().and_then(|out| self.run(SwiGluQuantise::new(op, saves, &out)).map(|()| out)),
         }
@@ -156,9 +159,7 @@ impl Workspace<'_> {
             Matrix::Native(weight, scale) => {
                 self.native(Matmul::input_gradient(d_out, weight, d_x).scaled(*scale), add)
             }
-            Matrix::Fp8 { .. } => {
-                self.quantised_input_gradient(&self.quantise(d_out, false, format)?, weight, add, d_x)
-            }
+            Matrix::Fp8 { .. } => self.quantised_input_gradient(&self.quantise(d_out, format)?, weight, add, d_x),
         })
     }
 
@@ -173,8 +174,7 @@ impl Workspace<'_> {
         let Matrix::Fp8 { columns: Some(columns), .. } = weight else {
             unreachable!("a matrix that gradients pass through is loaded with its transpose")
         };
-        // Only the logits' gradient is in E5M2, and only it has very many small terms beside a large one.
-        self.fp8(d_out, columns, d_out.format == Fp8::E4m3, add, d_x)
+        self.fp8(d_out, columns, add, d_x)
     }
 
     /// `d_weight += d_outᵀ x`, in the precision of `weight`.
@@ -190,7 +190,7 @@ impl Workspace<'_> {
             Matrix::Native(..) => self.native(Matmul::weight_gradient(d_out, x.tensor(), d_weight), None),
             Matrix::Fp8 { .. } => {
                 let [x, d_out] = &self.over_tokens(&self.compute_quantised(x, false)?, d_out, None)?;
-                self.fp8(d_out, x, true, Some(d_weight), d_weight)
+                self.add_over_tokens(d_out, x, d_weight)
             }
         })
     }
@@ -222,7 +222,7 @@ impl Workspace<'_> {
                     Input::Rounded(x) => self.over_tokens(x, d_out.tensor(), Some(rows)).map(|[x, d]| [d, x])?,
                     _ => self.over_tokens(rows, x.tensor(), None)?,
                 };
-                self.fp8(d_out, x, true, Some(d_weight), d_weight)
+                self.add_over_tokens(d_out, x, d_weight)
             })?;
             self.quantised_input_gradient(rows, weight, add, d_x)
         })
@@ -234,7 +234,13 @@ impl Workspace<'_> {
         let factors = [self.fp8_room(&rounded.values, true, Fp8::E4m3)?, self.fp8_room(other, true, Fp8::E4m3)?];
         self.run(TransposeFp8::new(rounded, &factors[0]))?;
         let weighted = QuantiseWeighted::new(other, &rounded.scales, &factors[1]);
-        self.run(rows.map_or(weighted, |rows| weighted.and_rows(rows))).map(|()| factors)
+        self.run(rows.map_or(weighted, |rows| weighted.and_rows(rows)))?;
+        rows.iter().try_for_each(|rows| self.run(BoundRows::new(rows))).map(|()| factors)
+    }
+
+    /// `sum += a bᵀ`, for the factors of [`Workspace::over_tokens`].
+    fn add_over_tokens(self, a: &Quantised, b: &Quantised, sum: &Tensor) -> Result<()> {
+        self.run(ScaledMatmul { a, b, fast: true, add: Some((sum, &self.take(sum.rows(), sum.cols())?)), out: sum })
     }
 
     fn native<'t>(self, product: Matmul<'t>, add: Option<&'t Tensor>) -> Result<()> {
@@ -245,13 +251,19 @@ impl Workspace<'_> {
         Quantised::room(x, transpose, format, self.stream, |rows, cols, dtype| self.take_as(rows, cols, dtype))
     }
 
-    fn quantise(self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
-        let out = self.fp8_room(x, transpose, format)?;
-        self.run(Quantise { x, transpose, out: &out }).map(|()| out)
+    fn quantise(self, x: &Tensor, format: Fp8) -> Result<Quantised> {
+        let out = self.fp8_room(x, false, format)?;
+        match format {
+            Fp8::E4m3 => self.run(QuantiseBounded::new(x, &out)),
+            Fp8::E5m2 => self.run(Quantise { x, transpose: false, out: &out }),
+        }?;
+        Ok(out)
     }
 
-    fn fp8(self, a: &Quantised, b: &Quantised, fast: bool, add: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    fn fp8(self, a: &Quantised, b: &Quantised, add: Option<&Tensor>, out: &Tensor) -> Result<()> {
         let spare = add.map(|_| self.take(out.rows(), out.cols())).transpose()?;
-        self.run(ScaledMatmul { a, b, fast, add: add.zip(spare.as_ref()), out })
+        // Only the logits' gradient is in E5M2, and only it has very many small terms beside a large one.
+        let product = ScaledMatmul { a, b, fast: a.format == Fp8::E4m3, add: add.zip(spare.as_ref()), out };
+        if product.fast { self.run(BoundedMatmul::new(product)) } else { self.run(product) }
     }
 }

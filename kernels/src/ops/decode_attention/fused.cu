@@ -35,12 +35,9 @@ fused(Rows<bf16> q, Rows<bf16> k, Rows<bf16> v, Rows<const float> q_weight, floa
     __syncthreads();
 
     Eight result[PER_THREAD];
-    float peak = 0.f;
-    EACH_PIECE(p, col) {
-        result[p] = load(queries + col);
-        EACH(i) peak = fmaxf(peak, fabsf(result[p][i]));
-    }
-    const float of_row = fmaxf(block_max(peak) / LARGEST, least), inverse = 1.f / of_row;
+    Extent extent;
+    EACH_PIECE(p, col) extent.add(result[p] = load(queries + col));
+    const float of_row = extent.of_block().scale(least), inverse = 1.f / of_row;
     if (threadIdx.x == 0) out_scales.first[token] = of_row;
     EACH_PIECE(p, col) store_rounded(out[token] + col, result[p], inverse);
 }

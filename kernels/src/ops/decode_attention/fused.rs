@@ -2,13 +2,13 @@
 
 use super::DecodeAttention;
 use crate::cuda::{Argument, Grid, Module};
-use crate::ops::{Fp8, Quantise, Quantised, StoreKv, quantise, store_kv};
+use crate::ops::{QuantiseBounded, Quantised, StoreKv, quantise, store_kv};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 
 /// The most key heads, and the most query heads for each, that one block takes.
 const MOST_HEADS: usize = 8;
 
-/// [`StoreKv`], then [`DecodeAttention`] of those queries over that table, then [`Quantise`] by rows to E4M3. What the
+/// [`StoreKv`], then [`DecodeAttention`] of those queries over that table, then [`QuantiseBounded`] by rows to E4M3. What the
 /// queries, the new keys and attention's own output hold afterwards is unspecified.
 #[derive(Clone, Copy)]
 pub struct FusedDecodeAttention<'a> {
@@ -45,8 +45,8 @@ impl<'a> FusedDecodeAttention<'a> {
         Self { store, attention, out }
     }
 
-    fn quantise(&self) -> Quantise<'a> {
-        Quantise { x: self.attention.out, transpose: false, out: self.out }
+    fn quantise(&self) -> QuantiseBounded<'a> {
+        QuantiseBounded::new(self.attention.out, self.out)
     }
 
     /// Whether a block for each row fills the GPU, and can take all of its row.
@@ -60,15 +60,15 @@ impl<'a> FusedDecodeAttention<'a> {
 
 impl Op for FusedDecodeAttention<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
-        let Self { store, attention, out } = self;
+        let Self { store, attention, .. } = self;
         store.validate(dtype)?;
         attention.validate(dtype)?;
         self.quantise().validate(dtype)?;
         let follows = store.q.is_some_and(|q| q.x.is_same_view(attention.q)) && store.table.k.is_same_view(attention.k);
-        if follows && out.format == Fp8::E4m3 {
+        if follows {
             return Ok(());
         }
-        Err(Error::Unsupported("a fused attention takes the queries and the table that it stores, to E4M3".into()))
+        Err(Error::Unsupported("a fused attention takes the queries and the table that it stores".into()))
     }
 
     fn operands(&self) -> Operands<'_> {

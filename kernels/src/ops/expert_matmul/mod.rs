@@ -17,8 +17,8 @@ const EFFICIENCY: [f64; 2] = [0.75, 0.6];
 /// A factor of a product: plain values, or E4M3 ones with a scale per row.
 #[derive(Clone, Copy)]
 pub struct Factor<'a> {
-    values: &'a Tensor,
-    scales: Option<&'a Tensor>,
+    pub(super) values: &'a Tensor,
+    pub(super) scales: Option<&'a Tensor>,
 }
 
 impl<'a> From<&'a Tensor> for Factor<'a> {

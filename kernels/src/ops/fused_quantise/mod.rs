@@ -1,7 +1,7 @@
 //! Quantisation to FP8 inside the kernel that computes the values, so that they need not pass through memory first.
 
 use super::quantise::LEAST_SCALE;
-use super::{Fp8, GatedNorm, Quantise, Quantised, RmsNorm, ScaledMatmul, SwiGlu, SwiGluBackward};
+use super::{Fp8, GatedNorm, QuantiseBounded, Quantised, RmsNorm, ScaledMatmul, SwiGlu, SwiGluBackward};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Suite};
 use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
@@ -9,13 +9,13 @@ use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 /// Values that are a hair apart may round to neighbours in FP8, which are an eighth apart.
 pub(super) const ROUNDED_APART: f64 = 3e-2;
 
-/// [`RmsNorm`] fused with [`Quantise`] by rows to E4M3.
+/// [`RmsNorm`] fused with [`QuantiseBounded`].
 pub type RmsNormQuantise<'a> = FusedQuantise<'a, RmsNorm<'a>>;
-/// [`SwiGlu`] fused with [`Quantise`] by rows to E4M3.
+/// [`SwiGlu`] fused with [`QuantiseBounded`].
 pub type SwiGluQuantise<'a> = FusedQuantise<'a, SwiGlu<'a>>;
-/// [`GatedNorm`] fused with [`Quantise`] by rows to E4M3.
+/// [`GatedNorm`] fused with [`QuantiseBounded`].
 pub type GatedNormQuantise<'a> = FusedQuantise<'a, GatedNorm<'a>>;
-/// [`SwiGluBackward`] fused with [`Quantise`] by rows to E4M3.
+/// [`SwiGluBackward`] fused with [`QuantiseBounded`].
 pub type SwiGluBackwardQuantise<'a> = FusedQuantise<'a, SwiGluBackward<'a>>;
 
 /// An operation fused with the quantisation of its result.
@@ -88,6 +88,12 @@ impl Kind {
     fn threads(self, cols: usize) -> usize {
         (self.width(cols) / 32).next_multiple_of(32).clamp(32, 1024)
     }
+
+    /// How many blocks a processor is to hold, with the registers that four pieces of each input take in a thread.
+    fn blocks(self, cols: usize) -> usize {
+        let registers = if self == Self::GatedNorm { 64 } else { 56 };
+        ((1 << 16) / (registers * self.threads(cols))).clamp(1, 8)
+    }
 }
 
 /// For a result with this many columns. Only the gated norm has heads.
@@ -103,6 +109,7 @@ fn module(kind: Kind, cols: usize, head: usize) -> Module {
         .define("WIDTH", kind.width(cols))
         .define("HEAD", if kind == Kind::GatedNorm { head } else { 8 })
         .define("THREADS", kind.threads(cols))
+        .define("BLOCKS", kind.blocks(cols))
 }
 
 impl<'a, O> FusedQuantise<'a, O> {
@@ -116,8 +123,7 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let result = self.op.arguments().result;
         self.op.validate(dtype)?;
-        Quantise { x: result, transpose: false, out: self.out }.validate(dtype)?;
-        self.out.values.expect("the FP8 values", result.rows(), result.cols(), Fp8::E4m3.dtype(dtype))
+        QuantiseBounded::new(result, self.out).validate(dtype)
     }
 
     fn operands(&self) -> Operands<'_> {
@@ -131,7 +137,7 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
         self.op.cpu(stream)?;
-        Quantise { x: self.op.arguments().result, transpose: false, out: self.out }.cpu(stream)
+        QuantiseBounded::new(self.op.arguments().result, self.out).cpu(stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {

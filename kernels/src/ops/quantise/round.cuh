@@ -19,3 +19,28 @@ INLINE void store_rounded(unsigned char* to, Eight v, float inverse) {
     EACH(i) v[i] *= inverse;
     *(uint2*)to = make_uint2(round_four(v[0], v[1], v[2], v[3]), round_four(v[4], v[5], v[6], v[7]));
 }
+
+// What the scale of a bounded row follows from, as `BoundRows` describes it.
+struct Extent {
+    float peak = 0.f, sum = 0.f;
+
+    INLINE void add(const Eight& values) { EACH(i) peak = fmaxf(peak, fabsf(values[i])), sum += fabsf(values[i]); }
+
+    // That of the whole block's values. All threads must call it, once.
+    INLINE Extent of_block() const {
+        __shared__ float2 per_warp[32];
+        const float2 own = {lanes_max<32>(peak), lanes_sum<32>(sum)};
+        if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = own;
+        __syncthreads();
+        const float2 one = threadIdx.x % 32 < blockDim.x / 32 ? per_warp[threadIdx.x % 32] : float2{};
+        return {lanes_max<32>(one.x), lanes_sum<32>(one.y)};
+    }
+
+    // `scale`, doubled as often as the row needs.
+    INLINE float bounded(float scale) const {
+        const float excess = fmaxf(peak / scale * (sum / scale) / (240.f * 240.f), 1.f);
+        return scale * fast_exp2(ceilf(0.5f * __log2f(excess)));
+    }
+
+    INLINE float scale(float least) const { return bounded(fmaxf(peak / LARGEST, least)); }
+};

@@ -9,14 +9,16 @@ into_norm(Rows<const bf16> raw, Rows<const float> of_rows, Rows<const float> of_
         values[p] = load(add[row] + col), weights[p] = load(weight.first + col);
         EACH(i) values[p][i] = to_f32(to_bf16(values[p][i] + product[i] * of_rows.first[row] * of_col[i]));
     }
-    float squares = 0.f, peak = 0.f;
+    float squares = 0.f;
+    Extent extent;
     EACH_PIECE(p, col) store(sum[row] + col, values[p]), squares += dot(values[p], values[p]);
     const float norm = rsqrtf(block_sum(squares) / WIDTH + eps);
     EACH_PIECE(p, col) {
-        EACH(i) peak = fmaxf(peak, fabsf(values[p][i] *= norm * weights[p][i]));
+        EACH(i) values[p][i] *= norm * weights[p][i];
+        extent.add(values[p]);
         if (normed) store(normed[row] + col, values[p]);
     }
-    const float scale = fmaxf(block_max(peak) / LARGEST, least), inverse = 1.f / scale;
+    const float scale = extent.of_block().scale(least), inverse = 1.f / scale;
     if (threadIdx.x == 0) scales.first[row] = scale;
     EACH_PIECE(p, col) store_rounded(out[row] + col, values[p], inverse);
 }

@@ -1,13 +1,15 @@
-//! An FP8 product whose scales are applied by the SwiGLU that reads it.
+//! An FP8 product fused with the SwiGLU that reads it.
 
 use super::{ScaledMatmul, Sizes, Variant};
 use crate::harness::Case;
 use crate::ops::fused_quantise::ROUNDED_APART;
-use crate::ops::{Fp8, Quantised, SwiGlu, SwiGluQuantise};
+use crate::ops::hopper_matmul::{Ending, Kernel};
+use crate::ops::{Fp8, QuantiseBounded, Quantised, SwiGlu, SwiGluQuantise};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 
-/// A [`ScaledMatmul`], then the [`SwiGluQuantise`] of that. Where the library leaves the scales to a further kernel, this
-/// spares that pass over the MLP's widest tensor. The product's own result is unspecified.
+/// A [`ScaledMatmul`] of bounded factors, then the [`SwiGluQuantise`] of that. It spares a pass over the MLP's widest
+/// tensor: on Hopper a large product computes SwiGLU itself, and elsewhere SwiGLU applies the scales that the library
+/// leaves out. The product's own result is unspecified.
 #[derive(Clone, Copy)]
 pub struct ScaledMatmulIntoSwiGlu<'a> {
     product: ScaledMatmul<'a>,
@@ -20,9 +22,17 @@ impl<'a> ScaledMatmulIntoSwiGlu<'a> {
         Self { product, next }
     }
 
-    /// Whether it does less than its two parts would.
+    /// Whether it does less than its two parts would. A dry run must meet both ways.
     pub fn spares_a_pass(&self, stream: &Stream) -> Result<bool> {
-        Ok(stream.device().is_gpu() && !stream.is_dry_run() && self.variant(stream)?.is_some_and(|v| !v.scaled))
+        if stream.is_dry_run() {
+            return self.kernel().run_if_faster(stream);
+        }
+        Ok(self.kernel().is_faster(stream)
+            || stream.device().is_gpu() && self.variant(stream)?.is_some_and(|v| !v.scaled))
+    }
+
+    fn kernel(&self) -> Kernel<'a> {
+        Kernel { a: self.product.a.into(), b: self.product.b.into(), ending: Ending::SwiGlu, out: self.next.op.out }
     }
 
     fn variant(&self, stream: &Stream) -> Result<Option<Variant>> {
@@ -57,6 +67,10 @@ impl Op for ScaledMatmulIntoSwiGlu<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { product, next } = self;
+        let quantise = QuantiseBounded::new(next.op.out, next.out);
+        if self.kernel().run_if_faster(stream)? {
+            return quantise.cuda(stream);
+        }
         let Some(Variant { scaled, algorithm }) = self.variant(stream)? else { return next.cuda(stream) };
         let queue = stream.gpu()?;
         queue.gpu().blas()?.multiply(queue, &product.product(scaled), algorithm)?;
@@ -67,9 +81,7 @@ impl Op for ScaledMatmulIntoSwiGlu<'_> {
 pub(super) fn case([rows, width, depth]: [usize; 3]) -> Case {
     Case::new(format!("fp8 matmul {rows} x {depth} -> {width} into SwiGLU"), ROUNDED_APART, move |harness| {
         let stream = &harness.stream;
-        let factor = |rows, deviation| {
-            harness.quantised(&harness.random_as(rows, depth, Dtype::F32, deviation)?, false, Fp8::E4m3, false)
-        };
+        let factor = |rows, deviation| harness.bounded(&harness.random_as(rows, depth, Dtype::F32, deviation)?);
         let [a, b] = &[factor(rows, 1.0)?, factor(2 * width, 0.1)?];
         let [gate_up, out] = &[harness.output(rows, 2 * width)?, harness.output(rows, width)?];
         let room =
@@ -77,6 +89,14 @@ pub(super) fn case([rows, width, depth]: [usize; 3]) -> Case {
         let product = ScaledMatmul { a, b, fast: true, add: None, out: gate_up };
         harness
             .measure(ScaledMatmulIntoSwiGlu::new(product, SwiGluQuantise::new(SwiGlu { gate_up, out }, true, room)))?;
-        Ok(vec![out.clone(), room.scales.clone()])
+        let after = harness.output(rows, 256)?;
+        stream.run(ScaledMatmul {
+            a: room,
+            b: &harness.bounded(&harness.random(256, width)?)?,
+            fast: false,
+            add: None,
+            out: &after,
+        })?;
+        Ok(vec![out.clone(), after])
     })
 }

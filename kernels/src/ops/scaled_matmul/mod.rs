@@ -152,6 +152,7 @@ pub(super) fn suite() -> Suite {
             case([64, 48, 16_384], Fp8::E4m3, true, true),
             case([20, 48, 34_816], Fp8::E4m3, false, false),
             into_swiglu::case([37, 1040, 144]),
+            into_swiglu::case([1100, 3088, 1040]),
             into_norm::case([19, 5120, 144]),
             into_norm::case([1, 576, 528]),
         ],

@@ -1,0 +1,161 @@
+//! E4M3 rows that are short enough for their products to be summed in FP16.
+
+use rayon::prelude::*;
+
+use super::quantise::LEAST_SCALE;
+use super::{Fill, Fp8, Quantise, Quantised, Scale, ScaledMatmul};
+use crate::cuda::{Grid, Module};
+use crate::harness::{Case, Harness, ROUNDED, Suite};
+use crate::{Dtype, Error, Op, Operands, Result, Stream, Tensor, cpu};
+
+/// Rounding adds a sixteenth at most to a row's length, and 255 x 255 is within FP16's range.
+const LONGEST: f32 = 240.0;
+
+/// Halves each row's values and doubles its scale, until its largest magnitude times the sum of all is at most 240².
+/// Such a row is **bounded**: its length is at most 240, so no sum in its product with another overflows FP16. Only
+/// values that become subnormal lose precision.
+#[derive(Clone, Copy)]
+pub struct BoundRows<'a>(&'a Quantised);
+
+/// [`Quantise`] by rows to E4M3, with the scales that [`BoundRows`] would leave.
+#[derive(Clone, Copy)]
+pub struct QuantiseBounded<'a>(Quantise<'a>);
+
+impl<'a> BoundRows<'a> {
+    /// The rows are in E4M3.
+    pub fn new(rows: &'a Quantised) -> Self {
+        Self(rows)
+    }
+}
+
+impl<'a> QuantiseBounded<'a> {
+    /// `x` is f32 or bf16, with a multiple of 16 columns.
+    pub fn new(x: &'a Tensor, out: &'a Quantised) -> Self {
+        Self(Quantise { x, transpose: false, out })
+    }
+}
+
+fn module(source: Dtype) -> Module {
+    let module =
+        Module::new("bound rows", concat!(include_str!("../quantise/round.cuh"), include_str!("bound_rows.cu")));
+    module.define("E5M2", 0).define("SOURCE_F32", (source == Dtype::F32).into())
+}
+
+fn grid(values: &Tensor) -> Grid {
+    Grid::line(values.rows(), (values.cols() / 32).next_power_of_two().clamp(128, 512))
+}
+
+/// Whether no row on the CPU is so long that its product with itself overflows FP16.
+pub(super) fn is_bounded(Quantised { values, .. }: &Quantised) -> bool {
+    !(0..values.rows()).into_par_iter().any(|i| cpu::dot(values.row(i), values.row(i)) > half::f16::MAX.to_f32())
+}
+
+fn require_e4m3(rows: &Quantised) -> Result<()> {
+    if rows.format == Fp8::E4m3 { Ok(()) } else { Err(Error::Unsupported("only rows in E4M3 are bounded".into())) }
+}
+
+/// Rounds row `i` in place on the CPU, and sets its scale to `then` of what it was divided by. That is `first` of its
+/// largest magnitude, doubled as often as the row needs.
+fn round_row(i: usize, row: &mut [f32], scales: &Tensor, first: fn(f32) -> f32, then: fn(f32, f32) -> f32) {
+    let peak = row.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+    let sum: f32 = row.iter().map(|value| value.abs()).sum();
+    let scale = first(peak);
+    let excess = (peak / scale * (sum / scale) / LONGEST.powi(2)).max(1.0);
+    let divisor = scale * (excess.log2() / 2.0).ceil().exp2();
+    let inverse = divisor.recip();
+    row.iter_mut().for_each(|value| *value = Fp8::E4m3.round(*value * inverse));
+    // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
+    let own = unsafe { &mut *scales.host::<f32>().add(i) };
+    *own = then(*own, divisor);
+}
+
+impl Op for BoundRows<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        let Quantised { values, scales, .. } = self.0;
+        require_e4m3(self.0)?;
+        super::quantise::require_fp8_width(values.cols())?;
+        values.expect("the FP8 values", values.rows(), values.cols(), Fp8::E4m3.dtype(dtype))?;
+        scales.expect("the FP8 scales", 1, values.rows(), Dtype::F32)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        Operands::default().update("values", &self.0.values).update("scales", &self.0.scales)
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Quantised { values, scales, .. } = self.0;
+        stream.threads(|| cpu::for_rows(values, |i, row| round_row(i, row, scales, |_| 1.0, |old, by| old * by)))
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Quantised { values, scales, .. } = self.0;
+        stream.device().require_fp8()?;
+        // SAFETY: the shapes were validated.
+        unsafe { stream.launch(&module(Dtype::Bf16), "bound", grid(values), &[values, &values.cols(), scales]) }
+    }
+}
+
+impl Op for QuantiseBounded<'_> {
+    fn validate(&self, dtype: Dtype) -> Result<()> {
+        require_e4m3(self.0.out)?;
+        self.0.validate(dtype)
+    }
+
+    fn operands(&self) -> Operands<'_> {
+        self.0.operands()
+    }
+
+    fn cpu(&self, stream: &Stream) -> Result<()> {
+        let Quantise { x, out: Quantised { values, scales, .. }, .. } = self.0;
+        stream.threads(|| {
+            cpu::for_rows(values, |i, row: &mut [f32]| {
+                row.copy_from_slice(x.row(i));
+                round_row(i, row, scales, |peak| (peak / Fp8::E4m3.largest()).max(LEAST_SCALE), |_, by| by);
+            });
+        })
+    }
+
+    fn cuda(&self, stream: &Stream) -> Result<()> {
+        let Quantise { x, out: Quantised { values, scales, .. }, .. } = self.0;
+        stream.device().require_fp8()?;
+        // SAFETY: the shapes were validated.
+        unsafe { stream.launch(&module(x.dtype()), "quantise", grid(x), &[x, &x.cols(), &LEAST_SCALE, values, scales]) }
+    }
+}
+
+impl Harness {
+    /// `x` as a factor of a bounded product.
+    pub(super) fn bounded(&self, x: &Tensor) -> Result<Quantised> {
+        let out = self.quantised(x, false, Fp8::E4m3, false)?;
+        self.stream.run(QuantiseBounded::new(x, &out)).map(|()| out)
+    }
+}
+
+/// The rounded values are checked through a product that takes them. Squares of the smallest would be zero in f32.
+fn case(rows: usize, cols: usize, dtype: Dtype, deviation: f32, is_in_place: bool) -> Case {
+    let way = if is_in_place { "bound" } else { "quantise bounded" };
+    Case::new(format!("fp8 {way} {rows} x {cols} {dtype:?} of about {deviation:e}"), ROUNDED, move |harness| {
+        let stream = &harness.stream;
+        let x = &if dtype == Dtype::F32 { harness.output_as(rows, cols, dtype) } else { harness.output(rows, cols) }?;
+        stream.run(Fill::normal(x, 1, deviation))?;
+        let a = &harness.quantised(x, false, Fp8::E4m3, false)?;
+        if is_in_place { harness.measure(BoundRows::new(a)) } else { harness.measure(QuantiseBounded::new(x, a)) }?;
+        stream.run(Scale::new(&a.scales, deviation.recip()))?;
+        let b = &harness.quantised(&harness.random(32, cols)?, false, Fp8::E4m3, false)?;
+        let out = harness.output(rows, 32)?;
+        stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &out })?;
+        Ok(vec![out, a.scales.clone()])
+    })
+}
+
+pub(super) fn suite() -> Suite {
+    Suite {
+        checks: vec![
+            case(3, 40_000, Dtype::Bf16, 1.0, false),
+            case(37, 272, Dtype::F32, 1e-25, false),
+            case(37, 5136, Dtype::Bf16, 1.0, true),
+        ],
+        benches: vec![case(16_384, 12_288, Dtype::Bf16, 1.0, false), case(24_576, 4096, Dtype::Bf16, 1.0, true)],
+        modules: vec![module(Dtype::Bf16), module(Dtype::F32)],
+    }
+}
