@@ -122,13 +122,17 @@ impl Planned {
         let DecoderConfig { max_length, cache_tokens, .. } = &self.setups[0];
         let prompt = typical.mean(|tokens, _| tokens);
         let whole = typical.mean(|tokens, _| (tokens + most).min(*max_length));
-        let in_flight = (self.setups[0].rows.min(typical.rows.div_ceil(self.setups.len())) as f64)
-            .min(*cache_tokens as f64 / whole);
-        let round =
-            self.setups[0].round_cost(in_flight as usize, prompt.midpoint(whole) as usize, &self.device.costing()?)?;
-        Ok(vec![
-            (self.prefill.clone(), rows * prompt / *max_length as f64),
-            (round, rows * (whole - prompt) / in_flight),
-        ])
+        let own = typical.rows.div_ceil(self.setups.len()).max(1);
+        let in_flight = self.setups[0].rows.min(own).min((*cache_tokens as f64 / whole) as usize).max(1);
+        let mut costs = vec![(self.prefill.clone(), rows * prompt / *max_length as f64)];
+        // The rows that are left over after the full waves take as many rounds as a full wave does.
+        for (count, waves) in [(in_flight, own / in_flight), (own % in_flight, 1)] {
+            if count > 0 {
+                let round =
+                    self.setups[0].round_cost(count, prompt.midpoint(whole) as usize, &self.device.costing()?)?;
+                costs.push((round, rows / own as f64 * waves as f64 * (whole - prompt)));
+            }
+        }
+        Ok(costs)
     }
 }

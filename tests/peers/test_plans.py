@@ -1,5 +1,6 @@
 """What a plan says of things outside the program."""
 
+import re
 import subprocess
 
 import pytest
@@ -18,6 +19,13 @@ def plan(pipeline, model):
 def test_a_plugins_cost_is_said_to_be_unknown(tmp_path):
     printed = subprocess.check_output(plan("bench-plugin.yaml", tiny.target(tmp_path, "llama")), text=True)
     assert "target: a plugin's memory and time are unknown" in printed
+
+
+def test_rows_that_the_kv_cache_leaves_over_are_planned_as_a_wave_of_their_own(tmp_path):
+    """An H100 holds three quarters of these rows at once, and took 25.3 s."""
+    (tmp_path / "config.json").write_bytes(ours.data("configs/gemma-4-26B-A4B.config.json").read_bytes())
+    printed = subprocess.check_output([*plan("bench-regenerate.yaml", tmp_path), "--set=steps=1", "--gpus=1xH100"])
+    assert float(re.search(rb"([\d.]+) s a step and", printed)[1]) == pytest.approx(25.3, rel=0.15)
 
 
 def test_the_benchmarks_default_recipe_is_the_one_that_init_writes(tmp_path):

@@ -11,7 +11,8 @@ use std::sync::atomic::AtomicU64;
 
 use answers::Writer;
 use dflash_engine::{
-    Artifact, Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Span, Worker,
+    Artifact, Context, Declaration, Description, DeviceName, Needs, Node, NodeResult, Placement, Port, Span, Steps,
+    Worker,
 };
 use dflash_kernels::Cost;
 use dflash_models::decode::Decoder;
@@ -161,6 +162,9 @@ impl Node for Regenerate {
         self.params.rows = Some(planned.setups[0].rows);
         self.params.cache_tokens = Some(planned.setups[0].cache_tokens);
         Forecast::enter(&self.context, &target.devices, &self.upstream, |typical, rows| {
+            // A run may end before its data does.
+            let taken = self.upstream.get::<Steps>().map_or(f64::INFINITY, |steps| steps.0 as f64 * rows);
+            let typical = &Typical { rows: typical.rows.min(taken as usize), ..typical.clone() };
             Ok((planned.costs(typical, rows, max_new_tokens)?, Cost::default()))
         })
     }
