@@ -277,6 +277,10 @@ pub(crate) mod ops {
             QuantiseBounded::new(self.quantise().x, self.out).validate(dtype)
         }
 
+        fn operands(&self) -> Operands<'_> {
+            self.maker.operands().write("values", &self.out.values).write("scales", &self.out.scales)
+        }
+
         fn cpu(&self, stream: &Stream) -> Result<()> {
             self.maker.cpu(stream)?;
             self.quantise().cpu(stream)
