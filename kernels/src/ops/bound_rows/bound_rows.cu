@@ -1,20 +1,3 @@
-// A block per row in both. The second visit to the row is served by the caches.
-#if SOURCE_F32
-using Source = float;
-#else
-using Source = bf16;
-#endif
-
-extern "C" __global__ void quantise(Rows<const Source> x, i64 cols, float least, Rows<unsigned char> out, Rows<float> scales) {
-    const Source* row = x[blockIdx.x];
-    Extent extent;
-    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) extent.add(load(row + col));
-    const float scale = extent.of_block().scale(least), inverse = 1.f / scale;
-    if (threadIdx.x == 0) scales.first[blockIdx.x] = scale;
-    _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8)
-        store_rounded(out[blockIdx.x] + col, load(row + col), inverse);
-}
-
 INLINE Eight load_rounded(const unsigned char* from) {
     Eight values = {};
 #if __CUDA_ARCH__ >= 890
@@ -26,6 +9,7 @@ INLINE Eight load_rounded(const unsigned char* from) {
     return values;
 }
 
+// A block per row.
 extern "C" __global__ void bound(Rows<unsigned char> values, i64 cols, Rows<float> scales) {
     unsigned char* row = values[blockIdx.x];
     Extent extent;

@@ -2,9 +2,9 @@
 
 use rayon::prelude::*;
 
-use super::quantise::LEAST_SCALE;
+use super::quantise::{block_per_row, peak, round_row};
 use super::{Fill, Fp8, Quantise, Quantised, Scale, ScaledMatmul};
-use crate::cuda::{Grid, Module};
+use crate::cuda::Module;
 use crate::harness::{Case, Harness, ROUNDED, Suite};
 use crate::{Dtype, Error, Op, Operands, Result, Stream, Tensor, cpu};
 
@@ -35,14 +35,9 @@ impl<'a> QuantiseBounded<'a> {
     }
 }
 
-fn module(source: Dtype) -> Module {
-    let module =
-        Module::new("bound rows", concat!(include_str!("../quantise/round.cuh"), include_str!("bound_rows.cu")));
-    module.define("E5M2", 0).define("SOURCE_F32", (source == Dtype::F32).into())
-}
-
-fn grid(values: &Tensor) -> Grid {
-    Grid::line(values.rows(), (values.cols() / 32).next_power_of_two().clamp(128, 512))
+fn module() -> Module {
+    Module::new("bound rows", concat!(include_str!("../quantise/round.cuh"), include_str!("bound_rows.cu")))
+        .define("E5M2", 0)
 }
 
 /// Whether no row on the CPU is so long that its product with itself overflows FP16.
@@ -54,19 +49,11 @@ fn require_e4m3(rows: &Quantised) -> Result<()> {
     if rows.format == Fp8::E4m3 { Ok(()) } else { Err(Error::Unsupported("only rows in E4M3 are bounded".into())) }
 }
 
-/// Rounds row `i` in place on the CPU, and sets its scale to `then` of what it was divided by. That is `first` of its
-/// largest magnitude, doubled as often as the row needs.
-fn round_row(i: usize, row: &mut [f32], scales: &Tensor, first: fn(f32) -> f32, then: fn(f32, f32) -> f32) {
-    let peak = row.iter().fold(0f32, |peak, value| peak.max(value.abs()));
+/// `scale`, doubled as often as the row needs.
+fn bounded(row: &[f32], scale: f32) -> f32 {
     let sum: f32 = row.iter().map(|value| value.abs()).sum();
-    let scale = first(peak);
-    let excess = (peak / scale * (sum / scale) / LONGEST.powi(2)).max(1.0);
-    let divisor = scale * (excess.log2() / 2.0).ceil().exp2();
-    let inverse = divisor.recip();
-    row.iter_mut().for_each(|value| *value = Fp8::E4m3.round(*value * inverse));
-    // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
-    let own = unsafe { &mut *scales.host::<f32>().add(i) };
-    *own = then(*own, divisor);
+    let excess = (peak(row) / scale * (sum / scale) / LONGEST.powi(2)).max(1.0);
+    scale * (excess.log2() / 2.0).ceil().exp2()
 }
 
 impl Op for BoundRows<'_> {
@@ -84,14 +71,21 @@ impl Op for BoundRows<'_> {
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Quantised { values, scales, .. } = self.0;
-        stream.threads(|| cpu::for_rows(values, |i, row| round_row(i, row, scales, |_| 1.0, |old, by| old * by)))
+        stream.threads(|| {
+            cpu::for_rows(values, |i, row| {
+                let factor = bounded(row, 1.0);
+                round_row(row, Fp8::E4m3, factor);
+                // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
+                unsafe { *scales.host::<f32>().add(i) *= factor };
+            });
+        })
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Quantised { values, scales, .. } = self.0;
         stream.device().require_fp8()?;
         // SAFETY: the shapes were validated.
-        unsafe { stream.launch(&module(Dtype::Bf16), "bound", grid(values), &[values, &values.cols(), scales]) }
+        unsafe { stream.launch(&module(), "bound", block_per_row(values), &[values, &values.cols(), scales]) }
     }
 }
 
@@ -106,20 +100,11 @@ impl Op for QuantiseBounded<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        let Quantise { x, out: Quantised { values, scales, .. }, .. } = self.0;
-        stream.threads(|| {
-            cpu::for_rows(values, |i, row: &mut [f32]| {
-                row.copy_from_slice(x.row(i));
-                round_row(i, row, scales, |peak| (peak / Fp8::E4m3.largest()).max(LEAST_SCALE), |_, by| by);
-            });
-        })
+        self.0.round(None, bounded, stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let Quantise { x, out: Quantised { values, scales, .. }, .. } = self.0;
-        stream.device().require_fp8()?;
-        // SAFETY: the shapes were validated.
-        unsafe { stream.launch(&module(x.dtype()), "quantise", grid(x), &[x, &x.cols(), &LEAST_SCALE, values, scales]) }
+        self.0.launch_by_rows(true, stream)
     }
 }
 
@@ -156,6 +141,6 @@ pub(super) fn suite() -> Suite {
             case(37, 5136, Dtype::Bf16, 1.0, true),
         ],
         benches: vec![case(16_384, 12_288, Dtype::Bf16, 1.0, false), case(24_576, 4096, Dtype::Bf16, 1.0, true)],
-        modules: vec![module(Dtype::Bf16), module(Dtype::F32)],
+        modules: vec![module()],
     }
 }

@@ -1,7 +1,7 @@
 //! Rounding to FP8, with a scale for each row. The CPU imitates it: the same rounded values, kept in f32.
 
 use super::{Fill, Fp8, ScaledMatmul};
-use crate::cuda::{Grid, Module};
+use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Harness, ROUNDED, Suite};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
 
@@ -108,6 +108,20 @@ fn module(source: Dtype, format: Fp8, is_both: bool) -> Module {
         .define("BOTH", is_both.into())
 }
 
+pub(super) fn block_per_row(x: &Tensor) -> Grid {
+    Grid::line(x.rows(), (x.cols() / 32).next_power_of_two().clamp(128, 512))
+}
+
+pub(super) fn peak(row: &[f32]) -> f32 {
+    row.iter().fold(0f32, |peak, value| peak.max(value.abs()))
+}
+
+/// Rounds a row's values over `scale` in place on the CPU.
+pub(super) fn round_row(row: &mut [f32], format: Fp8, scale: f32) {
+    let inverse = scale.recip();
+    row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
+}
+
 impl Op for Quantise<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let Self { x, transpose, out } = *self;
@@ -128,7 +142,7 @@ impl Op for Quantise<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        self.round(None, stream)
+        self.round(None, |_, scale| scale, stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
@@ -180,7 +194,7 @@ impl Op for QuantiseWeighted<'_> {
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
         self.rows.iter().try_for_each(|out| Quantise { transpose: false, out, ..self.columns }.cpu(stream))?;
-        self.columns.round(Some(self.weights), stream)
+        self.columns.round(Some(self.weights), |_, scale| scale, stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
@@ -189,8 +203,8 @@ impl Op for QuantiseWeighted<'_> {
 }
 
 impl Quantise<'_> {
-    /// On the CPU. A transposing one may have `weights`.
-    fn round(&self, weights: Option<&Tensor>, stream: &Stream) -> Result<()> {
+    /// On the CPU. A transposing one may have `weights`, and `then` may change the scale that fills the format's range.
+    pub(super) fn round(&self, weights: Option<&Tensor>, then: fn(&[f32], f32) -> f32, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
         stream.threads(|| {
             cpu::for_rows(values, |i, row: &mut [f32]| {
@@ -204,28 +218,33 @@ impl Quantise<'_> {
                 if let Some(weights) = weights {
                     row.iter_mut().zip(weights.row::<f32>(0)).for_each(|(value, weight)| *value *= weight);
                 }
-                let scale =
-                    (row.iter().fold(0f32, |peak, value| peak.max(value.abs())) / format.largest()).max(LEAST_SCALE);
-                let inverse = scale.recip();
-                row.iter_mut().for_each(|value| *value = format.round(*value * inverse));
+                let scale = then(row, (peak(row) / format.largest()).max(LEAST_SCALE));
+                round_row(row, *format, scale);
                 // SAFETY: scale `i` is inside the validated tensor, and belongs to this task as row `i` does.
                 unsafe { scales.host::<f32>().add(i).write(scale) };
             });
         })
     }
 
+    /// One that does not transpose. If it `bounds`, the rows are left bounded.
+    pub(super) fn launch_by_rows(&self, bounds: bool, stream: &Stream) -> Result<()> {
+        let Self { x, out: Quantised { values, scales, format }, .. } = *self;
+        stream.device().require_fp8()?;
+        let args: [&dyn Argument; _] = [x, &x.cols(), &LEAST_SCALE, &usize::from(bounds), values, scales];
+        // SAFETY: the shapes were validated.
+        unsafe { stream.launch(&module(x.dtype(), *format, false), "by_rows", block_per_row(x), &args) }
+    }
+
     /// A transposing one may round `by_rows` too.
     fn launch(&self, by_rows: Option<&Quantised>, weights: Option<&Tensor>, stream: &Stream) -> Result<()> {
         let Self { x, transpose, out: Quantised { values, scales, format } } = *self;
+        if !transpose {
+            return self.launch_by_rows(false, stream);
+        }
         stream.device().require_fp8()?;
         let module = module(x.dtype(), *format, by_rows.is_some());
         let rows = x.rows();
         let cols = x.cols();
-        if !transpose {
-            let grid = Grid::line(rows, (cols / 32).next_power_of_two().clamp(128, 1024));
-            // SAFETY: the shapes were validated.
-            return unsafe { stream.launch(&module, "by_rows", grid, &[x, &cols, &LEAST_SCALE, values, scales]) };
-        }
         let tiles = |high, wide| Grid { blocks: [cols.div_ceil(wide), rows.div_ceil(high)], threads: 256, shared: 0 };
         let (row_values, row_scales) = by_rows.map(|out| (&out.values, &out.scales)).unzip();
         [scales]
@@ -307,6 +326,7 @@ pub(super) fn suite() -> Suite {
             module(Dtype::Bf16, Fp8::E4m3, false),
             module(Dtype::Bf16, Fp8::E4m3, true),
             module(Dtype::Bf16, Fp8::E5m2, false),
+            module(Dtype::F32, Fp8::E4m3, false),
             module(Dtype::F32, Fp8::E4m3, true),
         ],
     }

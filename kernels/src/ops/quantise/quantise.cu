@@ -6,16 +6,14 @@ using Source = bf16;
 #endif
 
 // A block per row. The second visit to the row is served by the caches.
-extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, Rows<unsigned char> out, Rows<float> scales) {
+extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, i64 bounds, Rows<unsigned char> out, Rows<float> scales) {
     const Source* row = x[blockIdx.x];
-    float peak = 0.f;
-    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) {
-        const Eight v = load(row + col);
-        EACH(i) peak = fmaxf(peak, fabsf(v[i]));
-    }
-    const float scale = fmaxf(block_max(peak) / LARGEST, least), inverse = 1.f / scale;
+    Extent extent;
+    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) extent.add(load(row + col));
+    extent = extent.of_block();
+    const float scale = bounds ? extent.scale(least) : extent.filling(least), inverse = 1.f / scale;
     if (threadIdx.x == 0) scales.first[blockIdx.x] = scale;
-    _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8) 
+    _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8)
         store_rounded(out[blockIdx.x] + col, load(row + col), inverse);
 }
 

@@ -42,5 +42,7 @@ struct Extent {
         return scale * fast_exp2(ceilf(0.5f * __log2f(excess)));
     }
 
-    INLINE float scale(float least) const { return bounded(fmaxf(peak / LARGEST, least)); }
+    // The scale at which the row fills the format's range, and that of the bounded row.
+    INLINE float filling(float least) const { return fmaxf(peak / LARGEST, least); }
+    INLINE float scale(float least) const { return bounded(filling(least)); }
 };
