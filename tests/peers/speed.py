@@ -23,21 +23,20 @@ CHANGES: dict[str, Settings] = {
     "shortlist": {"drafter.shortlist": 16384},
     "large": {"loader.micro_batch_tokens": 16384, "pack.pass_slots": 32768},
 }
-# The queues fill during the first steps.
-UNTIMED = 2
 
 
 def milliseconds_per_row(pipeline: str, settings: Settings, steps: int) -> float:
-    """The run is ended long before its last steps, which are short because the target has worked ahead."""
+    """Over every step of a run, which is ended before its export. The target works ahead, so some steps leave out
+    part of its time and others have more than their share."""
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
-        with subprocess.Popen(ours.command(pipeline, Path(folder), settings | {"steps": 2 * steps})) as run:
+        with subprocess.Popen(ours.command(pipeline, Path(folder), settings | {"steps": steps})) as run:
             while not metrics.exists() or metrics.read_text().count("\n") < steps:
                 if run.poll():
                     raise SystemExit(run.returncode)
                 time.sleep(0.05)
             run.kill()
-        timed = [json.loads(line) for line in metrics.read_text().split("\n")[UNTIMED:steps]]
+        timed = [json.loads(line) for line in metrics.read_text().split("\n")[:steps]]
     return float(1e3 * sum(line["seconds"] for line in timed) / sum(line["rows"] for line in timed))
 
 
@@ -45,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parts = f"one of {', '.join(PIPELINES)}, then parts joined by +: {', '.join(CHANGES)}, or KEY=JSON"
     parser.add_argument("workloads", nargs="+", help=parts)
-    parser.add_argument("--steps", type=int, default=6, help=f"of which the first {UNTIMED} are not timed")
+    parser.add_argument("--steps", type=int, default=6)
     parser.add_argument("--chats", type=Path, help="the rows of C8, as input_ids with a loss_mask")
     args = parser.parse_args()
     for workload in args.workloads:
