@@ -1,6 +1,7 @@
 //! The CUDA back end. The driver and every library are loaded at run time, so one binary serves machines without them.
 
 pub(crate) mod blas;
+mod clusters;
 mod compile;
 mod exit;
 pub(crate) mod gate;

@@ -114,7 +114,7 @@ impl Queue {
         copy(&staging.take(like, self)?)
     }
 
-    pub(super) fn workspace(&self) -> &Block {
+    pub(super) fn workspace(&self) -> &Arc<Block> {
         &self.workspace
     }
 
@@ -159,16 +159,25 @@ impl Queue {
         if grid.blocks.contains(&0) {
             return Ok(());
         }
+        let blocks = (grid.blocks[0] as u32, grid.blocks[1] as u32, 1);
+        let threads = (grid.threads as u32, 1, 1);
+        let stream = self.bound()?;
+        // SAFETY: the driver copies the parameters before it returns; the caller vouches for the rest.
+        self.with_parameters(args, |all| unsafe {
+            result::launch_kernel(function, blocks, threads, grid.shared as u32, stream, all)
+        })
+    }
+
+    /// Calls `launch` with a pointer to each argument's bytes.
+    pub(super) fn with_parameters(
+        &self,
+        args: &[&dyn Argument],
+        launch: impl FnOnce(&mut [*mut std::ffi::c_void]) -> Result<(), cudarc::driver::DriverError>,
+    ) -> Result<()> {
         args.iter().filter_map(|arg| arg.tensor()).try_for_each(|tensor| self.expect_here(tensor))?;
         let words: Vec<_> = args.iter().map(|arg| arg.words()).collect();
         let bytes = args.iter().zip(&words).map(|(arg, words)| arg.long().unwrap_or(words));
-        let mut pointers: Vec<_> = bytes.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
-        let blocks = (grid.blocks[0] as u32, grid.blocks[1] as u32, 1);
-        let threads = (grid.threads as u32, 1, 1);
-        // SAFETY: the driver copies the parameters before it returns; the caller vouches for the rest.
-        Ok(unsafe {
-            result::launch_kernel(function, blocks, threads, grid.shared as u32, self.bound()?, &mut pointers)
-        }?)
+        Ok(launch(&mut bytes.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect::<Vec<_>>())?)
     }
 
     /// Copies between any two places on the copy engines. Both tensors must be held until it is done.

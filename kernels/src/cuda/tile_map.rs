@@ -9,7 +9,7 @@ use crate::{Dtype, Error, Result, Tensor};
 pub(crate) struct TileMap(sys::CUtensorMap);
 
 impl TileMap {
-    /// Tiles of `rows` rows of a bf16 or FP8 matrix, in the swizzled panels of `Tile`. Past its edges they hold zeros.
+    /// Tiles of `rows` rows of a matrix of floats, in the swizzled panels of `Tile`. Past its edges they hold zeros.
     /// A kernel that does not copy in bulk has the parameter too, and gets an empty one.
     pub(crate) fn new(tensor: &Tensor, rows: usize, is_used: bool) -> Result<Self> {
         let mut map = sys::CUtensorMap { opaque: [0; 16] };
@@ -18,6 +18,7 @@ impl TileMap {
         }
         let (dtype, element) = match tensor.dtype() {
             dtype @ Dtype::Fp8(_) => (dtype, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8),
+            Dtype::F32 => (Dtype::F32, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32),
             _ => (Dtype::Bf16, sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16),
         };
         tensor.expect("a matrix copied in bulk", tensor.rows(), tensor.cols(), dtype)?;
@@ -36,7 +37,7 @@ impl TileMap {
                 [1, 1].as_ptr(),
                 sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
                 sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
-                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         };

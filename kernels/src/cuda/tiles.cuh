@@ -215,8 +215,8 @@ INLINE constexpr u64 columns_from(int step, int panel) { return (step / 4 * pane
 #define INSTRUCTION(n, add, operands) \
     "{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" n "k16.f32.bf16.bf16 " operands "; }"
 
-template <int N> INLINE void wgmma(float* d, u64 a, u64 b, int add) {
-    static_assert(N == 32 || N == 64 || N == 128 || N == 256);
+template <int N, int TRANS_A = 0, int TRANS_B = 0> INLINE void wgmma(float* d, u64 a, u64 b, int add) {
+    static_assert(N == 256 || (N == 32 || N == 64 || N == 128) && !TRANS_A && !TRANS_B);
     if constexpr (N == 32)
         asm volatile(INSTRUCTION("32", "%18", "{" LIST16 "}, %16, %17, p, 1, 1, 0, 0") : ACC8(0), ACC8(8) : "l"(a), "l"(b), "r"(add));
     else if constexpr (N == 64)
@@ -225,8 +225,8 @@ template <int N> INLINE void wgmma(float* d, u64 a, u64 b, int add) {
         asm volatile(INSTRUCTION("128", "%66", "{" LIST64 "}, %64, %65, p, 1, 1, 0, 0")
                      : ACC32(0), ACC32(32) : "l"(a), "l"(b), "r"(add));
     else
-        asm volatile(INSTRUCTION("256", "%130", "{" LIST128 "}, %128, %129, p, 1, 1, 0, 0")
-                     : ACC32(0), ACC32(32), ACC32(64), ACC32(96) : "l"(a), "l"(b), "r"(add));
+        asm volatile(INSTRUCTION("256", "%130", "{" LIST128 "}, %128, %129, p, 1, 1, %131, %132")
+                     : ACC32(0), ACC32(32), ACC32(64), ACC32(96) : "l"(a), "l"(b), "r"(add), "n"(TRANS_A), "n"(TRANS_B));
 }
 
 template <int N, int B_AS_STORED> INLINE void wgmma(float* d, const u32* a, u64 b, int add) {

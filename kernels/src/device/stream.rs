@@ -167,6 +167,28 @@ impl Stream {
         unsafe { queue.launch(function, grid, args) }
     }
 
+    /// The same for a kernel that [`Queue::launch_in_clusters`] runs, which adds two arguments.
+    ///
+    /// # Safety
+    /// As for [`Stream::launch`].
+    pub(crate) unsafe fn launch_in_clusters(
+        &self,
+        module: &Module,
+        function: &'static str,
+        grid: Grid,
+        args: &[&dyn Argument],
+    ) -> Result<()> {
+        module.check_launch(function, &[args, &[&None::<&Tensor>, &0]].concat())?;
+        if let Some(dry_run) = &self.dry_run {
+            dry_run.note_launch(module, args);
+            return Ok(());
+        }
+        let queue = self.gpu()?;
+        let function = queue.gpu().function(module, function, self.device.0.tuner.cache())?;
+        // SAFETY: passed on to the caller.
+        unsafe { queue.launch_in_clusters(function, grid, args) }
+    }
+
     pub(crate) fn gpu(&self) -> Result<&Queue> {
         self.queue.as_ref().ok_or_else(|| Error::Unsupported("a CUDA kernel needs a GPU's stream".into()))
     }

@@ -2,8 +2,8 @@
 
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
-    Add, BoundedMatmul, Fp8, MatmulIntoSwiGlu, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm,
-    ScaledMatmulIntoSwiGlu, SwiGlu, SwiGluQuantise,
+    Add, Fp8, MatmulIntoSwiGlu, RmsNormQuantise, ScaledMatmul, ScaledMatmulIntoNorm, ScaledMatmulIntoSwiGlu, SwiGlu,
+    SwiGluQuantise,
 };
 
 use crate::weights::{Frozen, Loader, Matrix, Part};
@@ -80,13 +80,7 @@ impl Linear {
             (Matrix::Native(weight, 1.0), Computed::Native(x), _) => work.run(MatmulIntoSwiGlu::new(x, weight, next)),
             (Matrix::Fp8 { rows: b, .. }, Computed::Fp8(a), Computed::Fp8(rounded)) => {
                 let product = ScaledMatmul { a, b, fast: true, add: None, out: next.gate_up };
-                let next = SwiGluQuantise::new(next, false, rounded);
-                let both = ScaledMatmulIntoSwiGlu::new(product, next);
-                if both.spares_a_pass(work.stream)? {
-                    work.run(both)
-                } else {
-                    work.run(BoundedMatmul::new(product)).and_then(|()| work.run(next))
-                }
+                work.run(ScaledMatmulIntoSwiGlu::new(product, SwiGluQuantise::new(next, false, rounded)))
             }
             (_, x, _) => work.fused_linear(x.input(), false, weight, None, next.gate_up).and_then(|()| work.run(next)),
         })?;

@@ -15,19 +15,17 @@ INLINE void release(int stage) {
     if (lane_id() == 0) asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(Ring::free(stage)) : "memory");
 }
 
-#if FP8
-#define PRODUCT(n, sums, a_b, add) \
+#define FP8_PRODUCT(n, sums, a_b, add) \
     "{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" n "k32.f32.e4m3.e4m3 {" sums "}, " a_b ", p, 1, 1; }"
-#else
-#define PRODUCT(n, sums, a_b, add) INSTRUCTION(n, add, "{" sums "}, " a_b ", p, 1, 1, 0, 0")
-#endif
 
 // A product of 64 rows by JOB_COLS columns over 32 bytes.
 INLINE void multiply(float (&d)[JOB_COLS / 2], u64 a, u64 b, int add) {
-#if JOB_COLS == 256
-    asm volatile(PRODUCT("256", LIST128, "%128, %129", "%130") : ACC32(0), ACC32(32), ACC32(64), ACC32(96) : "l"(a), "l"(b), "r"(add));
+#if !FP8
+    wgmma<JOB_COLS>(d, a, b, add);
+#elif JOB_COLS == 256
+    asm volatile(FP8_PRODUCT("256", LIST128, "%128, %129", "%130") : ACC32(0), ACC32(32), ACC32(64), ACC32(96) : "l"(a), "l"(b), "r"(add));
 #else
-    asm volatile(PRODUCT("128", LIST64, "%64, %65", "%66") : ACC32(0), ACC32(32) : "l"(a), "l"(b), "r"(add));
+    asm volatile(FP8_PRODUCT("128", LIST64, "%64, %65", "%66") : ACC32(0), ACC32(32) : "l"(a), "l"(b), "r"(add));
 #endif
 }
 

@@ -147,8 +147,8 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
 
 impl SwiGluQuantise<'_> {
     /// On a GPU, with an input that may still lack the scales of its rows and columns.
-    pub(super) fn launch_scaled(&self, input_scales: Option<[&Tensor; 2]>, stream: &Stream) -> Result<()> {
-        launch(self, input_scales, stream)
+    pub(super) fn launch_scaled(&self, input_scales: [&Tensor; 2], stream: &Stream) -> Result<()> {
+        launch(self, Some(input_scales), stream)
     }
 }
 

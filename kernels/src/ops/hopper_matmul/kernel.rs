@@ -4,95 +4,125 @@ use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Factor;
 use crate::{Result, Stream, Tensor};
 
-/// The rows of `b` in a job.
+/// The rows of `b` in a tile. A job is two by two tiles, and takes four processors.
 const COLS: usize = 256;
-/// The summed side of a factor is read this many bytes at a time, and the kernel needs eight such steps.
-const STEP: usize = 128;
-const LEAST_STEPS: usize = 8;
 /// The ring of factors, the results on their way out, the columns' scales and the barriers.
-const SHARED_MEMORY: usize = (192 << 10) + (32 << 10) + 8 * COLS + 64;
+const SHARED_MEMORY: usize = (224 << 10) + 8 * COLS + 64;
 /// cuBLASLt's smaller tiles win where less of the kernel's work than this is useful, or it has fewer waves of jobs.
 const LEAST_USEFUL_SHARE: f64 = 0.9;
 const LEAST_WAVES: usize = 2;
 
-/// What becomes of the product.
+/// What is computed.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Ending {
+pub(crate) enum Way {
+    /// `out = a bᵀ`.
     Store,
+    /// `out += a bᵀ`.
     Add,
-    /// The rows of `b` are a gate's, and then those of `up`.
+    /// The SwiGLU of `a bᵀ`, where the rows of `b` are a gate's and then those of `up`.
     SwiGlu,
+    /// `out = a b`, in bf16 alone.
+    InputGradient,
+    /// `out += aᵀ b`, from bf16 to f32.
+    WeightGradient,
 }
 
-/// `a bᵀ`, of factors that are both in bf16, or both in E4M3 and bounded.
+/// A product of factors that are both in bf16, or both in E4M3 and bounded.
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel<'a> {
     pub(crate) a: Factor<'a>,
     pub(crate) b: Factor<'a>,
-    pub(crate) ending: Ending,
+    pub(crate) way: Way,
     pub(crate) out: &'a Tensor,
 }
 
-pub(super) fn module(is_fp8: bool, ending: Ending) -> Module {
-    let source = concat!(
-        include_str!("../../cuda/tiles.cuh"),
-        include_str!("../../cuda/ring.cuh"),
-        include_str!("hopper_matmul.cu")
-    );
-    Module::new("hopper matmul", source)
+/// What differs between the two precisions.
+struct Tiling {
+    /// The rows of a tile.
+    rows: usize,
+    /// Those of one bulk copy.
+    copied_rows: usize,
+    /// The shortest sums that it takes. In FP8 it needs eight steps, and in bf16 it waits while it stores a tile.
+    least_depth: usize,
+}
+
+const FP8: Tiling = Tiling { rows: 256, copied_rows: 128, least_depth: 1024 };
+const BF16: Tiling = Tiling { rows: 192, copied_rows: 64, least_depth: 2048 };
+
+pub(super) fn module(is_fp8: bool, way: Way) -> Module {
+    macro_rules! source {
+        ($kernel:literal) => {
+            concat!(
+                include_str!("../../cuda/tiles.cuh"),
+                include_str!("../../cuda/ring.cuh"),
+                include_str!("jobs.cuh"),
+                include_str!("results.cuh"),
+                include_str!($kernel)
+            )
+        };
+    }
+    Module::new("hopper matmul", if is_fp8 { source!("fp8.cu") } else { source!("bf16.cu") })
         .define("WGMMA", 1)
         .define("FP8", is_fp8.into())
-        .define("ADDS", (ending == Ending::Add).into())
-        .define("GATED", (ending == Ending::SwiGlu).into())
+        .define("ADDS", matches!(way, Way::Add | Way::WeightGradient).into())
+        .define("GATED", (way == Way::SwiGlu).into())
+        .define("A_TRANSPOSED", (way == Way::WeightGradient).into())
+        .define("B_TRANSPOSED", matches!(way, Way::InputGradient | Way::WeightGradient).into())
+        .define("F32", (way == Way::WeightGradient).into())
 }
 
 impl Kernel<'_> {
-    /// The rows of one block, of which a job has two.
-    fn block_rows(&self) -> usize {
-        if self.a.scales.is_some() { 256 } else { 128 }
+    fn tiling(&self) -> Tiling {
+        if self.a.scales.is_some() { FP8 } else { BF16 }
     }
 
-    fn jobs(&self) -> usize {
-        self.out.rows().div_ceil(2 * self.block_rows()) * self.b.values.rows().div_ceil(COLS)
+    fn depth(&self) -> usize {
+        if self.way == Way::WeightGradient { self.a.values.rows() } else { self.a.values.cols() }
     }
 
-    /// The pairs of processors that would run it, if the GPU can.
-    fn pairs(&self, stream: &Stream) -> Option<usize> {
-        let depth = self.a.values.dtype().bytes(1, self.a.values.cols());
-        let gpu = stream.device().gpu().filter(|gpu| gpu.fits(true, SHARED_MEMORY) && depth >= LEAST_STEPS * STEP)?;
-        Some(gpu.processors() / 2)
-    }
-
-    /// Whether it runs, and beats cuBLASLt. `kernels check` takes it at any size.
-    pub(crate) fn is_faster(&self, stream: &Stream) -> bool {
-        self.pairs(stream).is_some_and(|pairs| {
-            let waves = self.jobs().div_ceil(pairs);
-            let useful = self.out.rows() * self.b.values.rows();
-            let share = useful as f64 / (waves * pairs * 2 * self.block_rows() * COLS) as f64;
-            stream.forced.lock().is_some() || (waves >= LEAST_WAVES && share >= LEAST_USEFUL_SHARE)
-        })
-    }
-
-    /// Returns whether the product is done. A dry run stands for all smaller sizes, so it meets both ways.
-    pub(crate) fn run_if_faster(&self, stream: &Stream) -> Result<bool> {
-        let Some(pairs) = self.pairs(stream).filter(|_| stream.is_dry_run() || self.is_faster(stream)) else {
-            return Ok(false);
+    /// The processors that would run it, if the GPU can. Bulk copies need rows that start at multiples of 16 bytes.
+    fn processors(&self, stream: &Stream) -> Option<usize> {
+        let is_aligned = |tensor: &&Tensor| {
+            [tensor.address(), tensor.pitch(), tensor.cols() * tensor.dtype().size()]
+                .iter()
+                .all(|bytes| bytes % 16 == 0)
         };
-        let Self { a, b, ending, out } = *self;
+        let is_taken = [self.a.values, self.b.values, self.out].iter().all(is_aligned)
+            && self.depth() >= self.tiling().least_depth;
+        stream.device().gpu().filter(|gpu| is_taken && gpu.fits(true, SHARED_MEMORY)).map(|gpu| gpu.processors())
+    }
+
+    /// Whether it beats cuBLASLt on so many processors.
+    fn is_faster(&self, processors: usize) -> bool {
+        let rows = self.out.rows();
+        let cols = self.out.cols() * if self.way == Way::SwiGlu { 2 } else { 1 };
+        let tile_rows = self.tiling().rows;
+        let waves = (4 * rows.div_ceil(2 * tile_rows) * cols.div_ceil(2 * COLS)).div_ceil(processors);
+        waves >= LEAST_WAVES
+            && (rows * cols) as f64 >= LEAST_USEFUL_SHARE * (waves * processors * tile_rows * COLS) as f64
+    }
+
+    /// Returns whether the product is done. `kernels check` takes it at any size. A dry run stands for all smaller sizes,
+    /// so it meets both ways.
+    pub(crate) fn run_if_faster(&self, stream: &Stream) -> Result<bool> {
+        let is_wanted =
+            |&processors: &usize| stream.is_dry_run() || stream.forced.lock().is_some() || self.is_faster(processors);
+        let Some(processors) = self.processors(stream).filter(is_wanted) else { return Ok(false) };
+        let Self { a, b, way, out } = *self;
         let map = |tensor, rows| TileMap::new(tensor, rows, !stream.is_dry_run());
         let args: [&dyn Argument; _] = [
-            &map(a.values, self.block_rows())?,
-            &map(b.values, COLS / 2)?,
+            &map(a.values, self.tiling().copied_rows)?,
+            &map(b.values, self.tiling().copied_rows)?,
             &map(out, 16)?,
             &a.scales,
             &b.scales,
             &out.rows(),
             &out.cols(),
-            &a.values.cols(),
+            &self.depth(),
         ];
-        let grid = Grid { blocks: [2 * pairs.min(self.jobs()), 1], threads: 384, shared: SHARED_MEMORY };
+        let grid = Grid { blocks: [processors, 1], threads: 384, shared: SHARED_MEMORY };
         // SAFETY: the operation has validated the shapes, and the bulk copies stop at the matrices' edges.
-        unsafe { stream.launch(&module(a.scales.is_some(), ending), "multiply_jobs", grid, &args) }?;
+        unsafe { stream.launch_in_clusters(&module(a.scales.is_some(), way), "multiply_jobs", grid, &args) }?;
         Ok(!stream.is_dry_run())
     }
 }

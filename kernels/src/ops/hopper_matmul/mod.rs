@@ -1,13 +1,14 @@
-//! Large products on Hopper in a kernel of our own, for what cuBLASLt lacks: sums of FP8 in FP16, and a fused SwiGLU.
+//! Large products on Hopper in a kernel of our own, with larger tiles than cuBLASLt's and a fused SwiGLU.
 //!
-//! Such products hold the GPU at its power limit. FP16 sums take half the registers, so a tile is twice as large, and its
-//! factors cost less energy to fetch. The tuner's short bursts would not show that, so sizes alone decide.
+//! Such products hold the GPU at its power limit, and the more of a result a cluster of blocks computes at once, the less
+//! energy goes on fetching factors. In FP8 the sums are in FP16, which takes half the registers. The tuner's short bursts
+//! would not show the gain, so sizes alone decide.
 
 mod cases;
 mod kernel;
 
 pub(super) use cases::suite;
-pub(super) use kernel::{Ending, Kernel};
+pub(super) use kernel::{Kernel, Way};
 
 use super::{Fp8, Matmul, ScaledMatmul, SwiGlu};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor};
@@ -34,8 +35,8 @@ impl<'a> BoundedMatmul<'a> {
     /// The kernel adds a term only where it lies.
     fn kernel(&self) -> Option<Kernel<'a>> {
         let ScaledMatmul { a, b, add, out, .. } = self.0;
-        let ending = add.map_or(Some(Ending::Store), |(term, _)| term.is_same_view(out).then_some(Ending::Add))?;
-        Some(Kernel { a: a.into(), b: b.into(), ending, out })
+        let way = add.map_or(Some(Way::Store), |(term, _)| term.is_same_view(out).then_some(Way::Add))?;
+        Some(Kernel { a: a.into(), b: b.into(), way, out })
     }
 }
 
@@ -105,7 +106,7 @@ impl Op for MatmulIntoSwiGlu<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        let kernel = Kernel { a: self.x.into(), b: self.weight.into(), ending: Ending::SwiGlu, out: self.next.out };
+        let kernel = Kernel { a: self.x.into(), b: self.weight.into(), way: Way::SwiGlu, out: self.next.out };
         if kernel.run_if_faster(stream)? {
             return Ok(());
         }

@@ -1,9 +1,10 @@
-//! Matrix products: `gemm` on the CPU, cuBLASLt on a GPU, both through the tuner.
+//! Matrix products: `gemm` on the CPU, cuBLASLt on a GPU, both through the tuner. Hopper has a kernel for large ones.
 
 mod tuning;
 
 use tuning::{Sizes, Variant};
 
+use super::hopper_matmul::{Kernel, Way};
 use crate::cpu::{self, Strided};
 use crate::cuda::blas::Product;
 use crate::harness::{Case, Harness, ROUNDED, Suite};
@@ -97,6 +98,19 @@ impl<'a> Matmul<'a> {
         }
     }
 
+    /// The same product in our own kernel, which neither scales it nor adds a term from elsewhere.
+    fn kernel(&self) -> Option<Kernel<'a>> {
+        let Self { form, a, b, add, factors, out } = *self;
+        let way = match (form, add.map(|term| term.is_same_view(out))) {
+            (Form::Forward, None) => Way::Store,
+            (Form::Forward, Some(true)) => Way::Add,
+            (Form::InputGradient, None) => Way::InputGradient,
+            (Form::WeightGradient, Some(true)) => Way::WeightGradient,
+            _ => return None,
+        };
+        (factors == [1.0; 2]).then(|| Kernel { a: a.into(), b: b.into(), way, out })
+    }
+
     fn tuned(&self, stream: &Stream) -> Result<()> {
         let sizes = Sizes::of(self, stream);
         stream.charge_tuned_time(&sizes, self.sizes().0 as f64 / sizes.tokens as f64);
@@ -175,7 +189,8 @@ impl Op for Matmul<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        self.tuned(stream)
+        let has_run = self.kernel().map_or(Ok(false), |kernel| kernel.run_if_faster(stream))?;
+        if has_run { Ok(()) } else { self.tuned(stream) }
     }
 }
 
@@ -203,5 +218,11 @@ pub(super) fn suite() -> Suite {
     checks.extend([case(Form::Unrounded, (77, 520, 144), false), case(Form::Unrounded, (3, 64, 5), false)]);
     // A vocabulary need not be a multiple of anything.
     checks.extend([case(Form::Forward, (50, 64, 1001), false), case(Form::InputGradient, (50, 64, 1001), false)]);
+    // Sums this long are for Hopper's own kernel.
+    checks.extend([case(Form::Forward, (3, 2056, 72), false), case(Form::Forward, (3100, 2048, 4104), false)]);
+    checks.extend([
+        case(Form::InputGradient, (401, 776, 2056), false),
+        case(Form::WeightGradient, (2101, 776, 456), false),
+    ]);
     Suite { checks, benches: forms.map(|form| case(form, (8192, 4096, 24576), false)).into(), modules: vec![] }
 }

@@ -3,8 +3,8 @@
 use super::{ScaledMatmul, Sizes, Variant};
 use crate::harness::Case;
 use crate::ops::fused_quantise::ROUNDED_APART;
-use crate::ops::hopper_matmul::{Ending, Kernel};
-use crate::ops::{Fp8, QuantiseBounded, Quantised, SwiGlu, SwiGluQuantise};
+use crate::ops::hopper_matmul::{Kernel, Way};
+use crate::ops::{BoundedMatmul, Fp8, QuantiseBounded, Quantised, SwiGlu, SwiGluQuantise};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 
 /// A [`ScaledMatmul`] of bounded factors, then the [`SwiGluQuantise`] of that. It spares a pass over the MLP's widest
@@ -22,21 +22,13 @@ impl<'a> ScaledMatmulIntoSwiGlu<'a> {
         Self { product, next }
     }
 
-    /// Whether it does less than its two parts would. A dry run must meet both ways.
-    pub fn spares_a_pass(&self, stream: &Stream) -> Result<bool> {
-        if stream.is_dry_run() {
-            return self.kernel().run_if_faster(stream);
-        }
-        Ok(self.kernel().is_faster(stream)
-            || stream.device().is_gpu() && self.variant(stream)?.is_some_and(|v| !v.scaled))
+    fn run_apart(&self, stream: &Stream) -> Result<()> {
+        stream.run(BoundedMatmul::new(self.product))?;
+        stream.run(self.next)
     }
 
     fn kernel(&self) -> Kernel<'a> {
-        Kernel { a: self.product.a.into(), b: self.product.b.into(), ending: Ending::SwiGlu, out: self.next.op.out }
-    }
-
-    fn variant(&self, stream: &Stream) -> Result<Option<Variant>> {
-        stream.choose(Sizes::of(&self.product, false, stream))
+        Kernel { a: self.product.a.into(), b: self.product.b.into(), way: Way::SwiGlu, out: self.next.op.out }
     }
 }
 
@@ -55,26 +47,25 @@ impl Op for ScaledMatmulIntoSwiGlu<'_> {
         self.product.operands().write("result", op.out).write("values", &out.values).write("scales", &out.scales)
     }
 
+    /// Nothing of its own: a dry run goes through both parts, and each is charged.
     fn cost(&self) -> OpCost {
-        let product = self.product.cost();
-        OpCost { bytes: product.bytes + self.next.cost().bytes, ..product }
+        OpCost::moving(0)
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        self.product.cpu(stream)?;
-        self.next.cpu(stream)
+        self.run_apart(stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { product, next } = self;
-        let quantise = QuantiseBounded::new(next.op.out, next.out);
         if self.kernel().run_if_faster(stream)? {
-            return quantise.cuda(stream);
+            return QuantiseBounded::new(next.op.out, next.out).cuda(stream);
         }
-        let Some(Variant { scaled, algorithm }) = self.variant(stream)? else { return next.cuda(stream) };
+        let variant = (!stream.is_dry_run()).then(|| stream.choose(Sizes::of(product, false, stream))).transpose()?;
+        let Some(Variant { scaled: false, algorithm }) = variant.flatten() else { return self.run_apart(stream) };
         let queue = stream.gpu()?;
-        queue.gpu().blas()?.multiply(queue, &product.product(scaled), algorithm)?;
-        next.launch_scaled((!scaled).then_some([&product.a.scales, &product.b.scales]), stream)
+        queue.gpu().blas()?.multiply(queue, &product.product(false), algorithm)?;
+        next.launch_scaled([&product.a.scales, &product.b.scales], stream)
     }
 }
 
@@ -97,6 +88,10 @@ pub(super) fn case([rows, width, depth]: [usize; 3]) -> Case {
             add: None,
             out: &after,
         })?;
-        Ok(vec![out.clone(), after])
+        // Only bounded rows pass this one's check on the CPU, and only they keep a GPU's sums of squares finite.
+        let own = &room.slice_rows(0..32);
+        let squares = harness.output(32, 32)?;
+        stream.run(BoundedMatmul::new(ScaledMatmul { a: own, b: own, fast: true, add: None, out: &squares }))?;
+        Ok(vec![out.clone(), after, squares])
     })
 }
