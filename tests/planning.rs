@@ -145,10 +145,14 @@ fn seventy_billion() -> Project {
 }
 
 #[test]
-fn a_70b_is_split_over_eight_gpus_and_refused_on_one_with_what_would_fit() {
-    let project = seventy_billion();
-    let (pipeline, _) = init_and_plan(&project, "8xH100");
+fn a_70b_is_split_over_eight_gpus() {
+    let (pipeline, _) = init_and_plan(&seventy_billion(), "8xH100");
     assert!(pipeline["nodes"]["regenerate"]["devices"][0].is_array(), "{pipeline:#}");
+}
+
+#[test]
+fn a_70b_is_refused_on_one_gpu_with_what_would_fit() {
+    let project = seventy_billion();
     let refused =
         Ran::of(&mut project.program(&["init", "one", "--model", "model", "--data", "rows.jsonl", "--gpus", "L40S"]));
     refused.failed(1, &["no layout of regenerate fits 1 GPU(s): the closest lacks", "It would fit --gpus "]);
@@ -157,25 +161,34 @@ fn a_70b_is_split_over_eight_gpus_and_refused_on_one_with_what_would_fit() {
     init_and_plan(&project, advised);
 }
 
+fn published(model: &str) -> Project {
+    let configs = Path::new(&std::env::var_os("DFLASH_FLOW_TEST_DATA").unwrap()).join("configs");
+    let project = with_config_alone(Project::new(0));
+    for file in ["config.json", "hf_quant_config.json"] {
+        std::fs::read(configs.join(format!("{model}.{file}")))
+            .into_iter()
+            .for_each(|text| project.write(&format!("model/{file}"), text));
+    }
+    project
+}
+
 #[test]
 #[ignore = "needs the public configs in DFLASH_FLOW_TEST_DATA"]
-fn published_4_bit_models_fit_the_gpus_that_serve_them() {
-    let configs = Path::new(&std::env::var_os("DFLASH_FLOW_TEST_DATA").unwrap()).join("configs");
+fn published_nvfp4_models_fit_the_gpus_that_serve_them() {
     for (model, gpus) in [
         ("Qwen3.6-35B-A3B-NVFP4", "1xRTX-PRO-6000"),
         ("Gemma-4-31B-IT-NVFP4", "2xH100"),
         ("Qwen3-235B-A22B-NVFP4", "4xRTX-PRO-6000"),
-        ("Kimi-K2.5", "8xH200"),
     ] {
-        let project = with_config_alone(Project::new(0));
-        for file in ["config.json", "hf_quant_config.json"] {
-            std::fs::read(configs.join(format!("{model}.{file}")))
-                .into_iter()
-                .for_each(|text| project.write(&format!("model/{file}"), text));
-        }
-        let (_, stages) = init_and_plan(&project, gpus);
-        assert!(model != "Kimi-K2.5" || stages[1]["remarks"].to_string().contains("kept in 4 bits"));
+        init_and_plan(&published(model), gpus);
     }
+}
+
+#[test]
+#[ignore = "needs the public configs in DFLASH_FLOW_TEST_DATA"]
+fn kimi_fits_eight_h200s_in_4_bits() {
+    let (_, stages) = init_and_plan(&published("Kimi-K2.5"), "8xH200");
+    assert!(stages[1]["remarks"].to_string().contains("kept in 4 bits"));
 }
 
 fn planned(project: &Project, file: &str, settings: &[&str]) -> Value {
