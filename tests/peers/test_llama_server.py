@@ -75,10 +75,12 @@ def test_each_rows_accepted_tokens_are_evals(kind, settings, target, tmp_path):
 
 def test_taps_that_are_one_off_show(target, tmp_path):
     model = target("qwen3")
-    export = memorised.drafter(tmp_path / "run", model, {})
+    # Trained for longer, it drafts many rows by heart from any taps.
+    export = memorised.drafter(tmp_path / "run", model, {"steps": 55})
     shifted = shutil.copytree(export, tmp_path / "shifted", ignore=shutil.ignore_patterns("training.json"))
     tiny.rewrite(shifted, lambda old: old | {"dflash_config": old["dflash_config"] | {"target_layer_ids": [1, 3]}})
     own, other = (served(model, folder, tmp_path, "--f32") for folder in (export, shifted))
+    assert rows_that_differ(own["prompts"], own["server"]["prompts"]) == []
     differing = rows_that_differ(own["prompts"], other["server"]["prompts"])
     print(len(differing), "rows differ")
     assert len(differing) > ROWS / 2
