@@ -114,7 +114,8 @@ impl Tensor {
         let rows = if earlier.pitch() == later.pitch() { 1 } else { later.rows };
         let width = |tensor: &Self| tensor.cols * tensor.dtype.size();
         let starts = (0..rows).map(|row| later.offset - earlier.offset + row * later.pitch());
-        starts.take_while(|start| start / earlier.pitch() < earlier.rows).any(|start| {
+        let end = (earlier.rows - 1) * earlier.pitch() + width(earlier);
+        starts.take_while(|&start| start < end).any(|start| {
             let row = start / earlier.pitch();
             let within = start % earlier.pitch();
             within < width(earlier) || (row + 1 < earlier.rows && within + width(later) > earlier.pitch())
