@@ -81,7 +81,8 @@ impl<'a> Batch<'a> {
 
     pub(super) fn add_tokens_of_heads(&mut self, heads: usize) -> Result<()> {
         if self.tokens_of_heads.is_none() {
-            let tokens: Vec<_> = (0..self.positions.rows() * heads).map(|row| (row / heads) as u32).collect();
+            let mut tokens = vec![0; self.positions.rows() * heads];
+            tokens.chunks_mut(heads).zip(0u32..).for_each(|(own, token)| own.fill(token));
             self.tokens_of_heads = Some(self.work.column(&tokens)?);
         }
         Ok(())
