@@ -174,22 +174,21 @@ template <int N, class Emit> INLINE void emit_rows(const float (&acc)[N], const 
 }
 
 // Four 8 x 8 matrices, whose rows the lanes name eight each.
-template <bool TRANSPOSE> INLINE void load_matrices(u32 (&r)[4], int offset) {
+template <bool TRANSPOSE> INLINE void load_matrices_at(u32 (&r)[4], u32 address) {
     if constexpr (TRANSPOSE)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)));
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(shared_address(offset)));
+                     : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(address));
 }
+template <bool TRANSPOSE> INLINE void load_matrices(u32 (&r)[4], int offset) { load_matrices_at<TRANSPOSE>(r, shared_address(offset)); }
 
 // Both halves below define the same four functions:
 //   times_transposed(acc, tile a, tile b)        acc = a bT
 //   times_transposed(acc, pairs a, tile b, add)  acc = a bT, or acc += a bT
 //   add_times(acc, pairs a, tile b)              acc += a b
 //   await_products<PENDING>(acc)                 makes `acc` readable, if at most PENDING products started after its own
-// The first and the third also take arrays of bands. By mma.sync a warp may have its 16 rows in each of several bands of
-// `a`, which then share the loads of `b`.
 
 #if WGMMA
 
@@ -271,11 +270,6 @@ template <int N, int K> INLINE void add_times(float (&acc)[N / 2], u32 (&a)[K / 
     commit_product();
 }
 
-template <int M, int N, int K> INLINE void times_transposed(float (&acc)[1][N / 2], Tile<M, K> a, Tile<N, K> b) {
-    times_transposed(acc[0], a, b);
-}
-template <int N, int K> INLINE void add_times(float (&acc)[1][N / 2], u32 (&a)[1][K / 4], Tile<K, N> b) { add_times(acc[0], a[0], b); }
-
 template <int PENDING, int N> INLINE void await_products(float (&acc)[N]) {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
     pin(acc);
@@ -298,45 +292,37 @@ INLINE void load_square(u32 (&r)[4], Tile<ROWS, COLS> tile, int row, int piece, 
     load_matrices<TRANSPOSE>(r, Tile<ROWS, COLS>{0}.offset(row, piece + along % 4 * 2) + tile.start + down * 16 * 128 + along / 4 * tile.PANEL);
 }
 
-// Adds the part of a bT that comes from the 16 columns of step k, for H bands.
-template <int H, int N, int K> INLINE void add_columns(float (*acc)[N / 2], const u32 (*a)[4], Tile<N, K> b, int k) {
+// Adds the part of a bT that comes from the 16 columns of step k.
+template <int N, int K> INLINE void add_columns(float (&acc)[N / 2], const u32* a, Tile<N, K> b, int k) {
     UNROLL for (int n = 0; n < N / 16; n++) {
         u32 right[4];
         load_square<false>(right, b, lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2, n, k);
-        UNROLL for (int h = 0; h < H; h++) mma(acc[h] + 8 * n, a[h], right);
+        mma(acc + 8 * n, a, right);
     }
-}
-
-template <int H, int M, int N, int K> INLINE void times_transposed(float (&acc)[H][N / 2], Tile<M, K> a, Tile<N, K> b) {
-    UNROLL for (int i = 0; i < H * N / 2; i++) acc[i / (N / 2)][i % (N / 2)] = 0.f;
-    a.start += threadIdx.x / 32 * 16 * 128;
-    UNROLL for (int k = 0; k < K / 16; k++) {
-        u32 left[H][4];
-        UNROLL for (int h = 0; h < H; h++) load_square<false>(left[h], a, lane_id() % 16, lane_id() / 16, h * M / H / 16, k);
-        add_columns<H>(acc, left, b, k);
-    }
-}
-
-template <int H, int N, int K> INLINE void add_times(float (&acc)[H][N / 2], u32 (&a)[H][K / 4], Tile<K, N> b) {
-    UNROLL for (int k = 0; k < K / 16; k++)
-        UNROLL for (int n = 0; n < N / 16; n++) {
-            u32 right[4];
-            load_square<true>(right, b, lane_id() % 16, lane_id() / 16, k, n);
-            UNROLL for (int h = 0; h < H; h++) mma(acc[h] + 8 * n, a[h] + 4 * k, right);
-        }
 }
 
 template <int M, int N, int K> INLINE void times_transposed(float (&acc)[N / 2], Tile<M, K> a, Tile<N, K> b) {
-    times_transposed<1>((float (&)[1][N / 2])acc, a, b);
+    UNROLL for (int i = 0; i < N / 2; i++) acc[i] = 0.f;
+    a.start += threadIdx.x / 32 * 16 * 128;
+    UNROLL for (int k = 0; k < K / 16; k++) {
+        u32 left[4];
+        load_square<false>(left, a, lane_id() % 16, lane_id() / 16, 0, k);
+        add_columns(acc, left, b, k);
+    }
 }
 
 template <int N, int K> INLINE void times_transposed(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<N, K> b, bool add) {
     if (!add) UNROLL for (int i = 0; i < N / 2; i++) acc[i] = 0.f;
-    UNROLL for (int k = 0; k < K / 16; k++) add_columns<1>(&acc, (const u32 (*)[4])a + k, b, k);
+    UNROLL for (int k = 0; k < K / 16; k++) add_columns(acc, a + 4 * k, b, k);
 }
 
 template <int N, int K> INLINE void add_times(float (&acc)[N / 2], u32 (&a)[K / 4], Tile<K, N> b) {
-    add_times<1>((float (&)[1][N / 2])acc, (u32 (&)[1][K / 4])a, b);
+    UNROLL for (int k = 0; k < K / 16; k++)
+        UNROLL for (int n = 0; n < N / 16; n++) {
+            u32 right[4];
+            load_square<true>(right, b, lane_id() % 16, lane_id() / 16, k, n);
+            mma(acc + 8 * n, a + 4 * k, right);
+        }
 }
 
 template <int PENDING, int N> INLINE void await_products(float (&)[N]) {}

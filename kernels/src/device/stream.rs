@@ -95,6 +95,17 @@ impl Stream {
         Ok(Tensor::over(self.block(dtype.bytes(rows, cols))?, 0, rows, cols, dtype))
     }
 
+    /// The same for one operation. A GPU frees it after the work given so far, and no plan counts it.
+    pub(crate) fn temporary(&self, rows: usize, cols: usize, dtype: Dtype) -> Result<Tensor> {
+        let bytes = dtype.bytes(rows, cols);
+        let block = match &self.queue {
+            _ if self.is_dry_run() => Block::phantom(bytes),
+            Some(queue) => queue.zeros(bytes, true)?,
+            None => Block::host(bytes)?,
+        };
+        Ok(Tensor::over(block, 0, rows, cols, dtype))
+    }
+
     pub(crate) fn block(&self, bytes: usize) -> Result<Arc<Block>> {
         if let Some(dry_run) = &self.dry_run {
             dry_run.reserve(None, bytes, &self.device);

@@ -1,7 +1,7 @@
 //! Attention's checks and benchmarks.
 
-use super::cuda::{FORWARD, KEY_GRADIENT, Kernel, QUERY_GRADIENT};
-use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, fused_gradient};
+use super::cuda::Kernel;
+use super::{FlashAttention, FlashAttentionBackward, Span, Visibility, gradient};
 use crate::Dtype;
 use crate::cuda::Module;
 use crate::harness::{Case, ROUNDED, Suite};
@@ -37,6 +37,8 @@ enum Pass {
     /// With values of this many dimensions.
     Narrow(usize),
     Backward,
+    /// Without working memory.
+    BackwardAllocating,
 }
 
 fn case(
@@ -66,7 +68,7 @@ fn case(
             .with_sinks(sinks.as_ref())
             .saving(logsumexps);
         let forward = if pass == Pass::Scaled { forward.scaled(1.0 / 64.0) } else { forward };
-        if pass != Pass::Backward {
+        if !matches!(pass, Pass::Backward | Pass::BackwardAllocating) {
             harness.measure(forward)?;
             return Ok(vec![out.clone(), logsumexps.clone()]);
         }
@@ -77,15 +79,15 @@ fn case(
         let offsets = &numbers()?;
         let backward = FlashAttentionBackward::new(forward, other, offsets, [d_q, d_k, d_v]);
         let sums = &harness.output_as(1, backward.sums_length(), Dtype::F32)?;
-        harness.measure(backward.with_sums(Some(sums)))?;
+        harness.measure(backward.with_sums((pass == Pass::Backward).then_some(sums)))?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
     })
 }
 
-fn modules<const PASS: usize>((heads, kv_heads, head_dim): (usize, usize, usize)) -> Vec<Module> {
+fn modules((heads, kv_heads, head_dim): (usize, usize, usize)) -> Vec<Module> {
     /// What a Hopper GPU gives a block.
     const MOST_SHARED_MEMORY: usize = 227 * 1024;
-    let kernel = Kernel::<PASS> {
+    let kernel = Kernel {
         heads,
         kv_heads,
         head_dim,
@@ -116,9 +118,10 @@ pub(crate) fn suite() -> Suite {
         case("anchored, blocks of 16", anchored(&[(600, 40), (33, 1), (150, 8)], 16, None), usual, Pass::Backward),
         case("anchored, window 200, blocks of 5", anchored(&[(500, 61), (90, 3)], 5, Some(200)), usual, Pass::Backward),
         case("anchored, every token", anchored(&[(150, 150), (40, 30)], 8, None), usual, Pass::Backward),
+        case("anchored, many jobs", anchored(&[(900, 70), (1100, 130)], 16, None), (4, 2, 64), Pass::Backward),
         case("causal, many rows", causal(&[37; 120], None), (8, 4, 64), Pass::Forward),
         case("anchored, blocks of 2", anchored(&[(200, 150), (2, 1)], 2, None), small, Pass::Backward),
-        case("anchored, window 32, blocks of 32", anchored(&[(140, 9)], 32, Some(32)), small, Pass::Backward),
+        case("anchored, window 32, blocks of 32", anchored(&[(140, 9)], 32, Some(32)), small, Pass::BackwardAllocating),
     ];
     let benches = vec![
         case("causal 4096", causal(&[4096], None), (32, 8, 128), Pass::Forward),
@@ -126,6 +129,7 @@ pub(crate) fn suite() -> Suite {
         case("causal 4096", causal(&[4096], None), wide, Pass::Forward),
         case("anchored 4096 with 512 blocks of 16", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Forward),
         case("anchored backward", anchored(&[(4096, 512)], 16, None), (32, 8, 128), Pass::Backward),
+        case("anchored backward, four rows", anchored(&[(4096, 512); 4], 16, None), (32, 8, 128), Pass::Backward),
         case("anchored, short rows", anchored(&[(660, 380), (300, 132)], 16, None), (32, 8, 128), Pass::Forward),
         case(
             "anchored backward, short rows",
@@ -134,8 +138,9 @@ pub(crate) fn suite() -> Suite {
             Pass::Backward,
         ),
     ];
-    let forward = [small, usual, large, wide, latent].map(modules::<FORWARD>).concat();
-    let backward = [[small, usual].map(modules::<QUERY_GRADIENT>), [small, usual].map(modules::<KEY_GRADIENT>)];
-    let fused = [small, usual].map(|(heads, kv_heads, head_dim)| fused_gradient::module(head_dim, heads / kv_heads));
-    Suite { checks, benches, modules: [forward, backward.concat().concat(), fused.into()].concat() }
+    let forward = [small, usual, large, wide, latent].map(modules).concat();
+    let backward = [small, usual].into_iter().flat_map(|(heads, kv_heads, head_dim)| {
+        [false, true].map(|is_hopper| gradient::module(is_hopper, head_dim, heads / kv_heads))
+    });
+    Suite { checks, benches, modules: forward.into_iter().chain(backward).collect() }
 }

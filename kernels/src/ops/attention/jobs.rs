@@ -3,17 +3,20 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::FlashAttentionBackward;
-use crate::cuda::{Argument, Grid, Module};
-use crate::ops::Fill;
-use crate::{Result, Stream, Tensor};
+use crate::Tensor;
 
-/// The keys of a job, and the queries of a round.
+/// The keys of a job, and the queries of a tile.
 pub(super) const KEYS: usize = 128;
 pub(super) const STEP: usize = 64;
 /// No job is longer than this share of a key head's work, so that a few keys that every query sees do not leave most of
-/// the GPU idle. It also bounds the tiles of keys that jobs share.
+/// the GPU idle.
 const SHARES: usize = 96;
+/// Jobs on the same queries drift apart by a share of their length, and L2 has to hold what lies between them.
+const LONGEST_CUT: usize = 32;
+/// Cuts are longer than that where more tiles of keys than this would need sums.
+const MOST_SHARED: usize = 256;
+/// The shortest jobs come last, to even out the end: as many as have the work of so many whole cuts.
+const LAST_CUTS: usize = 16;
 /// Fewer tiles of queries would not pay for a job's start and end.
 const SHORTEST_CUT: usize = 8;
 const NOT_SHARED: u32 = u32::MAX;
@@ -23,24 +26,42 @@ const NOT_SHARED: u32 = u32::MAX;
 pub(super) struct Jobs {
     pub(super) all: Tensor,
     /// A job of each tile of keys that several have.
-    shared: Tensor,
+    pub(super) shared: Tensor,
+    pub(super) leading: usize,
+}
+
+/// The same on the host.
+pub(super) struct Layout {
+    /// The jobs, then those that stand for the shared tiles.
+    pub(super) rows: Vec<[u32; 4]>,
+    count: usize,
+    /// How many jobs are run for one key head after another, so that neighbouring blocks read the same queries.
+    leading: usize,
 }
 
 impl Jobs {
-    /// The most rows that [`Jobs::lay_out`] gives for this many keys.
+    /// From the uploaded rows of a layout.
+    pub(super) fn new(table: &Tensor, Layout { count, leading, .. }: Layout) -> Self {
+        Self { all: table.slice_rows(0..count), shared: table.slice_rows(count..table.rows()), leading }
+    }
+}
+
+impl Layout {
+    /// The most rows that one has for this many keys.
     pub(super) fn most_rows(keys: usize) -> usize {
-        keys.div_ceil(KEYS) + 3 * SHARES
+        keys.div_ceil(KEYS) + 3 * MOST_SHARED
     }
 
-    /// The rows of the table, and how many of them are jobs, given the queries that see each 64 keys.
-    pub(super) fn lay_out(seen_by: &[Range<usize>]) -> (Vec<[u32; 4]>, usize) {
+    /// Given the queries that see each 64 keys.
+    pub(super) fn new(seen_by: &[Range<usize>]) -> Self {
         let tiles_of = |groups: &[Range<usize>]| {
             let seen = groups.iter().filter(|queries| !queries.is_empty());
             let tiles = seen.map(|queries| queries.start / STEP..queries.end.div_ceil(STEP));
             tiles.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
         };
         let ranges: Vec<_> = seen_by.chunks(2).map(tiles_of).collect();
-        let longest = ranges.iter().map(Range::len).sum::<usize>().div_ceil(SHARES).max(SHORTEST_CUT);
+        let work: usize = ranges.iter().map(Range::len).sum();
+        let longest = work.div_ceil(SHARES).clamp(SHORTEST_CUT, LONGEST_CUT).max(work.div_ceil(MOST_SHARED));
         let mut jobs = Vec::new();
         let mut shared = Vec::new();
         for (keys, queries) in (0..).zip(ranges) {
@@ -54,41 +75,27 @@ impl Jobs {
             jobs.extend(cuts.map(|cut| [keys, bound(cut), bound(cut + 1), shared.len() as u32]));
             shared.push(jobs[jobs.len() - 1]);
         }
-        jobs.sort_by_key(|&[_, first, end, _]| Reverse((end - first, end)));
-        let count = jobs.len();
-        ([jobs, shared].concat(), count)
-    }
-
-    /// From the uploaded rows.
-    pub(super) fn new(table: &Tensor, count: usize) -> Self {
-        Self { all: table.slice_rows(0..count), shared: table.slice_rows(count..table.rows()) }
-    }
-
-    /// Clears the sums of shared keys, lets `launch` do the jobs, and writes those keys' gradients. The module has
-    /// `sums.cuh`.
-    pub(super) fn run(
-        &self,
-        op: &FlashAttentionBackward<'_>,
-        kv_sums: &Tensor,
-        module: &Module,
-        stream: &Stream,
-        launch: impl FnOnce() -> Result<()>,
-    ) -> Result<()> {
-        let FlashAttentionBackward { ref forward, d_k, d_v, .. } = *op;
-        let shared = self.shared.rows();
-        stream.run(Fill::constant(&kv_sums.slice_cols(0..shared.max(1) * 2 * KEYS * d_k.cols()), 0.0))?;
-        launch()?;
-        let grid = Grid { blocks: [2 * d_k.cols() / forward.head_dim, shared], threads: 256, shared: 0 };
-        let args: [&dyn Argument; _] = [kv_sums, &self.shared, &d_k.rows(), &forward.scale, d_k, d_v];
-        // SAFETY: the shapes were validated, and the sums have room for every shared tile.
-        unsafe { stream.launch(module, "finish_keys", grid, &args) }
+        let length = |&[_, first, end, _]: &[u32; 4]| (end - first) as usize;
+        jobs.sort_by_key(|job| Reverse((length(job), job[2])));
+        let mut left = work;
+        let is_leading = |job: &&[u32; 4]| {
+            left -= length(job);
+            left >= LAST_CUTS * longest
+        };
+        let leading = jobs.iter().take_while(is_leading).count();
+        jobs[..leading].sort_by_key(|&[_, _, end, _]| Reverse(end));
+        Self { count: jobs.len(), leading, rows: [jobs, shared].concat() }
     }
 }
 
 /// The lengths of the working memory's parts: the queries' numbers, their sums, and the sums of shared keys.
 pub(super) fn parts(q: &Tensor, k: &Tensor, head_dim: usize) -> [usize; 3] {
     let padded = q.rows().next_multiple_of(STEP);
-    [2 * padded * q.cols() / head_dim, padded * q.cols(), k.rows().div_ceil(KEYS).min(SHARES) * 2 * KEYS * k.cols()]
+    [
+        2 * padded * q.cols() / head_dim,
+        padded * q.cols(),
+        k.rows().div_ceil(KEYS).min(MOST_SHARED) * 2 * KEYS * k.cols(),
+    ]
 }
 
 #[cfg(test)]
@@ -99,8 +106,9 @@ mod tests {
     fn jobs_cover_each_tile_of_keys_once_within_their_bounds() {
         for (groups, queries) in [(1, 5), (15, 8192), (64, 8192), (999, 30_000)] {
             let seen_by: Vec<_> = (0..groups).map(|group| group * queries / groups..queries).collect();
-            let (rows, count) = Jobs::lay_out(&seen_by);
-            assert!(rows.len() <= Jobs::most_rows(groups * 64) && rows.len() - count <= SHARES);
+            let Layout { rows, count, leading } = Layout::new(&seen_by);
+            assert!(leading < count && rows[..leading].is_sorted_by_key(|job| Reverse(job[2])));
+            assert!(rows.len() <= Layout::most_rows(groups * 64) && rows.len() - count <= MOST_SHARED);
             for (keys, pair) in (0..).zip(seen_by.chunks(2)) {
                 let own: Vec<_> = rows[..count].iter().filter(|job| job[0] == keys).collect();
                 let mut tiles: Vec<_> = own.iter().flat_map(|job| job[1] as usize..job[2] as usize).collect();

@@ -4,7 +4,7 @@
 mod cases;
 mod cpu;
 mod cuda;
-mod fused_gradient;
+mod gradient;
 mod jobs;
 mod visibility;
 
@@ -64,7 +64,7 @@ pub struct FlashAttentionBackward<'a> {
     pub d_k: &'a Tensor,
     /// Receives the values' gradient.
     pub d_v: &'a Tensor,
-    /// Working memory, with which a GPU shares out the queries of much-seen keys, and Hopper computes the scores once.
+    /// Working memory for a GPU's sums. Without it, each run allocates its own.
     pub sums: Option<&'a Tensor>,
 }
 
@@ -236,6 +236,6 @@ impl Op for FlashAttentionBackward<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        cuda::backward(self, stream)
+        gradient::launch(self, stream)
     }
 }

@@ -114,7 +114,7 @@ attend_jobs(Rows<const bf16> q, Rows<const bf16> k, Rows<const bf16> v, Rows<con
             k_ring.release();
             if (round + 1 == job.keys.rounds) q_ring.release();
             job.keys.mask(scores, own, round);
-            has_risen = exponentiate(scores, scale, top, sum, shrink);
+            has_risen = softmax_round(scores, scale, top, sum, shrink);
         };
         auto overlapped = [&](int round) {
             start_scores(), start_values();

@@ -1,6 +1,6 @@
-// What the attention kernels that pack their heads share. They are compiled for HEAD dimensions, GROUP query heads per key head,
-// WARPS warps with BANDS bands of 16 rows each, and STEP rows of the walked operand per round. In the forward pass a head's values have VALUE dimensions,
-// of which a block takes SLICE.
+// What the kernels of the forward pass share. They are compiled for HEAD dimensions, GROUP query heads per key head,
+// WARPS warps with BANDS bands of 16 rows each, and STEP keys per round. A head's values have VALUE dimensions, of which
+// a block takes SLICE.
 //
 // The query heads of a group lie side by side in a tile, so they share each tile of keys: packed row r is query
 // r / GROUP with the group's head r % GROUP. Scores are kept in units of log 2.
@@ -9,7 +9,7 @@ constexpr int THREADS = WARPS * 32, BAND = WARPS * 16, OWNED = BANDS * BAND;
 using Owned = Tile<OWNED, HEAD>;
 using Walked = Tile<STEP, HEAD>;
 // The running maximum follows only once it is this far behind, so most rounds rescale nothing.
-[[maybe_unused]] constexpr float SLACK = 8.f;
+constexpr float SLACK = 8.f;
 #define EACH_BAND(b) UNROLL for (int b = 0; b < BANDS; b++)
 
 INLINE int key_head() { return blockIdx.x / (VALUE / SLICE); }
@@ -65,6 +65,15 @@ struct KeyRounds {
         return round < context_rounds ? start[0] + round * STEP : start[1] + (round - context_rounds) * STEP;
     }
 
+    // The range of rounds whose keys all of those rows see.
+    INLINE int2 unmasked(Rows<const int4> all_spans, int first, int rows) const {
+        int from = 0, to = 0x7fffffff;
+        for (int query = first / GROUP + lane_id(); query <= (min(first + OWNED, rows) - 1) / GROUP; query += 32)
+            from = max(from, all_spans.first[query].x), to = min(to, all_spans.first[query].y);
+        from = __reduce_max_sync(ALL_LANES, from), to = __reduce_min_sync(ALL_LANES, to);
+        return make_int2((from - start[0] + STEP - 1) / STEP, min((to - start[0]) / STEP, context_rounds));
+    }
+
     // Sets the scores of keys that a row does not see to minus infinity. Most rounds have none.
     INLINE void mask(float (&scores)[STEP / 2], const int4 (&spans)[2], int round) const {
         const bool context = round < context_rounds;
@@ -81,50 +90,38 @@ struct KeyRounds {
     }
 };
 
-// Those of a block whose warps all fetch and all multiply.
-struct KeyWalk : KeyRounds {
-    int4 spans[BANDS][2];
+// Finds the greatest of a lane's scores in each of its rows, and says whether the running maximum must follow one.
+INLINE bool exceeds(const float (&scores)[STEP / 2], float scale, const float (&top)[2], float (&here)[2]) {
+    here[0] = scores[0], here[1] = scores[2];
+    UNROLL for (int i = 1; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
+    return here[0] * scale > top[0] + SLACK || here[1] * scale > top[1] + SLACK;
+}
 
-    INLINE KeyWalk(Rows<const int4> all_spans, int first, int rows) : KeyRounds(of(all_spans, first, rows)) {
-        EACH_BAND(b) read_spans(spans[b], all_spans, first + b * BAND, rows);
+// A warp lets it follow. What was summed with earlier exponentials is then to be multiplied by `shrink`.
+INLINE void raise(const float (&here)[2], float scale, float (&top)[2], float (&sum)[2], float (&shrink)[2]) {
+    UNROLL for (int h = 0; h < 2; h++) {
+        const float higher = fmaxf(top[h], lanes_max<4>(here[h]) * scale);
+        shrink[h] = fast_exp2(top[h] - higher);
+        top[h] = higher;
+        sum[h] *= shrink[h];
     }
+}
 
-    INLINE int count(int round) const { return (round < context_rounds ? end[0] : end[1]) - first_key(round); }
-
-    INLINE void fetch(Walked tile, Rows<const bf16> heads, int round) const {
-        tile.fetch<THREADS>(count(round), heads[first_key(round)] + key_head() * HEAD, heads.stride);
-    }
-
-    template <int COLS>
-    INLINE void fetch(const Bulk& bulk, Tile<STEP, COLS> tile, Rows<const bf16> heads, const Map& map, int round,
-                      int col = key_head() * HEAD) const {
-        bulk.fetch<THREADS>(tile, heads, map, first_key(round), col, count(round));
-    }
-};
-
-// Replaces a band's scores by their exponentials, and adds those to `sum`. If it returns true the running maximum `top`
-// has risen, and what was summed with earlier ones is to be multiplied by `shrink`.
-INLINE bool exponentiate(float (&scores)[STEP / 2], float scale, float (&top)[2], float (&sum)[2], float (&shrink)[2]) {
-    float here[2] = {MINUS_INFINITY, MINUS_INFINITY};
-    UNROLL for (int i = 0; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
-    const bool has_risen = __any_sync(ALL_LANES, here[0] * scale > top[0] + SLACK || here[1] * scale > top[1] + SLACK);
-    if (has_risen)
-        UNROLL for (int h = 0; h < 2; h++) {
-            const float higher = fmaxf(top[h], lanes_max<4>(here[h]) * scale);
-            shrink[h] = fast_exp2(top[h] - higher);
-            top[h] = higher;
-            sum[h] *= shrink[h];
-        }
-    UNROLL for (int i = 0; i < STEP / 2; i++) {
+// Replaces scores by their exponentials, and adds those to `sum`.
+template <int COUNT> INLINE void exponentiate(float* scores, float scale, const float (&top)[2], float (&sum)[2]) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
         scores[i] = fast_exp2(scores[i] * scale - top[half_of(i)]);
         sum[half_of(i)] += scores[i];
     }
-    return has_risen;
 }
 
-// Calls `emit(row, column, values)` with all of a block's product, by way of the start of shared memory.
-template <int COLS, class Emit> INLINE void drain_bands(const float (&acc)[BANDS][COLS / 2], Emit emit) {
-    EACH_BAND(b) Tile<OWNED, COLS>{b * BAND * 128}.drain(acc[b], [&](int row, int col, uint4 raw) { emit(b * BAND + row, col, raw); });
+// All three for a band. Returns whether the running maximum has risen.
+INLINE bool softmax_round(float (&scores)[STEP / 2], float scale, float (&top)[2], float (&sum)[2], float (&shrink)[2]) {
+    float here[2];
+    const bool has_risen = __any_sync(ALL_LANES, exceeds(scores, scale, top, here));
+    if (has_risen) raise(here, scale, top, sum, shrink);
+    exponentiate<STEP / 2>(scores, scale, top, sum);
+    return has_risen;
 }
 
 // Ends a packed row's softmax from a lane's share of its sum, and returns what its result is to be multiplied by.
@@ -144,6 +141,19 @@ INLINE void store_gated(Rows<bf16> out, Rows<const bf16> gate, int row, int head
         store(to, gated);
     } else {
         *(uint4*)to = raw;
+    }
+}
+
+// Ends a block's softmax, and stores its results by way of its tile of queries.
+INLINE void finish(float (&result)[BANDS][SLICE / 2], const float (&top)[BANDS][2], float (&sum)[BANDS][2], int first, int rows,
+                   Rows<const bf16> gate, Rows<const float> sinks, Rows<bf16> out, Rows<float> logsumexps) {
+    EACH_BAND(b) {
+        const int band = first + b * BAND, own = band + warp_id() * 16 + lane_id() / 4;
+        UNROLL for (int h = 0; h < 2; h++) sum[b][h] = end_softmax(top[b][h], sum[b][h], own + 8 * h, rows, key_head(), sinks, logsumexps);
+        UNROLL for (int i = 0; i < SLICE / 2; i++) result[b][i] *= sum[b][half_of(i)];
+        Tile<OWNED, SLICE>{b * BAND * 128}.drain(result[b], [&](int row, int col, uint4 raw) {
+            if (band + row < rows) store_gated(out, gate, band + row, key_head(), blockIdx.x % (VALUE / SLICE) * SLICE + col, raw);
+        });
     }
 }
 

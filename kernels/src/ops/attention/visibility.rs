@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::jobs::Jobs;
+use super::jobs::{Jobs, Layout};
 use crate::{Arena, Dtype, Error, Result, Stream, Tensor};
 
 /// Keys per entry of the backward pass's table.
@@ -79,19 +79,20 @@ impl Visibility {
         let mut jobs = None;
         if spans.iter().any(|span| !span.block.is_empty()) {
             let reach = reach(spans, keys);
-            let (of_jobs, count) = Jobs::lay_out(&reach.iter().map(|[some, _]| some.clone()).collect::<Vec<_>>());
-            room += reach.len() + Jobs::most_rows(keys);
+            let layout = Layout::new(&reach.iter().map(|[some, _]| some.clone()).collect::<Vec<_>>());
+            room += reach.len() + Layout::most_rows(keys);
             rows.extend(reach.into_iter().map(row_of));
-            jobs = Some((rows.len(), count));
-            rows.extend(of_jobs);
+            let first = rows.len();
+            rows.extend(&layout.rows);
+            jobs = Some((first, layout));
         }
         let table = arena.take_as(room, 4, Dtype::U32)?.slice_rows(0..rows.len());
         stream.write(&table, rows.as_flattened())?;
         Ok(Self {
             spans: table.slice_rows(0..spans.len()),
             counter: table.slice_rows(spans.len()..spans.len() + 1),
-            reach: jobs.map(|(first, _)| table.slice_rows(spans.len() + 1..first)),
-            jobs: jobs.map(|(first, count)| Jobs::new(&table.slice_rows(first..rows.len()), count)),
+            reach: jobs.as_ref().map(|&(first, _)| table.slice_rows(spans.len() + 1..first)),
+            jobs: jobs.map(|(first, layout)| Jobs::new(&table.slice_rows(first..rows.len()), layout)),
             keys,
             pairs: spans.iter().map(|span| span.context.len() + span.block.len()).sum(),
         })

@@ -1,35 +1,16 @@
-// All three gradients on Hopper, from one computation of the scores. A job is KEYS keys against a range of tiles of STEP
-// queries, one query head at a time. Each of two warpgroups owns half of the keys, so its scores are transposed: a row
-// per key. The queries' gradient is added to f32 sums, and so is that of keys which several jobs share.
+// All three gradients on Hopper, from one computation of the scores. A round is STEP queries of one head. Each of two
+// warpgroups owns half of the keys, so its scores are transposed: a row per key.
 constexpr int STEP = QUERY_TILE, STAGES = 3, PANELS = HEAD / 64;
 using Keys = Tile<KEYS, HEAD>;
 using Queries = Tile<STEP, HEAD>;
 using Scores = Tile<KEYS, STEP>;
-// A stage's numbers are STEP logsumexps, STEP of `d_out . out`, and STEP spans.
+// A stage's numbers are STEP logsumexps, STEP of `-d_out . out`, and STEP spans.
 constexpr int QUERIES_AT = 2 * Keys::BYTES, SCORES_AT = QUERIES_AT + 2 * STAGES * Queries::BYTES;
 constexpr int NUMBERS_AT = SCORES_AT + 3 * Scores::BYTES, NUMBERS = 24 * STEP;
 using KeyRing = Ring<NUMBERS_AT + STAGES * NUMBERS, 1>;
 using QueryRing = Ring<KeyRing::END, STAGES>;
 // A warpgroup that has seen a round's scores whole knows that nobody reads those of two rounds before any more.
 using ScoreRing = Ring<QueryRing::END, 3>;
-
-// A block per head and tile writes its numbers, and clears its sums. Past the last query every probability is zero.
-extern "C" __global__ void __launch_bounds__(256)
-prepare(Rows<const bf16> out, Rows<const bf16> d_out, Rows<const float> logsumexps, i64 queries, Rows<float> numbers,
-        Rows<float> q_sums) {
-    const int head = blockIdx.x, wanted = blockIdx.y * STEP + threadIdx.x / 4, query = min(wanted, (int)queries - 1);
-    const i64 place = (i64)blockIdx.y * gridDim.x + head;
-    float along = 0.f;
-    UNROLL for (int col = 0; col < HEAD; col += 32) {
-        const int at = head * HEAD + col + threadIdx.x % 4 * 8;
-        along += dot(load(out[query] + at), load(d_out[query] + at));
-    }
-    along = lanes_sum<4>(along);
-    float* to = numbers.first + place * 2 * STEP + threadIdx.x / 4;
-    if (threadIdx.x % 4 == 0) to[0] = wanted < queries ? logsumexps[head / GROUP][query * GROUP + head % GROUP] : 1e30f;
-    if (threadIdx.x % 4 == 1) to[STEP] = along;
-    UNROLL for (int i = 0; i < STEP * HEAD / 4; i += 256) ((float4*)(q_sums.first + place * STEP * HEAD))[i + threadIdx.x] = {};
-}
 
 // Starts to multiply the scores' gradient by the keys. A warpgroup takes half of a wide head's columns, and half of a
 // narrow one's keys.
@@ -48,40 +29,36 @@ INLINE void start_query_gradient(float (&acc)[32], Scores d_scores, int half) {
 // `reach` has for each 64 keys the range of queries that see some of them, then a range that sees all.
 extern "C" __global__ void __launch_bounds__(384, 1)
 attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<const int4> reach, Rows<const int4> jobs,
-       i64 queries, i64 keys, float scale, Rows<const float> numbers, Rows<float> q_sums, Rows<float> kv_sums,
+       i64 leading, i64 queries, i64 keys, float scale, Rows<const float> numbers, Rows<float> q_sums, Rows<float> kv_sums,
        Rows<bf16> d_k, Rows<bf16> d_v) {
     KeyRing::init(1, 1), QueryRing::init(1, 8), ScoreRing::init(8, 1);
     __syncthreads();
-    const int4 job = jobs.first[blockIdx.y];
-    const int first_key = job.x * KEYS, rounds = (job.z - job.y) * GROUP, warp = warp_id();
+    const Job job(jobs, leading);
+    const int first_key = job.first_key, rounds = job.turns, warp = warp_id();
     const Keys k_tile{0}, v_tile{Keys::BYTES};
     QueryRing ring;
     auto q_tile = [&] { return Queries{QUERIES_AT + 2 * ring.stage * Queries::BYTES}; };
     auto d_tile = [&] { return Queries{QUERIES_AT + (2 * ring.stage + 1) * Queries::BYTES}; };
-    // From the last queries, where jobs that run together all start, so that L2 serves most of them.
-    auto tile_of = [&](int round) { return job.z - 1 - (int)((u32)round / GROUP); };
-    auto head_of = [&](int round) { return blockIdx.x * GROUP + (u32)round % GROUP; };
-    auto place_of = [&](int round) { return (u64)(tile_of(round) * gridDim.x * GROUP + head_of(round)); };
 
     if (warp >= 8) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
         if (threadIdx.x == 256 && rounds > 0) {
             const KeyRing once;
             once.expect(2 * Keys::BYTES);
-            once.fetch(k_tile, k_map, first_key, blockIdx.x * HEAD), once.fetch(v_tile, v_map, first_key, blockIdx.x * HEAD);
+            once.fetch(k_tile, k_map, first_key, job.head * HEAD), once.fetch(v_tile, v_map, first_key, job.head * HEAD);
             _Pragma("unroll 1") for (int round = 0; round < rounds; round++, ring.advance()) {
-                const int first = tile_of(round) * STEP, col = head_of(round) * HEAD;
+                const int first = job.tile_of(round) * STEP, col = job.head_of(round) * HEAD;
                 const int of_spans = 16 * min(STEP, (int)queries - first), at = NUMBERS_AT + ring.stage * NUMBERS;
                 ring.await_free(), ring.expect(2 * Queries::BYTES + 8 * STEP + of_spans);
                 ring.fetch(q_tile(), q_map, first, col), ring.fetch(d_tile(), d_map, first, col);
-                ring.fetch(at, numbers.first + place_of(round) * 2 * STEP, 8 * STEP);
+                ring.fetch(at, numbers.first + job.place_of(round) * 2 * STEP, 8 * STEP);
                 ring.fetch(at + 8 * STEP, spans.first + first, of_spans);
             }
         }
     } else {
         asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
         const int half = warp / 4, my_key = first_key + warp * 16 + lane_id() / 4;
-        const int4 own = first_key + half * 64 < keys ? reach.first[2 * job.x + half] : int4{};
+        const int4 own = first_key + half * 64 < keys ? reach.first[first_key / 64 + half] : int4{};
         float of_keys[HEAD / 2] = {}, of_values[HEAD / 2] = {};
         ScoreRing written;
         auto scores_before = [&] { return Scores{SCORES_AT + (written.stage == 0 ? 2 : written.stage - 1) * Scores::BYTES}; };
@@ -89,7 +66,7 @@ attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<
             await_barrier(written.stage == 0 ? written.full() + 32 : written.full() - 16, written.lap ^ (written.stage == 0));
         };
         auto add_to_queries = [&](int round, const float (&acc)[32]) {
-            add_to_sums<128>(q_sums.first + (place_of(round) * PANELS + half % PANELS) * STEP * 64, acc);
+            add_to_sums<128>(q_sums.first + (job.place_of(round) * PANELS + half % PANELS) * STEP * 64, threadIdx.x % 128, acc);
         };
         if (rounds > 0) KeyRing().await_full();
         _Pragma("unroll 1") for (int round = 0; round < rounds; round++) {
@@ -101,12 +78,9 @@ attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<
             times_transposed(scores, k_tile, q_tile());
             times_transposed(d_scores, v_tile, d_tile());
             await_products<1>(scores);
-            if (tile_of(round) * STEP < own.z || (tile_of(round) + 1) * STEP > own.w) {
-                UNROLL for (int i = 0; i < STEP / 2; i++) {
-                    const int4 span = ((const int4*)(of_stage + 8 * STEP))[column_of(i)];
-                    const int key = my_key + 8 * half_of(i);
-                    if ((key < span.x || key >= span.y) && (key < span.z || key >= span.w)) scores[i] = MINUS_INFINITY;
-                }
+            if (job.tile_of(round) * STEP < own.z || (job.tile_of(round) + 1) * STEP > own.w) {
+                UNROLL for (int i = 0; i < STEP / 2; i++)
+                    if (!sees(((const int4*)(of_stage + 8 * STEP))[column_of(i)], my_key + 8 * half_of(i))) scores[i] = MINUS_INFINITY;
             }
             UNROLL for (int i = 0; i < STEP / 2; i++) {
                 const float2 logsumexp = pairs[i / 4 * 4];
@@ -115,7 +89,7 @@ attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<
             await_products<0>(d_scores);
             UNROLL for (int i = 0; i < STEP / 2; i++) {
                 const float2 offset = pairs[STEP / 2 + i / 4 * 4];
-                d_scores[i] = scores[i] * (d_scores[i] - (i % 2 ? offset.y : offset.x));
+                d_scores[i] = scores[i] * (d_scores[i] + (i % 2 ? offset.y : offset.x));
             }
             pack_all(probabilities, scores);
             pack_all(packed, d_scores);
@@ -147,20 +121,12 @@ attend(MAP q_map, MAP k_map, MAP v_map, MAP d_map, Rows<const int4> spans, Rows<
             await_products<0>(of_queries);
             add_to_queries(rounds - 1, of_queries);
         }
-        if (job.w < 0) {
-            store_rows(d_k, first_key, blockIdx.x * HEAD, keys, of_keys, scale);
-            store_rows(d_v, first_key, blockIdx.x * HEAD, keys, of_values, 1.f);
+        if (job.shared < 0) {
+            store_rows(d_k, my_key, job.head * HEAD, keys, of_keys, scale);
+            store_rows(d_v, my_key, job.head * HEAD, keys, of_values, 1.f);
         } else {
-            float* sums = sums_of(kv_sums, job);
-            add_to_sums<256>(sums, of_keys), add_to_sums<256>(sums + KEYS * HEAD, of_values);
+            float* sums = job.sums_in(kv_sums);
+            add_to_sums<256>(sums, threadIdx.x, of_keys), add_to_sums<256>(sums + KEYS * HEAD, threadIdx.x, of_values);
         }
     }
-}
-
-// A block per 64 columns of a tile of queries.
-extern "C" __global__ void __launch_bounds__(128)
-finish_queries(Rows<const float> q_sums, i64 queries, float scale, Rows<bf16> d_q) {
-    float acc[32];
-    read_sums<128>(acc, q_sums.first + ((i64)blockIdx.y * gridDim.x + blockIdx.x) * STEP * 64);
-    store_rows(d_q, blockIdx.y * STEP, blockIdx.x * 64, queries, acc, scale);
 }

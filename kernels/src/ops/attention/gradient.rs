@@ -1,0 +1,70 @@
+//! The launches of the backward pass.
+
+use super::jobs::{self, KEYS, STEP};
+use super::{FlashAttention, FlashAttentionBackward, Visibility};
+use crate::cuda::{Argument, Grid, Module, TileMap};
+use crate::ops::Fill;
+use crate::{Dtype, Error, Result, Stream};
+
+pub(super) fn module(is_hopper: bool, head_dim: usize, group: usize) -> Module {
+    macro_rules! source {
+        ($helpers:literal, $kernel:literal) => {
+            concat!(
+                include_str!("../../cuda/tiles.cuh"),
+                include_str!($helpers),
+                include_str!("sums.cuh"),
+                include_str!($kernel)
+            )
+        };
+    }
+    let source = match is_hopper {
+        true => source!("../../cuda/ring.cuh", "hopper_gradient.cu"),
+        false => source!("portable.cuh", "portable_gradient.cu"),
+    };
+    let module = Module::new("attention gradients", source);
+    module.define("WGMMA", is_hopper.into()).define("HEAD", head_dim).define("GROUP", group)
+}
+
+fn shared_memory(is_hopper: bool, head_dim: usize) -> usize {
+    match is_hopper {
+        true => 2 * (2 * KEYS * head_dim + 6 * STEP * head_dim + 3 * KEYS * STEP) + 3 * 24 * STEP + 128,
+        false => 2 * KEYS * head_dim + 5 * STEP * head_dim + 3 * KEYS * STEP + 8 * STEP,
+    }
+}
+
+pub(super) fn launch(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
+    let FlashAttentionBackward { ref forward, d_out, d_q, d_k, d_v, .. } = *op;
+    let FlashAttention { q, k, v, head_dim, ref scale, .. } = *forward;
+    crate::ops::require_head("the drafter's head_dim", head_dim, &[64, 128])?;
+    let Visibility { spans, reach: Some(reach), jobs: Some(jobs), .. } = forward.visibility else {
+        return Err(Error::Unsupported("attention without blocks has no backward pass".into()));
+    };
+    let sums = op.sums.cloned().map_or_else(|| stream.temporary(1, op.sums_length(), Dtype::F32), Ok)?;
+    let [numbers, q_sums, kv_sums] = &sums.split(jobs::parts(q, k, head_dim));
+    let is_hopper = stream.device().gpu().is_some_and(|gpu| gpu.fits(true, shared_memory(true, head_dim)));
+    let module = &module(is_hopper, head_dim, forward.group());
+    let launch = |function, blocks, threads, shared, args: &[&dyn Argument]| {
+        // SAFETY: the shapes were validated, the spans, from which the jobs come, were checked against the keys, and
+        // the sums have room for every shared tile.
+        unsafe { stream.launch(module, function, Grid { blocks, threads, shared }, args) }
+    };
+    let queries = &q.rows();
+    let keys = &k.rows();
+    let kv_heads = k.cols() / head_dim;
+    let tiles = queries.div_ceil(STEP);
+    let shared_tiles = jobs.shared.rows();
+
+    let args: [&dyn Argument; _] = [forward.out, d_out, &forward.logsumexps, queries, numbers, q_sums];
+    launch("prepare", [q.cols() / head_dim, tiles], 256, 0, &args)?;
+    stream.run(Fill::constant(&kv_sums.slice_cols(0..shared_tiles.max(1) * 2 * KEYS * k.cols()), 0.0))?;
+    let map = |tensor, rows| TileMap::new(tensor, rows, is_hopper && !stream.is_dry_run());
+    let maps = [map(q, STEP)?, map(k, KEYS)?, map(v, KEYS)?, map(d_out, STEP)?];
+    let inputs: [&dyn Argument; _] = if is_hopper { maps.each_ref().map(|map| map as _) } else { [q, k, v, d_out] };
+    let rest: [&dyn Argument; _] =
+        [spans, reach, &jobs.all, &jobs.leading, queries, keys, scale, numbers, q_sums, kv_sums, d_k, d_v];
+    let threads = if is_hopper { 384 } else { 256 };
+    let args = &[&inputs[..], &rest].concat();
+    launch("attend", [kv_heads, jobs.all.rows()], threads, shared_memory(is_hopper, head_dim), args)?;
+    launch("finish_keys", [2 * kv_heads, shared_tiles], 256, 0, &[kv_sums, &jobs.shared, keys, scale, d_k, d_v])?;
+    launch("finish_queries", [q.cols() / 64, tiles], 128, 0, &[q_sums, queries, scale, d_q])
+}
