@@ -16,8 +16,10 @@ HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
 ROWS = supervised([1024] * 7 + [1000], [[(0, 1024)]] * 8, [list(range(0, 960, 10))] * 8)
 
 
+@pytest.mark.parametrize("portable", ["0", "1"])
 @torch.no_grad()
-def test_features_are_as_close_to_f32_as_pytorchs(tmp_path, monkeypatch):
+def test_features_are_as_close_to_f32_as_pytorchs(portable, tmp_path, monkeypatch):
+    monkeypatch.setenv("DFLASH_FLOW_PORTABLE", portable)
     folder = tiny.target(tmp_path, "qwen3", torch.bfloat16, **SIZES, **HEADS)
 
     def features(dtype):

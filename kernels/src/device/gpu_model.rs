@@ -71,6 +71,10 @@ impl GpuModel {
         link.map_or(PCIE, |(_, peak)| peak * STREAMED)
     }
 
+    pub(super) fn is_hopper(&self) -> bool {
+        matches!(self.name, "H200" | "H100" | "H100-PCIe")
+    }
+
     /// The rates that it sustains.
     pub fn rates(&self) -> Rates {
         let fp8 = self.fp8_tflops.unwrap_or(self.tflops);

@@ -150,8 +150,15 @@ impl Devices {
         let timing = Mutex::new(());
         let profile = self.options.profile.then(ReentrantMutex::default);
         let test_collective = self.options.test_collective;
-        let device =
-            Device(Arc::new(Inner { id, backend, model, software, store, tuner, timing, profile, test_collective }));
+        let scales_products = !self.options.portable
+            && match &backend {
+                Backend::Cpu(_) => true,
+                Backend::Cuda(gpu) => gpu.fits(true, 0),
+                Backend::Simulated(model) => model.is_hopper(),
+            };
+        let inner =
+            Inner { id, backend, model, software, store, tuner, timing, profile, test_collective, scales_products };
+        let device = Device(Arc::new(inner));
         open.insert(id, device.clone());
         Ok(device)
     }
@@ -205,6 +212,7 @@ pub(crate) struct Inner {
     /// In a profile, held during each operation, and set while one is being timed.
     pub(crate) profile: Option<ReentrantMutex<Cell<bool>>>,
     test_collective: bool,
+    scales_products: bool,
 }
 
 /// A handle to an open device.
@@ -285,6 +293,12 @@ impl Device {
     /// Whether it only stands in for a GPU, in a plan.
     pub fn is_simulated(&self) -> bool {
         matches!(self.0.backend, Backend::Simulated(_))
+    }
+
+    /// Whether its FP8 products apply their own scales. Otherwise those take a pass over the result, unless they are
+    /// left to the kernel that reads it. A CPU that is limited to portable kernels says no, as the GPUs that run them do.
+    pub fn scales_products(&self) -> bool {
+        self.0.scales_products
     }
 
     /// Refuses FP8 on a GPU that does not have it.

@@ -79,6 +79,11 @@ impl<'a> Operands<'a> {
         self.0.iter().map(|(_, tensor, access)| tensor.bytes() * if *access == Access::Update { 2 } else { 1 }).sum()
     }
 
+    /// Whether it changes any of this tensor.
+    pub(crate) fn writes(&self, tensor: &Tensor) -> bool {
+        self.0.iter().any(|(_, own, access)| *access != Access::Read && own.overlaps(tensor))
+    }
+
     /// Refuses an output that aliases another operand.
     pub(super) fn check_aliasing(&self, operation: &str) -> Result<()> {
         for (index, (name, written, access)) in self.0.iter().enumerate() {

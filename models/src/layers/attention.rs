@@ -126,8 +126,14 @@ impl Attention {
         let AttentionSpec { heads, kv_heads, head_dim, window, scale, is_gated, kv_source, .. } = self.spec;
         let work = batch.work;
         let q_width = heads * head_dim;
-        let [q, kv, gate] =
-            &self.qkv.project(normed, [q_width, self.spec.own_width(), q_width * usize::from(is_gated)], work)?;
+        let own_width = self.spec.own_width();
+        // RoPE can apply the projection's scales where it is the first to read queries and keys.
+        let has_head_norms = self.qk_norms.iter().flatten().all(|norm| norm.weight.cols() == head_dim);
+        let qkv = self.qkv.output(normed, has_head_norms && batch.step.is_none(), work)?;
+        let [q, kv, gate] = &qkv.tensor.split([q_width, own_width, q_width * usize::from(is_gated)]);
+        let ends = [0, q_width, q_width + own_width / 2, qkv.tensor.cols()];
+        let [projected_q, projected_k, others] = [0, 1, 2].map(|part| qkv.slice_cols(ends[part]..ends[part + 1]));
+        others.rescale(work)?;
         let gate = is_gated.then_some(gate);
         let sinks = self.sinks.as_ref();
         let angles = batch.angles(&self.spec.rope);
@@ -140,7 +146,10 @@ impl Attention {
             .map(|((step, table), of_k)| StoreKv::new(Some(of_q), of_k, &own[1], &step.cache_rows, table));
         let rotate = || match store {
             Some(store) => work.run(store),
-            None => [of_q].into_iter().chain(of_k).try_for_each(|rotary| work.run(rotary)),
+            None => {
+                projected_q.read_by(of_q, work)?;
+                of_k.map_or(Ok(()), |of_k| projected_k.read_by(of_k, work))
+            }
         };
         let out = work.take_like(q)?;
 
@@ -172,6 +181,10 @@ fn halves(kv: &Tensor) -> [Tensor; 2] {
 }
 
 impl Sublayer for Attention {
+    fn takes_fp8_alone(&self) -> bool {
+        self.qkv.precision() == Precision::Fp8
+    }
+
     fn prepare(&self, batch: &mut Batch<'_>) -> Result<()> {
         batch.add_angles(&self.spec.rope, &self.frequencies)?;
         if !batch.has_whole_rows() {

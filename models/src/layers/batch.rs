@@ -26,7 +26,7 @@ pub(crate) struct Batch<'a> {
     /// The keys and values that later layers borrow, by the layer that lends them.
     pub(super) lent: HashMap<usize, Tensor>,
     pub(super) per_layer: Option<Tensor>,
-    /// In decoding in FP8, where a sublayer leaves the next one's normed input.
+    /// Where a sublayer leaves the next one's normed input, if its FP8 scales would otherwise take a pass of their own.
     pub(super) handover: Option<(Tensor, Quantised)>,
 }
 

@@ -159,14 +159,16 @@ impl Branch {
         let Some((norm, (normed, quantised))) = next.and_then(Self::only_norm).zip(batch.handover.as_ref()) else {
             return self.sublayer.forward(input, Some(x), out, cache, batch).map(|()| false);
         };
-        let next = RmsNormQuantise::new(norm.op(out, normed), true, quantised);
+        let saves = next.is_some_and(|next| !next.sublayer.takes_fp8_alone());
+        let next = RmsNormQuantise::new(norm.op(out, normed), saves, quantised);
         self.sublayer.forward_into_norm(input, x, next, cache, batch).map(|()| true)
     }
 }
 
 impl Layer {
     pub(crate) fn prepare(&self, batch: &mut Batch<'_>) -> Result<()> {
-        let hands_over = self.precision == Precision::Fp8 && !batch.has_whole_rows();
+        let has_pass_for_scales = !batch.has_whole_rows() || !batch.work.stream.device().scales_products();
+        let hands_over = self.precision == Precision::Fp8 && has_pass_for_scales;
         if let Some(norm) = self.branches[0].only_norm().filter(|_| hands_over) {
             batch.add_handover(norm.weight.cols())?;
         }

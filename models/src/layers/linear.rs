@@ -7,7 +7,7 @@ use dflash_kernels::ops::{
 };
 
 use crate::weights::{Frozen, Loader, Matrix, Part};
-use crate::workspace::{Computed, Input, Workspace};
+use crate::workspace::{Computed, Input, Output, Workspace};
 use crate::{Precision, Result};
 
 #[derive(Clone, Debug)]
@@ -52,6 +52,16 @@ impl Linear {
     ) -> Result<[Tensor; N]> {
         let out = work.take(x.tensor().rows(), self.weight.outputs())?;
         self.forward(x, None, &out, work).map(|()| out.split(widths))
+    }
+
+    /// The outputs. If it `may_lack_scales` and has no bias, their readers may have to apply those.
+    pub(super) fn output(&self, x: Input<'_>, may_lack_scales: bool, work: Workspace<'_>) -> Result<Output> {
+        let out = work.take(x.tensor().rows(), self.weight.outputs())?;
+        if self.has_bias() || !may_lack_scales {
+            return self.forward(x, None, &out, work).map(|()| (&out).into());
+        }
+        let out = work.output(out, self.precision())?;
+        self.weight.with_matrix(None, work, |weight| work.fused_linear(x, false, weight, None, &out)).map(|()| out)
     }
 
     /// `out = linear(x) + residual`.

@@ -5,9 +5,9 @@ use dflash_kernels::ops::{Activation, Glu, RmsNormQuantise, SwiGlu};
 
 use super::linear::Linear;
 use super::{Batch, LayerCache, LinearSpec, Sublayer};
-use crate::Result;
 use crate::weights::Loader;
 use crate::workspace::{Input, Workspace};
+use crate::{Precision, Result};
 
 /// `down(activation(gate(x), up(x)))`.
 #[derive(Clone, Debug)]
@@ -60,6 +60,10 @@ impl Mlp {
 }
 
 impl Sublayer for Mlp {
+    fn takes_fp8_alone(&self) -> bool {
+        self.gate_up.precision() == Precision::Fp8
+    }
+
     fn forward(
         &self,
         normed: Input<'_>,

@@ -44,6 +44,11 @@ trait Sublayer: Send + Sync {
         Ok(())
     }
 
+    /// Whether it never reads its input unrounded.
+    fn takes_fp8_alone(&self) -> bool {
+        false
+    }
+
     /// `out = residual + sublayer(x)`. `out` may be `residual`.
     fn forward(
         &self,

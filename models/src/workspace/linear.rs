@@ -5,11 +5,10 @@
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
     BoundRows, BoundedMatmul, Fp8, GatedNorm, GatedNormQuantise, Matmul, Quantise, QuantiseBounded, QuantiseWeighted,
-    Quantised, RmsNorm, RmsNormQuantise, ScaledMatmul, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise,
-    TransposeFp8,
+    Quantised, RmsNorm, RmsNormQuantise, ScaledMatmul, SwiGlu, SwiGluQuantise, TransposeFp8, UnscaledMatmul,
 };
 
-use super::Workspace;
+use super::{Output, Workspace};
 use crate::weights::Matrix;
 use crate::{Precision, Result};
 
@@ -24,8 +23,6 @@ pub(crate) enum Input<'a> {
     RmsNorm(RmsNorm<'a>),
     SwiGlu(SwiGlu<'a>),
     GatedNorm(GatedNorm<'a>),
-    /// The gradient of a linear layer's output is the input of its backward pass.
-    SwiGluBackward(SwiGluBackward<'a>),
 }
 
 /// An input that [`Workspace::keep`] has computed, in the form that its products take.
@@ -63,15 +60,20 @@ impl<'a> Input<'a> {
             | Self::RmsNorm(RmsNorm { out, .. })
             | Self::Rounded(Quantised { values: out, .. })
             | Self::SwiGlu(SwiGlu { out, .. })
-            | Self::GatedNorm(GatedNorm { x: out, .. })
-            | Self::SwiGluBackward(SwiGluBackward { gate_up: out, .. }) => out,
+            | Self::GatedNorm(GatedNorm { x: out, .. }) => out,
         }
     }
 }
 
 impl Workspace<'_> {
     /// `out = x weightᵀ + add`.
-    pub(crate) fn linear(self, x: &Tensor, weight: &Matrix, add: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    pub(crate) fn linear(
+        self,
+        x: &Tensor,
+        weight: &Matrix,
+        add: Option<&Tensor>,
+        out: impl Into<Output>,
+    ) -> Result<()> {
         self.fused_linear(Input::Ready(x), true, weight, add, out)
     }
 
@@ -82,12 +84,13 @@ impl Workspace<'_> {
         saves: bool,
         weight: &Matrix,
         add: Option<&Tensor>,
-        out: &Tensor,
+        out: impl Into<Output>,
     ) -> Result<()> {
+        let out = &out.into();
         self.scope(|| match weight {
             Matrix::Native(weight, scale) => {
                 self.compute(x)?;
-                self.native(Matmul::linear(x.tensor(), weight, out).scaled(*scale), add)
+                self.native(Matmul::linear(x.tensor(), weight, &out.tensor).scaled(*scale), add)
             }
             Matrix::Fp8 { rows, .. } => self.fp8(&self.compute_quantised(x, saves)?, rows, add, out),
         })
@@ -109,22 +112,10 @@ impl Workspace<'_> {
         }
     }
 
-    /// SwiGLU's result. In FP8 it takes no room unrounded.
-    pub(crate) fn swiglu(self, gate_up: &Tensor, precision: Precision) -> Result<Computed> {
-        let take = || self.take(gate_up.rows(), gate_up.cols() / 2);
-        if precision == Precision::Native {
-            return self.keep(Input::SwiGlu(SwiGlu { gate_up, out: &take()? }), precision);
-        }
-        let rounded = self.fp8_room(&gate_up.slice_cols(0..gate_up.cols() / 2), false, Fp8::E4m3)?;
-        self.scope(|| self.run(SwiGluQuantise::new(SwiGlu { gate_up, out: &take()? }, false, &rounded)))?;
-        Ok(Computed::Fp8(rounded))
-    }
-
     fn compute(self, x: Input<'_>) -> Result<()> {
         match x {
             Input::Ready(_) | Input::Quantised(..) | Input::Rounded(_) => Ok(()),
             Input::GatedNorm(op) => self.run(op),
-            Input::SwiGluBackward(op) => self.run(op),
             Input::RmsNorm(op) => self.run(op),
             Input::SwiGlu(op) => self.run(op),
         }
@@ -136,9 +127,6 @@ impl Workspace<'_> {
             Input::Quantised(_, quantised) | Input::Rounded(quantised) => Ok(quantised.clone()),
             Input::GatedNorm(op) => {
                 room().and_then(|out| self.run(GatedNormQuantise::new(op, saves, &out)).map(|()| out))
-            }
-            Input::SwiGluBackward(op) => {
-                room().and_then(|out| self.run(SwiGluBackwardQuantise::new(op, saves, &out)).map(|()| out))
             }
             Input::Ready(x) => self.quantise(x, Fp8::E4m3),
             Input::RmsNorm(op) => room().and_then(|out| self.run(RmsNormQuantise::new(op, saves, &out)).map(|()| out)),
@@ -169,12 +157,12 @@ impl Workspace<'_> {
         d_out: &Quantised,
         weight: &Matrix,
         add: Option<&Tensor>,
-        d_x: &Tensor,
+        d_x: impl Into<Output>,
     ) -> Result<()> {
         let Matrix::Fp8 { columns: Some(columns), .. } = weight else {
             unreachable!("a matrix that gradients pass through is loaded with its transpose")
         };
-        self.fp8(d_out, columns, add, d_x)
+        self.fp8(d_out, columns, add, &d_x.into())
     }
 
     /// `d_weight += d_outᵀ x`, in the precision of `weight`.
@@ -203,14 +191,14 @@ impl Workspace<'_> {
         x: impl Into<Input<'t>>,
         (weight, d_weight): (&Matrix, &Tensor),
         add: Option<&Tensor>,
-        d_x: &Tensor,
+        d_x: impl Into<Output>,
     ) -> Result<()> {
         let d_out = d_out.into();
         let x = x.into();
         if weight.precision() == Precision::Native {
             self.compute(d_out)?;
             self.weight_gradient(d_out.tensor(), x, weight, d_weight)?;
-            return self.input_gradient(d_out.tensor(), Fp8::E4m3, weight, add, d_x);
+            return self.input_gradient(d_out.tensor(), Fp8::E4m3, weight, add, &d_x.into().tensor);
         }
         self.scope(|| {
             let rows = &match x {
@@ -260,10 +248,15 @@ impl Workspace<'_> {
         Ok(out)
     }
 
-    fn fp8(self, a: &Quantised, b: &Quantised, add: Option<&Tensor>, out: &Tensor) -> Result<()> {
+    fn fp8(self, a: &Quantised, b: &Quantised, add: Option<&Tensor>, output: &Output) -> Result<()> {
+        let out = &output.tensor;
         let spare = add.map(|_| self.take(out.rows(), out.cols())).transpose()?;
         // Only the logits' gradient is in E5M2, and only it has very many small terms beside a large one.
         let product = ScaledMatmul { a, b, fast: a.format == Fp8::E4m3, add: add.zip(spare.as_ref()), out };
-        if product.fast { self.run(BoundedMatmul::new(product)) } else { self.run(product) }
+        match &output.scales {
+            Some(scales) => self.run(UnscaledMatmul::new(product, scales)),
+            None if product.fast => self.run(BoundedMatmul::new(product)),
+            None => self.run(product),
+        }
     }
 }

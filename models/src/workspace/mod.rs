@@ -1,10 +1,12 @@
 //! A stream with its working memory.
 
 mod linear;
+mod output;
 
 use dflash_kernels::ops::{Gather, Scale};
 use dflash_kernels::{Arena, Dtype, Element, Op, Stream, Tensor};
 pub(crate) use linear::{Computed, Input};
+pub(crate) use output::Output;
 
 use crate::Result;
 

@@ -1,10 +1,13 @@
 //! The loss of a chunk of logits, and its gradient in their place.
 
-use super::quantise::LEAST_SCALE;
-use super::{Fp8, FusedQuantise, Quantise, Quantised, ScaledMatmul, TeacherLogits};
+mod rounded;
+
+pub use rounded::CrossEntropyQuantise;
+
+use super::TeacherLogits;
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Harness, ROUNDED, Suite};
-use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
 const THREADS: usize = 1024;
 
@@ -50,18 +53,9 @@ pub struct CrossEntropy<'a> {
     pub outcomes: &'a Tensor,
 }
 
-/// [`CrossEntropy`] without a teacher, fused with [`Quantise`] of its gradient to E5M2. It never saves the logits' own.
-pub type CrossEntropyQuantise<'a> = FusedQuantise<'a, CrossEntropy<'a>>;
-
-fn module(is_soft: bool, is_fp8: bool) -> Module {
-    Module::new(
-        "cross_entropy",
-        concat!(include_str!("../logits.cuh"), include_str!("../quantise/round.cuh"), include_str!("cross_entropy.cu")),
-    )
-    .define("THREADS", THREADS)
-    .define("SOFT", is_soft.into())
-    .define("FP8", is_fp8.into())
-    .define("E5M2", 1)
+fn module(is_soft: bool) -> Module {
+    let source = concat!(include_str!("../logits.cuh"), include_str!("cross_entropy.cu"));
+    Module::new("cross_entropy", source).define("THREADS", THREADS).define("SOFT", is_soft.into())
 }
 
 impl Op for CrossEntropy<'_> {
@@ -122,68 +116,13 @@ impl Op for CrossEntropy<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        self.launch(None, stream)
-    }
-}
-
-impl Op for CrossEntropyQuantise<'_> {
-    fn validate(&self, dtype: Dtype) -> Result<()> {
-        if self.saves || self.op.teacher.is_some() || self.out.format != Fp8::E5m2 {
-            return Err(Error::Unsupported(
-                "only a label's gradient is quantised as it is made, and to E5M2 alone".into(),
-            ));
-        }
-        self.op.validate(dtype)?;
-        Quantise { x: self.op.logits, transpose: false, out: self.out }.validate(dtype)
-    }
-
-    fn operands(&self) -> Operands<'_> {
-        self.op.operands().write("values", &self.out.values).write("scales", &self.out.scales)
-    }
-
-    fn cost(&self) -> OpCost {
-        OpCost::moving(self.operands().bytes() - self.op.logits.bytes())
-    }
-
-    fn cpu(&self, stream: &Stream) -> Result<()> {
-        self.op.cpu(stream)?;
-        Quantise { x: self.op.logits, transpose: false, out: self.out }.cpu(stream)
-    }
-
-    fn cuda(&self, stream: &Stream) -> Result<()> {
-        stream.device().require_fp8()?;
-        self.op.launch(Some(self.out), stream)
-    }
-}
-
-impl CrossEntropy<'_> {
-    fn launch(&self, rounded: Option<&Quantised>, stream: &Stream) -> Result<()> {
-        let (values, scales) = rounded.map(|out| (&out.values, &out.scales)).unzip();
         let Self { logits, labels, teacher, weights, outcomes } = *self;
         let [theirs, summaries, of_slots] =
             teacher.map_or([None; 3], |t| [t.logits, t.summaries, t.of_slots].map(Some));
-        let args: [&dyn Argument; _] = [
-            logits,
-            &logits.cols(),
-            labels,
-            weights,
-            outcomes,
-            &theirs,
-            &summaries,
-            &of_slots,
-            &LEAST_SCALE,
-            &values,
-            &scales,
-        ];
+        let args: [&dyn Argument; _] =
+            [logits, &logits.cols(), labels, weights, outcomes, &theirs, &summaries, &of_slots];
         // SAFETY: the shapes were validated, and bf16 rows are padded to a multiple of eight.
-        unsafe {
-            stream.launch(
-                &module(teacher.is_some(), rounded.is_some()),
-                "cross_entropy",
-                Grid::line(logits.rows(), THREADS),
-                &args,
-            )
-        }
+        unsafe { stream.launch(&module(teacher.is_some()), "cross_entropy", Grid::line(logits.rows(), THREADS), &args) }
     }
 }
 
@@ -211,27 +150,6 @@ fn score(harness: &Harness, logits: Tensor, is_soft: bool) -> Result<Vec<Tensor>
     Ok((0..Outcome::WIDTH).map(|col| outcomes.slice_cols(col..col + 1)).chain([logits]).collect())
 }
 
-/// The gradient is checked through the product that takes it. Its label's term is exact, and the others are small.
-fn fused_case(slots: usize, vocabulary: usize) -> Case {
-    Case::new(format!("fp8 cross entropy {slots} x {vocabulary}"), ROUNDED, move |harness| {
-        let stream = &harness.stream;
-        let logits = &harness.random_as(slots, vocabulary, stream.dtype(), 2.0)?;
-        let labels = &harness.column((0..slots).map(|slot| slot * 7919 % vocabulary))?;
-        let weights = &harness.random_as(slots, 1, Dtype::F32, 1.0)?;
-        let outcomes = &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?;
-        let a =
-            &Quantised::room(logits, false, Fp8::E5m2, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
-        harness.measure(CrossEntropyQuantise::new(
-            CrossEntropy { logits, labels, teacher: None, weights, outcomes },
-            false,
-            a,
-        ))?;
-        let b = &harness.quantised(&harness.random(64, vocabulary)?, false, Fp8::E4m3, false)?;
-        let out = harness.output(slots, 64)?;
-        stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &out }).map(|()| vec![out, outcomes.clone()])
-    })
-}
-
 pub(super) fn suite() -> Suite {
     let case = |slots, vocabulary, is_soft| {
         let name = format!("cross_entropy {slots} x {vocabulary}{}", if is_soft { " with a teacher" } else { "" });
@@ -245,15 +163,22 @@ pub(super) fn suite() -> Suite {
     });
     Suite {
         checks: vec![
-            fused_case(37, 48),
-            fused_case(5, 20_016),
+            rounded::case(37, 48, false),
+            rounded::case(5, 20_016, false),
+            rounded::case(37, 48, true),
+            rounded::case(5, 20_016, true),
             case(9, 1001, false),
             case(5, 50_000, false),
             far,
             case(9, 1001, true),
             case(5, 50_000, true),
         ],
-        benches: vec![fused_case(4096, 151_936), case(3840, 151_936, false), case(3840, 151_936, true)],
-        modules: vec![module(false, false), module(true, false), module(false, true)],
+        benches: vec![
+            rounded::case(4096, 151_936, false),
+            rounded::case(4096, 151_936, true),
+            case(3840, 151_936, false),
+            case(3840, 151_936, true),
+        ],
+        modules: vec![module(false), module(true), rounded::module(false), rounded::module(true)],
     }
 }

@@ -1,14 +1,15 @@
 // A block computes a row in registers, and rounds it from there. KIND says how, as `Kind` numbers them. `other` is the
-// gated norm's gate, or the gradient of SwiGLU's output. With `of_rows`, SwiGLU's input is a product that still lacks
-// its scales, and `weight` has those of its columns.
+// gated norm's gate, or the gradient of SwiGLU's output. With SCALED, SwiGLU's inputs are products that still lack
+// the scales of their rows and columns.
 enum { NORM, SWIGLU, GATED_NORM, SWIGLU_BACKWARD };
 // The gradient of SwiGLU has two parts of WIDTH values, which wait as bf16.
 constexpr int PARTS = KIND == SWIGLU_BACKWARD ? 2 : 1;
 
 // All reads start at once, and results take their inputs' registers, so that one block can read while another computes.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
-fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> weight, Rows<const float> of_rows, float eps,
-               Rows<bf16> saved, float least, Rows<unsigned char> out, Rows<float> scales) {
+fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> weight, float eps, Rows<const float> x_rows,
+               Rows<const float> x_cols, Rows<const float> other_rows, Rows<const float> other_cols, Rows<bf16> saved,
+               float least, Rows<unsigned char> out, Rows<float> scales) {
     const bf16* second = KIND == GATED_NORM ? other[blockIdx.x] : x[blockIdx.x] + WIDTH;
     uint4 parts[2][PER_THREAD] = {};
     EACH_PIECE(p, col) {
@@ -23,6 +24,12 @@ fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> wei
         else results[p] = values;
     };
     auto result = [&](int part, int p) { return PARTS == 2 ? unpack(parts[part][p]) : results[p]; };
+    auto scaled = [](Eight values, Rows<const float> of_rows, Rows<const float> of_cols, int col) {
+        const Eight of_col = SCALED ? load(of_cols.first + col) : Eight{};
+        if (SCALED) EACH(i) values[i] *= of_rows.first[blockIdx.x] * of_col[i];
+        return values;
+    };
+    auto input = [&](int part, int p, int col) { return scaled(unpack(parts[part][p]), x_rows, x_cols, part * WIDTH + col); };
     if (KIND == NORM) {
         float squares = 0.f;
         EACH_PIECE(p, col) squares += dot(unpack(parts[0][p]), unpack(parts[0][p]));
@@ -35,11 +42,7 @@ fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> wei
         }
     } else if (KIND == SWIGLU) {
         EACH_PIECE(p, col) {
-            Eight gate = unpack(parts[0][p]), up = unpack(parts[1][p]);
-            if (of_rows) {
-                const Eight of_gate = load(weight.first + col), of_up = load(weight.first + WIDTH + col);
-                EACH(i) gate[i] *= of_rows.first[blockIdx.x] * of_gate[i], up[i] *= of_rows.first[blockIdx.x] * of_up[i];
-            }
+            Eight gate = input(0, p, col), up = input(1, p, col);
             EACH(i) gate[i] *= sigmoid(gate[i]) * up[i];
             keep(0, p, gate);
         }
@@ -56,7 +59,7 @@ fused_quantise(Rows<const bf16> x, Rows<const bf16> other, Rows<const float> wei
         }
     } else {
         EACH_PIECE(p, col) {
-            const Eight gate = unpack(parts[0][p]), up = unpack(parts[1][p]), d = load(other[blockIdx.x] + col);
+            const Eight gate = input(0, p, col), up = input(1, p, col), d = scaled(load(other[blockIdx.x] + col), other_rows, other_cols, col);
             Eight d_gate, d_up;
             EACH(i) {
                 const float s = sigmoid(gate[i]);

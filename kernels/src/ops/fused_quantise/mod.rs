@@ -1,7 +1,11 @@
 //! Quantisation to FP8 inside the kernel that computes the values, so that they need not pass through memory first.
 
 use super::quantise::LEAST_SCALE;
-use super::{Fp8, GatedNorm, QuantiseBounded, Quantised, RmsNorm, ScaledMatmul, SwiGlu, SwiGluBackward};
+use super::scaled_matmul::TakesScales;
+use super::{
+    Fp8, GatedNorm, ProductScales, QuantiseBounded, Quantised, RmsNorm, ScaledMatmul, SwiGlu, SwiGluBackward,
+    WithScales,
+};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Suite};
 use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
@@ -85,31 +89,35 @@ impl Kind {
         if self == Self::SwiGluBackward { cols / 2 } else { cols }
     }
 
-    fn threads(self, cols: usize) -> usize {
-        (self.width(cols) / 32).next_multiple_of(32).clamp(32, 1024)
+    /// Four pieces to a thread. Scales take registers too, so with them it is three, while two blocks still fit.
+    fn threads(self, cols: usize, has_scales: bool) -> usize {
+        let least = if has_scales { (self.width(cols) / 24).min(512) } else { 0 };
+        (self.width(cols) / 32).max(least).next_multiple_of(32).clamp(32, 1024)
     }
 
     /// How many blocks a processor is to hold, with the registers that four pieces of each input take in a thread.
-    fn blocks(self, cols: usize) -> usize {
+    fn blocks(self, threads: usize) -> usize {
         let registers = if self == Self::GatedNorm { 64 } else { 56 };
-        ((1 << 16) / (registers * self.threads(cols))).clamp(1, 8)
+        ((1 << 16) / (registers * threads)).clamp(1, 8)
     }
 }
 
 /// For a result with this many columns. Only the gated norm has heads.
-fn module(kind: Kind, cols: usize, head: usize) -> Module {
+fn module(kind: Kind, cols: usize, head: usize, has_scales: bool) -> Module {
     let source = concat!(
         include_str!("../quantise/round.cuh"),
         include_str!("../pieces.cuh"),
         include_str!("fused_quantise.cu")
     );
+    let threads = kind.threads(cols, has_scales);
     Module::new("fused_quantise", source)
         .define("E5M2", 0)
+        .define("SCALED", has_scales.into())
         .define("KIND", kind as usize)
         .define("WIDTH", kind.width(cols))
         .define("HEAD", if kind == Kind::GatedNorm { head } else { 8 })
-        .define("THREADS", kind.threads(cols))
-        .define("BLOCKS", kind.blocks(cols))
+        .define("THREADS", threads)
+        .define("BLOCKS", kind.blocks(threads))
 }
 
 impl<'a, O> FusedQuantise<'a, O> {
@@ -141,18 +149,36 @@ impl<O: Fusable> Op for FusedQuantise<'_, O> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        launch(self, None, stream)
+        launch(self, [None; 2], stream)
     }
 }
 
-impl SwiGluQuantise<'_> {
-    /// On a GPU, with an input that may still lack the scales of its rows and columns.
-    pub(super) fn launch_scaled(&self, input_scales: [&Tensor; 2], stream: &Stream) -> Result<()> {
-        launch(self, Some(input_scales), stream)
+impl TakesScales<1> for SwiGluQuantise<'_> {
+    fn products(&self) -> [&Tensor; 1] {
+        [self.op.gate_up]
+    }
+
+    fn launch_with(&self, [scales]: [&ProductScales; 1], stream: &Stream) -> Result<()> {
+        launch(self, [Some(scales), None], stream)
     }
 }
 
-fn launch(fused: &FusedQuantise<'_, impl Fusable>, input_scales: Option<[&Tensor; 2]>, stream: &Stream) -> Result<()> {
+impl TakesScales<2> for SwiGluBackwardQuantise<'_> {
+    fn products(&self) -> [&Tensor; 2] {
+        [self.op.gate_up, self.op.d_out]
+    }
+
+    fn launch_with(&self, scales: [&ProductScales; 2], stream: &Stream) -> Result<()> {
+        launch(self, scales.map(Some), stream)
+    }
+}
+
+/// `lacking` has the scales of `x`, and of `other`.
+fn launch(
+    fused: &FusedQuantise<'_, impl Fusable>,
+    lacking: [Option<&ProductScales>; 2],
+    stream: &Stream,
+) -> Result<()> {
     let FusedQuantise { op, saves, out } = fused;
     stream.device().require_fp8()?;
     let Arguments { kind, x, other, norm, result } = op.arguments();
@@ -161,27 +187,31 @@ fn launch(fused: &FusedQuantise<'_, impl Fusable>, input_scales: Option<[&Tensor
     if kind == Kind::GatedNorm {
         super::require_head("linear_value_head_dim", head, &[64, 128, 256])?;
     }
-    let (of_rows, of_cols) = input_scales.map(|[rows, cols]| (rows, cols)).unzip();
+    let [[x_rows, x_cols], [other_rows, other_cols]] = &lacking.map(ProductScales::arguments);
     let Quantised { values, scales, .. } = out;
     let args: [&dyn Argument; _] = [
         x,
         &other,
-        &weight.or(of_cols),
-        &of_rows,
+        &weight,
         &eps.unwrap_or(0.0),
+        x_rows,
+        x_cols,
+        other_rows,
+        other_cols,
         &saves.then_some(result),
         &LEAST_SCALE,
         values,
         scales,
     ];
-    let grid = Grid::line(result.rows(), kind.threads(result.cols()));
+    let grid = Grid::line(result.rows(), kind.threads(result.cols(), x_rows.is_some()));
     // SAFETY: the shapes were validated, and the module is compiled for their width.
-    unsafe { stream.launch(&module(kind, result.cols(), head), "fused_quantise", grid, &args) }
+    unsafe { stream.launch(&module(kind, result.cols(), head, x_rows.is_some()), "fused_quantise", grid, &args) }
 }
 
 /// The rounded values are checked through a product that takes them.
-fn case(kind: Kind, rows: usize, cols: usize) -> Case {
-    Case::new(format!("fp8 fused {kind:?} {rows} x {cols}"), ROUNDED_APART, move |harness| {
+fn case(kind: Kind, rows: usize, cols: usize, has_scales: bool) -> Case {
+    let name = format!("fp8 fused {kind:?} {rows} x {cols}{}", if has_scales { " with scales" } else { "" });
+    Case::new(name, ROUNDED_APART, move |harness| {
         let stream = &harness.stream;
         let x = &harness.random(rows, if kind == Kind::SwiGlu { 2 * cols } else { cols })?;
         let weight = &harness.random_as(1, if kind == Kind::GatedNorm { 128 } else { cols }, Dtype::F32, 1.0)?;
@@ -190,18 +220,21 @@ fn case(kind: Kind, rows: usize, cols: usize) -> Case {
         let a = &Quantised::room(out, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
         let eps = 1e-6;
         let saves = rows < 1000;
+        let scales = [&harness.product_scales(x)?, &harness.product_scales(other)?];
+        let forward = FusedQuantise::new(SwiGlu { gate_up: x, out }, saves, a);
+        let backward = FusedQuantise::new(SwiGluBackward { gate_up: x, d_out: other }, saves, a);
         match kind {
             Kind::Norm => harness.measure(FusedQuantise::new(RmsNorm { x, weight, eps, out }, saves, a)),
-            Kind::SwiGlu => harness.measure(FusedQuantise::new(SwiGlu { gate_up: x, out }, saves, a)),
             Kind::GatedNorm => harness.measure(FusedQuantise::new(GatedNorm { x, gate: other, weight, eps }, saves, a)),
-            Kind::SwiGluBackward => {
-                harness.measure(FusedQuantise::new(SwiGluBackward { gate_up: x, d_out: other }, saves, a))
-            }
+            Kind::SwiGlu if has_scales => harness.measure(WithScales::new(forward, [scales[0]])),
+            Kind::SwiGlu => harness.measure(forward),
+            Kind::SwiGluBackward if has_scales => harness.measure(WithScales::new(backward, scales)),
+            Kind::SwiGluBackward => harness.measure(backward),
         }?;
         let b = &harness.quantised(&harness.random(256, cols)?, false, Fp8::E4m3, false)?;
         let product = harness.output(rows, 256)?;
         stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &product })?;
-        Ok(vec![out.clone(), product])
+        Ok(vec![out.clone(), product, x.clone(), other.clone()])
     })
 }
 
@@ -209,9 +242,17 @@ pub(super) fn suite() -> Suite {
     let real = [(Kind::Norm, 5120), (Kind::SwiGlu, 17_408), (Kind::GatedNorm, 6144), (Kind::SwiGluBackward, 34_816)];
     let small = [(Kind::SwiGlu, 80), (Kind::GatedNorm, 384), (Kind::SwiGluBackward, 160)];
     let of_w8 = [(Kind::Norm, 4096), (Kind::SwiGlu, 12_288), (Kind::SwiGluBackward, 24_576)];
+    let forms = |(kind, cols)| {
+        let takes_scales = matches!(kind, Kind::SwiGlu | Kind::SwiGluBackward);
+        [(kind, cols, false)].into_iter().chain(takes_scales.then_some((kind, cols, true)))
+    };
+    let cases = |sizes: Vec<_>, rows| {
+        sizes.into_iter().flat_map(forms).map(|(kind, cols, has_scales)| case(kind, rows, cols, has_scales)).collect()
+    };
+    let modules = real.into_iter().flat_map(forms).map(|(kind, cols, has_scales)| module(kind, cols, 128, has_scales));
     Suite {
-        checks: real.iter().chain(&small).map(|&(kind, cols)| case(kind, 19, cols)).collect(),
-        benches: of_w8.iter().chain(&real[2..]).map(|&(kind, cols)| case(kind, 8192, cols)).collect(),
-        modules: real.map(|(kind, cols)| module(kind, cols, 128)).into(),
+        checks: cases([&real[..], &small].concat(), 19),
+        benches: cases([&of_w8, &real[2..]].concat(), 8192),
+        modules: modules.collect(),
     }
 }

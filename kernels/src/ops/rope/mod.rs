@@ -1,7 +1,9 @@
 //! The per-head norm and the rotary position embedding (RoPE) of queries and keys, in one pass.
 
 use super::rms_norm::normalise_backward;
-use crate::cuda::{Grid, Module};
+use super::scaled_matmul::TakesScales;
+use super::{ProductScales, WithScales};
+use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Harness, PRECISE, ROUNDED, Suite};
 use crate::{Dtype, Error, Op, Operands, Result, Stream, Tensor, cpu};
 
@@ -58,18 +60,19 @@ fn table_module(rotary: usize) -> Module {
     Module::new("rope", concat!(include_str!("rotation.cuh"), include_str!("rope.cu"))).define("ROTARY", rotary)
 }
 
-fn module(head_dim: usize, rotary: usize) -> Result<Module> {
+fn module(head_dim: usize, rotary: usize, has_scales: bool) -> Result<Module> {
     super::require_head("head_dim", head_dim, &[64, 128, 256])?;
     super::require_head("the rotary part of a head", rotary, &[16, 32, 64, 128, 256])?;
-    Ok(table_module(rotary).define("HEAD", head_dim).define("THREADS", THREADS))
+    Ok(table_module(rotary).define("HEAD", head_dim).define("THREADS", THREADS).define("SCALED", has_scales.into()))
 }
 
 /// The usual sizes have a kernel of their own, which keeps a token's angles in registers.
-fn forward_module(head_dim: usize, rotary: usize) -> Result<Module> {
-    module(head_dim, rotary).or_else(|refusal| {
+fn forward_module(head_dim: usize, rotary: usize, has_scales: bool) -> Result<Module> {
+    module(head_dim, rotary, has_scales).or_else(|refusal| {
         let any = Module::new("rope of any head", include_str!("any_head.cu")).define("THREADS", THREADS);
         let fits = head_dim.is_multiple_of(8) && rotary.is_multiple_of(16);
-        fits.then(|| any.define("HEAD", head_dim).define("ROTARY", rotary)).ok_or(refusal)
+        fits.then(|| any.define("HEAD", head_dim).define("ROTARY", rotary).define("SCALED", has_scales.into()))
+            .ok_or(refusal)
     })
 }
 
@@ -163,13 +166,28 @@ impl Op for Rotary<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.launch(None, stream)
+    }
+}
+
+impl Rotary<'_> {
+    fn launch(&self, scales: Option<&ProductScales>, stream: &Stream) -> Result<()> {
         let Self { x, head_dim, weight, eps, angles, out } = *self;
-        let module = forward_module(head_dim, angles.cols())?;
-        let heads = x.cols() / head_dim;
+        let module = forward_module(head_dim, angles.cols(), scales.is_some())?;
+        let [of_rows, of_cols] = &ProductScales::arguments(scales);
+        let args: [&dyn Argument; _] = [x, &weight, angles, out, &(x.cols() / head_dim), &eps, of_rows, of_cols];
         // SAFETY: the shapes were validated, and the module is compiled for them.
-        unsafe {
-            stream.launch(&module, "forward", Grid::line(x.rows(), THREADS), &[x, &weight, angles, out, &heads, &eps])
-        }
+        unsafe { stream.launch(&module, "forward", Grid::line(x.rows(), THREADS), &args) }
+    }
+}
+
+impl TakesScales<1> for Rotary<'_> {
+    fn products(&self) -> [&Tensor; 1] {
+        [self.x]
+    }
+
+    fn launch_with(&self, [scales]: [&ProductScales; 1], stream: &Stream) -> Result<()> {
+        self.launch(Some(scales), stream)
     }
 }
 
@@ -205,7 +223,7 @@ impl Op for RotaryBackward<'_> {
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, angles, gradient, d_weight } = *self;
-        let module = module(weight.cols(), angles.cols())?;
+        let module = module(weight.cols(), angles.cols(), false)?;
         let heads = x.cols() / weight.cols();
         let grid = super::resident(stream, x.rows(), 8, THREADS);
         // SAFETY: the shapes were validated, and the module is compiled for them.
@@ -226,7 +244,7 @@ pub(super) fn far_angles(harness: &Harness, rows: usize, rotary: usize) -> Resul
 }
 
 fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, normed: bool) -> Case {
-    let kernel = if module(head_dim, rotary).is_ok() { "rotary (RoPE)" } else { "RoPE of any head" };
+    let kernel = if module(head_dim, rotary, false).is_ok() { "rotary (RoPE)" } else { "RoPE of any head" };
     Case::new(format!("{kernel} {rows} x {heads} heads, {rotary} of {head_dim}"), ROUNDED, move |harness| {
         let x = &harness.random(rows, heads * head_dim)?;
         let angles = &far_angles(harness, rows, rotary)?;
@@ -234,7 +252,10 @@ fn forward_case(rows: usize, heads: usize, head_dim: usize, rotary: usize, norme
         let out = &if normed { harness.output(rows, x.cols())? } else { x.clone() };
         let op = Rotary { x, head_dim, weight: normed.then_some(&weight), eps: 0.1, angles, out };
         harness.measure(op)?;
-        Ok(vec![out.clone()])
+        let product = &harness.random(rows, x.cols())?;
+        let scales = &harness.product_scales(product)?;
+        harness.stream.run(WithScales::new(Rotary { x: product, out: product, ..op }, [scales]))?;
+        Ok(vec![out.clone(), product.clone()])
     })
 }
 
@@ -274,7 +295,8 @@ pub(super) fn suite() -> Suite {
         benches: vec![forward_case(8192, 32, 128, 128, true), backward_case(8192, 32, 128)],
         modules: [(64, 64), (128, 128), (256, 64), (512, 512), (256, 0)]
             .into_iter()
-            .flat_map(|(head, rotary)| forward_module(head, rotary))
+            .flat_map(|(head, rotary)| [false, true].map(|has_scales| forward_module(head, rotary, has_scales)))
+            .flatten()
             .collect(),
     }
 }

@@ -12,8 +12,10 @@ extern "C" __global__ void table(Rows<const u32> positions, Rows<const float> fr
 
 #ifdef HEAD
 
+// With SCALED, `x` is a product that still lacks the scales of its rows and columns.
 extern "C" __global__ void __launch_bounds__(THREADS)
-forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> out, i64 heads, float eps) {
+forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> out, i64 heads, float eps,
+        Rows<const float> of_rows, Rows<const float> of_cols) {
     const int col = threadIdx.x % LANES * 8;
     const Rotation rotate(angles[blockIdx.x], col, 1.f);
     const Eight w = weight ? load(weight.first + col) : Eight{};
@@ -24,6 +26,10 @@ forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, 
         const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
         Eight v = unpack(coming[0]);
         coming[0] = coming[1], coming[1] = read(head + 2 * HEADS_AT_ONCE);
+        if (SCALED) {
+            const Eight of_col = load(of_cols.first + min(head, (int)heads - 1) * HEAD + col);
+            EACH(i) v[i] *= of_rows.first[blockIdx.x] * of_col[i];
+        }
         if (weight) {
             const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
             EACH(i) v[i] *= scale * w[i];

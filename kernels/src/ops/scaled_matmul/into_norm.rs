@@ -1,6 +1,6 @@
 //! An FP8 product whose scales are applied by the norm that reads it.
 
-use super::{ScaledMatmul, Sizes};
+use super::ScaledMatmul;
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::Case;
 use crate::ops::fused_quantise::ROUNDED_APART;
@@ -11,8 +11,8 @@ use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 /// The second kernel cannot overlap the product, and over few tokens waits on memory rather than fills it.
 const NORM_SECONDS: f64 = 4e-6;
 
-/// A [`ScaledMatmul`] that adds to the residual stream, then the [`RmsNormQuantise`] of that. Over few tokens the fastest
-/// products leave their scales to a further kernel, which here does the norm too.
+/// A [`ScaledMatmul`] that adds to the residual stream, then the [`RmsNormQuantise`] of that. Off Hopper, and over few
+/// tokens, products leave their scales to a further kernel, which here does the norm too.
 #[derive(Clone, Copy)]
 pub struct ScaledMatmulIntoNorm<'a> {
     product: ScaledMatmul<'a>,
@@ -72,10 +72,7 @@ impl Op for ScaledMatmulIntoNorm<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let Self { product, next } = self;
         let RmsNorm { x, weight, eps, out: normed } = next.op;
-        if let Some(variant) = stream.choose(Sizes::of(product, true, stream))? {
-            let queue = stream.gpu()?;
-            queue.gpu().blas()?.multiply(queue, &product.product(false), variant.algorithm)?;
-        }
+        product.launch_raw(stream)?;
         let args: [&dyn Argument; _] = [
             product.raw(),
             &product.a.scales,

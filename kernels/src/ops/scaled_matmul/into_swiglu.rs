@@ -1,10 +1,10 @@
 //! An FP8 product fused with the SwiGLU that reads it.
 
-use super::{ScaledMatmul, Sizes, Variant};
+use super::{ProductScales, ScaledMatmul, Sizes, TakesScales, Variant};
 use crate::harness::Case;
 use crate::ops::fused_quantise::ROUNDED_APART;
 use crate::ops::hopper_matmul::{Kernel, Way};
-use crate::ops::{BoundedMatmul, Fp8, QuantiseBounded, Quantised, SwiGlu, SwiGluQuantise};
+use crate::ops::{BoundedMatmul, Fp8, Matmul, QuantiseBounded, Quantised, Scale, SwiGlu, SwiGluQuantise};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 
 /// A [`ScaledMatmul`] of bounded factors, then the [`SwiGluQuantise`] of that. It spares a pass over the MLP's widest
@@ -65,7 +65,10 @@ impl Op for ScaledMatmulIntoSwiGlu<'_> {
         let Some(Variant { scaled: false, algorithm }) = variant.flatten() else { return self.run_apart(stream) };
         let queue = stream.gpu()?;
         queue.gpu().blas()?.multiply(queue, &product.product(false), algorithm)?;
-        next.launch_scaled([&product.a.scales, &product.b.scales], stream)
+        next.launch_with(
+            [&ProductScales { of_rows: product.a.scales.clone(), of_cols: product.b.scales.clone() }],
+            stream,
+        )
     }
 }
 
@@ -80,14 +83,14 @@ pub(super) fn case([rows, width, depth]: [usize; 3]) -> Case {
         let product = ScaledMatmul { a, b, fast: true, add: None, out: gate_up };
         harness
             .measure(ScaledMatmulIntoSwiGlu::new(product, SwiGluQuantise::new(SwiGlu { gate_up, out }, true, room)))?;
-        let after = harness.output(rows, 256)?;
-        stream.run(ScaledMatmul {
-            a: room,
-            b: &harness.bounded(&harness.random(256, width)?)?,
-            fast: false,
-            add: None,
-            out: &after,
-        })?;
+        // Roundings of two devices' results differ by chance, so each device's is set against one of its own result.
+        let weight = &harness.random(256, width)?;
+        let b = &harness.bounded(weight)?;
+        let [after, spare] = [harness.output(rows, 256)?, harness.output(rows, 256)?];
+        stream.run(ScaledMatmul { a: &harness.bounded(out)?, b, fast: false, add: None, out: &after })?;
+        stream.run(Scale::new(&after, -1.0))?;
+        stream.run(ScaledMatmul { a: room, b, fast: false, add: Some((&after, &spare)), out: &after })?;
+        stream.run(Matmul::linear(out, weight, &after).plus(&after))?;
         // Only bounded rows pass this one's check on the CPU, and only they keep a GPU's sums of squares finite.
         let own = &room.slice_rows(0..32);
         let squares = harness.output(32, 32)?;

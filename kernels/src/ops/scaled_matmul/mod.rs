@@ -3,10 +3,13 @@
 mod into_norm;
 mod into_swiglu;
 mod tuning;
+mod unscaled;
 
 pub use into_norm::ScaledMatmulIntoNorm;
 pub use into_swiglu::ScaledMatmulIntoSwiGlu;
 use tuning::{Sizes, Variant};
+pub(super) use unscaled::TakesScales;
+pub use unscaled::{ProductScales, Rescale, UnscaledMatmul, WithScales};
 
 use super::{Fp8, Quantised};
 use crate::cpu::{self, Strided};
@@ -35,6 +38,29 @@ fn module(result: Dtype) -> Module {
     Module::new("rescale", include_str!("rescale.cu")).define("F32", (result == Dtype::F32).into())
 }
 
+fn rescale_on_cpu(raw: &Tensor, scales: [&Tensor; 2]) {
+    let [of_rows, of_cols] = scales.map(|scales| scales.row::<f32>(0));
+    cpu::for_rows(raw, |i, raw: &mut [f32]| {
+        raw.iter_mut().zip(of_cols).for_each(|(raw, scale)| *raw *= of_rows[i] * scale)
+    });
+}
+
+/// `out = term + raw`, with the scales of its rows and columns.
+fn launch_rescale(
+    raw: &Tensor,
+    scales: [&Tensor; 2],
+    term: Option<&Tensor>,
+    out: &Tensor,
+    stream: &Stream,
+) -> Result<()> {
+    super::require_vectors(out.cols())?;
+    let grid = Grid { blocks: [out.rows(), out.cols().div_ceil(256 * 8)], threads: 256, shared: 0 };
+    // SAFETY: the shapes were validated.
+    unsafe {
+        stream.launch(&module(out.dtype()), "rescale", grid, &[raw, scales[0], scales[1], &term, out, &out.cols()])
+    }
+}
+
 impl<'a> ScaledMatmul<'a> {
     /// Where the product goes when its scales are applied afterwards.
     fn raw(&self) -> &'a Tensor {
@@ -49,23 +75,18 @@ impl<'a> ScaledMatmul<'a> {
 
     fn run_as(&self, Variant { scaled, algorithm }: Variant, stream: &Stream) -> Result<()> {
         let queue = stream.gpu()?;
-        let out = self.out;
         queue.gpu().blas()?.multiply(queue, &self.product(scaled), algorithm)?;
         if scaled {
             return Ok(());
         }
-        let grid = Grid { blocks: [out.rows(), out.cols().div_ceil(256 * 8)], threads: 256, shared: 0 };
-        let term = self.add.map(|(term, _)| term);
-        let [of_rows, of_cols] = [&self.a.scales, &self.b.scales];
-        // SAFETY: the shapes were validated.
-        unsafe {
-            stream.launch(
-                &module(out.dtype()),
-                "rescale",
-                grid,
-                &[self.raw(), of_rows, of_cols, &term, out, &out.cols()],
-            )
-        }
+        launch_rescale(self.raw(), [&self.a.scales, &self.b.scales], self.add.map(|(term, _)| term), self.out, stream)
+    }
+
+    fn multiply_on_cpu(&self) {
+        let left = Strided::of(&self.a.values);
+        let right = Strided::of(&self.b.values).transposed();
+        // SAFETY: the tensors are alive, and the raw product is this operation's alone.
+        unsafe { cpu::multiply(Strided::of(self.raw()), false, left, right, gemm::Parallelism::Rayon(0)) };
     }
 }
 
@@ -100,14 +121,8 @@ impl Op for ScaledMatmul<'_> {
     fn cpu(&self, stream: &Stream) -> Result<()> {
         let Self { a, b, add, out, .. } = *self;
         stream.threads(|| {
-            let left = Strided::of(&a.values);
-            let right = Strided::of(&b.values).transposed();
-            // SAFETY: the tensors are alive, and the raw product is this operation's alone.
-            unsafe { cpu::multiply(Strided::of(self.raw()), false, left, right, gemm::Parallelism::Rayon(0)) };
-            let [of_rows, of_cols] = [a, b].map(|factor| factor.scales.row::<f32>(0));
-            cpu::for_rows(self.raw(), |i, raw: &mut [f32]| {
-                raw.iter_mut().zip(of_cols).for_each(|(raw, scale)| *raw *= of_rows[i] * scale)
-            });
+            self.multiply_on_cpu();
+            rescale_on_cpu(self.raw(), [&a.scales, &b.scales]);
             let Some((term, raw)) = add else { return };
             cpu::for_rows(out, |i, row: &mut [f32]| {
                 if term.address() != out.address() {
@@ -155,6 +170,7 @@ pub(super) fn suite() -> Suite {
             into_swiglu::case([1100, 3088, 1040]),
             into_norm::case([19, 5120, 144]),
             into_norm::case([1, 576, 528]),
+            unscaled::case([301, 288, 144]),
         ],
         benches: vec![
             case([8192, 24576, 4096], Fp8::E4m3, false, false),

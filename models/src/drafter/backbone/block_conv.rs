@@ -7,7 +7,7 @@ use super::Slots;
 use super::sublayer::{Projections, Sublayer, SublayerPass};
 use crate::Result;
 use crate::drafter::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId};
-use crate::workspace::{Computed, Input};
+use crate::workspace::{Computed, Input, Output};
 
 const INPUT: usize = 0;
 const OUTPUT: usize = 1;
@@ -76,7 +76,7 @@ impl SublayerPass for ConvPass<'_> {
         &self.normed
     }
 
-    fn enter(&self, norm: RmsNorm<'_>, out: &Tensor) -> Result<()> {
+    fn enter(&self, norm: RmsNorm<'_>, out: &Output) -> Result<()> {
         let Slots { work, weights, .. } = self.slots;
         work.fused_linear(Input::RmsNorm(norm), true, &weights[self.convolutions.projection], None, &self.dynamic)?;
         self.with_convolution(INPUT, &self.normed, |of| work.run(BlockConv { of, add: None, out: &self.input }))?;
@@ -92,7 +92,7 @@ impl SublayerPass for ConvPass<'_> {
     fn backward(
         &self,
         d_out: &Tensor,
-        (inner, d_inner): (Input<'_>, &Tensor),
+        (inner, d_inner): (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
     ) -> Result<()> {

@@ -3,12 +3,12 @@
 use std::ops::Range;
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Fold, Gather, RmsNorm, RmsNormBackward, Rotary, SwiGluBackward};
+use dflash_kernels::ops::{Fold, Gather, RmsNorm, RmsNormBackward, Rotary};
 
 use super::sublayer::{Projections, SublayerPass};
 use super::{Context, PackedContext, Slots, Sublayer, packed};
 use crate::drafter::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId, Weights};
-use crate::workspace::{Computed, Input};
+use crate::workspace::{Computed, Input, Output};
 use crate::{Result, Shape};
 
 /// What a layer's slots see.
@@ -64,7 +64,7 @@ pub(super) struct Saved<'a, S> {
     attended: Tensor,
     between: Tensor,
     mlp: Box<dyn SublayerPass + 'a>,
-    gate_up: Tensor,
+    gate_up: Output,
     activation: Computed,
 }
 
@@ -134,9 +134,9 @@ impl Layer {
         let attention = self.attention.begin(projections, work.take_like(input)?, slots)?;
         let norm = RmsNorm { x: input, weight: &weights[self.input_norm], eps, out: attention.normed() };
         let (attended, of_context) = context.attend(self, slots, |qkv| {
-            let Some(Distinct { slot_rows, .. }) = distinct else { return attention.enter(norm, qkv) };
+            let Some(Distinct { slot_rows, .. }) = distinct else { return attention.enter(norm, &qkv.into()) };
             let table = &work.take(input.rows(), qkv.cols())?;
-            attention.enter(norm, table)?;
+            attention.enter(norm, &table.into())?;
             work.run(Gather { table, indices: slot_rows, out: qkv })
         })?;
         let wanted = counted.map(|counted| &counted.slots);
@@ -146,9 +146,10 @@ impl Layer {
 
         let mlp =
             self.mlp.begin(Projections { input: self.gate_up, output: self.down }, work.take_like(out)?, slots)?;
-        let gate_up = work.take(out.rows(), 2 * intermediate)?;
+        let precision = weights[self.gate_up].precision();
+        let gate_up = work.output(work.take(out.rows(), 2 * intermediate)?, precision)?;
         mlp.enter(RmsNorm { x: &between, weight: &weights[self.mlp_norm], eps, out: mlp.normed() }, &gate_up)?;
-        let activation = work.swiglu(&gate_up, weights[self.down].precision())?;
+        let activation = work.swiglu(&gate_up, precision)?;
         mlp.leave(activation.input(), &between, out)?;
         Ok(Saved { input: input.clone(), attention, of_context, attended, between, mlp, gate_up, activation })
     }
@@ -174,12 +175,13 @@ impl Layer {
         };
 
         work.scope(|| {
-            let d_activation = &match activation {
+            let precision = weights[self.gate_up].precision();
+            let room = match activation {
                 Computed::Native(activation) => activation.clone(),
-                Computed::Fp8(_) => work.take(gate_up.rows(), self.shape.intermediate)?,
+                Computed::Fp8(_) => work.take(d_out.rows(), self.shape.intermediate)?,
             };
-            let d_gate_up = Input::SwiGluBackward(SwiGluBackward { gate_up, d_out: d_activation });
-            let inside = || work.keep(d_gate_up, weights[self.gate_up].precision());
+            let d_activation = &work.output(room, precision)?;
+            let inside = || work.swiglu_backward(gate_up, d_activation, precision);
             mlp.backward(&d_out, (activation.input(), d_activation), &inside, gradients)
         })?;
         norm_backward(between, self.mlp_norm, mlp.normed(), &d_out, true)?;
@@ -197,7 +199,7 @@ impl Layer {
                 let folded = work.take(input.rows(), d_qkv.cols())?;
                 work.run(Fold { x: &d_qkv, out: &folded }).map(|()| Computed::Native(folded))
             };
-            attention.backward(&d_out, (attended.into(), d_attended), &inside, gradients)
+            attention.backward(&d_out, (attended.into(), &d_attended.into()), &inside, gradients)
         })?;
         norm_backward(input, self.input_norm, attention.normed(), &d_x, distinct.is_none())?;
         Ok(d_x)

@@ -6,7 +6,7 @@ use dflash_kernels::ops::RmsNorm;
 use super::Slots;
 use crate::Result;
 use crate::drafter::parameters::{Gradients, MatrixId};
-use crate::workspace::{Computed, Input};
+use crate::workspace::{Computed, Input, Output};
 
 /// The projections into and out of attention or an MLP.
 #[derive(Clone, Copy)]
@@ -30,7 +30,7 @@ pub(crate) trait SublayerPass {
     fn normed(&self) -> &Tensor;
 
     /// Runs `norm`, and from its result the input projection into `out`.
-    fn enter(&self, norm: RmsNorm<'_>, out: &Tensor) -> Result<()>;
+    fn enter(&self, norm: RmsNorm<'_>, out: &Output) -> Result<()>;
 
     /// Adds the output projection of `inner` to the residual stream. `out` may be `residual`.
     fn leave(&self, inner: Input<'_>, residual: &Tensor, out: &Tensor) -> Result<()>;
@@ -40,7 +40,7 @@ pub(crate) trait SublayerPass {
     fn backward(
         &self,
         d_out: &Tensor,
-        inner_and_d_inner: (Input<'_>, &Tensor),
+        inner_and_d_inner: (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
     ) -> Result<()>;
@@ -70,7 +70,7 @@ impl SublayerPass for PointwisePass<'_> {
         &self.normed
     }
 
-    fn enter(&self, norm: RmsNorm<'_>, out: &Tensor) -> Result<()> {
+    fn enter(&self, norm: RmsNorm<'_>, out: &Output) -> Result<()> {
         self.slots.work.fused_linear(Input::RmsNorm(norm), true, &self.slots.weights[self.of.input], None, out)
     }
 
@@ -81,7 +81,7 @@ impl SublayerPass for PointwisePass<'_> {
     fn backward(
         &self,
         d_out: &Tensor,
-        (inner, d_inner): (Input<'_>, &Tensor),
+        (inner, d_inner): (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
     ) -> Result<()> {

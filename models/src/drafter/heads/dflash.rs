@@ -46,7 +46,7 @@ impl DraftHead for Dflash {
 }
 
 impl HeadLoss for Dflash {
-    fn uses_gradient(&self) -> bool {
+    fn uses_logits(&self) -> bool {
         false
     }
 }

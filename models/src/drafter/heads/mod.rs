@@ -217,8 +217,8 @@ pub(crate) trait HeadLoss {
         token_loss(None)
     }
 
-    /// Whether [`HeadLoss::score`] uses the gradient of the logits, which otherwise need never be stored unrounded.
-    fn uses_gradient(&self) -> bool {
+    /// Whether it touches the logits or their gradient, which otherwise need never be stored in full.
+    fn uses_logits(&self) -> bool {
         true
     }
 

@@ -18,6 +18,7 @@ pub(super) use shortlist::{Sampler, Shortlist};
 
 use super::heads::{Chunk, Chunking, DraftHead, HeadInput, HeadPass, Scored};
 use crate::weights::Matrix;
+use crate::workspace::Output;
 use crate::{Precision, Result};
 
 /// The most bytes of logits that exist at once: on a GPU enough rows to fill it, on a CPU fewer. In distillation the
@@ -64,10 +65,8 @@ impl Scoring<'_> {
         let scored = ScoredSlots::new(outcomes, weights, slot_rows, pass.verified());
         let head = self.head.loss(self.input, self.of)?;
         let is_dpace = objective.weighting == Weighting::Dpace;
-        let rounds_at_once = d_normed.is_some()
-            && lm_head.precision() == Precision::Fp8
-            && !self.loss.is_soft()
-            && !head.uses_gradient();
+        let rounds_at_once =
+            d_normed.is_some() && lm_head.precision() == Precision::Fp8 && !self.loss.is_soft() && !head.uses_logits();
 
         for (slots, blocks) in self.cuts() {
             let [x, labels, weights, outcomes, overlaps] =
@@ -80,7 +79,8 @@ impl Scoring<'_> {
                 let lm_head = shortlist.map_or(lm_head, |shortlist| &shortlist.lm_head);
                 let labels = shortlist.map_or(labels, |shortlist| shortlist.labels.clone());
                 let logits = &work.take(x.rows(), lm_head.outputs())?;
-                work.linear(&x, lm_head, None, logits)?;
+                let output = &if rounds_at_once { work.output(logits.clone(), Precision::Fp8)? } else { logits.into() };
+                work.linear(&x, lm_head, None, output)?;
                 head.add_bias(slots.clone(), logits)?;
                 // E4M3 would round all but the likeliest tokens of a large vocabulary to zero.
                 let rounded = rounds_at_once.then(|| work.fp8_room(logits, false, Fp8::E5m2)).transpose()?;
@@ -92,7 +92,9 @@ impl Scoring<'_> {
                     if let Some(blocks) = blocks.filter(|_| is_dpace) {
                         self.weigh_in_advance(chunk, blocks, scored)?;
                     }
-                    head.score(chunk, &|d_logsumexps| self.token_loss(chunk, d_logsumexps, rounded.as_ref()))
+                    head.score(chunk, &|d_logsumexps| {
+                        self.token_loss(chunk, d_logsumexps, rounded.as_ref().map(|out| (output, out)))
+                    })
                 })?;
                 match (d_x, &rounded) {
                     (Some(d_x), Some(rounded)) => work.quantised_input_gradient(rounded, lm_head, None, &d_x),
@@ -160,8 +162,13 @@ impl Scoring<'_> {
         work.run(DpaceWeights::new(ScoredSlots::new(all.outcomes, all.weights, slot_rows, all.block_size), None))
     }
 
-    /// Scores a chunk's logits. Their gradient goes into `rounded` if there is that, and otherwise replaces them.
-    fn token_loss(&self, chunk: &Chunk<'_>, d_logsumexps: Option<&Tensor>, rounded: Option<&Quantised>) -> Result<()> {
+    /// Scores a chunk's logits. Their gradient replaces them, unless `rounded` has the LM head's output and room for it.
+    fn token_loss(
+        &self,
+        chunk: &Chunk<'_>,
+        d_logsumexps: Option<&Tensor>,
+        rounded: Option<(&Output, &Quantised)>,
+    ) -> Result<()> {
         let Chunk { logits, labels, weights, outcomes, overlaps, .. } = chunk;
         let work = self.input.work;
         // Only now, so that a head has ranked the tokens by their own logits.
@@ -170,7 +177,8 @@ impl Scoring<'_> {
         let is_plain = matches!(self.loss, TokenLoss::Ce | TokenLoss::TargetArgmax | TokenLoss::Kl);
         if is_plain && self.head.chunking() == Chunking::Slots {
             let op = CrossEntropy { logits, labels, teacher, weights, outcomes };
-            return rounded.map_or_else(|| work.run(op), |out| work.run(CrossEntropyQuantise::new(op, false, out)));
+            let Some((output, out)) = rounded else { return work.run(op) };
+            return output.read_by(CrossEntropyQuantise::new(op, false, out), work);
         }
         let mut op = BlendedLoss::new([logits, labels, weights], self.loss.blend(), [outcomes, overlaps]);
         op.teacher = teacher;
