@@ -8,19 +8,11 @@ use crate::ops::Fill;
 use crate::tuner::{Scratch, Tunable, bucket, smaller_bucket};
 use crate::{Arena, Device, Dtype, Result, Stream, Tensor};
 
-const SOURCE: &str = concat!(
-    include_str!("../../cuda/tiles.cuh"),
-    include_str!("shared.cuh"),
-    "#if Q_STAGES\n",
-    include_str!("../../cuda/ring.cuh"),
-    include_str!("persistent.cu"),
-    "#elif WGMMA\n",
-    include_str!("bulk.cu"),
-    "#else\n",
-    include_str!("portable.cuh"),
-    include_str!("portable.cu"),
-    "#endif\n"
-);
+macro_rules! source {
+    ($($file:literal),+) => {
+        concat!(include_str!("../../cuda/tiles.cuh"), include_str!("shared.cuh"), $(include_str!($file)),+)
+    };
+}
 
 /// How a block is fed.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,6 +23,17 @@ enum Feed {
     Bulk,
     /// The same, with warps that only fetch and this many tiles of queries, as it stays for many jobs.
     Persistent(usize),
+}
+
+impl Feed {
+    /// Its kernel alone, so that a launch is checked against that kernel's parameters.
+    fn source(self) -> &'static str {
+        match self {
+            Self::Portable => source!("portable.cuh", "portable.cu"),
+            Self::Bulk => source!("bulk.cu"),
+            Self::Persistent(_) => source!("../../cuda/ring.cuh", "persistent.cu"),
+        }
+    }
 }
 
 /// A block owns 16 rows per warp in each of its bands, and walks `step` keys at a time.
@@ -119,7 +122,7 @@ impl Kernel {
     }
 
     pub(super) fn module_of(&self, tiling: &Tiling) -> Module {
-        Module::new(Self::KERNEL, SOURCE)
+        Module::new(Self::KERNEL, tiling.feed.source())
             .define("HEAD", self.head_dim)
             .define("VALUE", self.value_dim)
             .define("SLICE", self.slice())
@@ -162,7 +165,8 @@ pub(super) fn forward(op: &FlashAttention<'_>, stream: &Stream) -> Result<()> {
 
 impl Tunable for Kernel {
     const KERNEL: &'static str = "attention";
-    const SOURCE: &'static str = SOURCE;
+    const SOURCE: &'static str =
+        source!("portable.cuh", "portable.cu", "bulk.cu", "../../cuda/ring.cuh", "persistent.cu");
     type Candidate = Tiling;
 
     fn key(&self) -> String {
