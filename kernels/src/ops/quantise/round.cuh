@@ -26,19 +26,24 @@ struct Extent {
 
     INLINE void add(const Eight& values) { EACH(i) peak = fmaxf(peak, fabsf(values[i])), sum += fabsf(values[i]); }
 
+    // Floats that are not negative are ordered as their bits are.
+    INLINE static float2 of_warp(float2 own) {
+        return {__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(own.x))), lanes_sum<32>(own.y)};
+    }
+
     // That of the whole block's values. All threads must call it, once.
     INLINE Extent of_block() const {
         __shared__ float2 per_warp[32];
-        const float2 own = {lanes_max<32>(peak), lanes_sum<32>(sum)};
+        const float2 own = of_warp({peak, sum});
         if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = own;
         __syncthreads();
-        const float2 one = threadIdx.x % 32 < blockDim.x / 32 ? per_warp[threadIdx.x % 32] : float2{};
-        return {lanes_max<32>(one.x), lanes_sum<32>(one.y)};
+        const float2 all = of_warp(threadIdx.x % 32 < blockDim.x / 32 ? per_warp[threadIdx.x % 32] : float2{});
+        return {all.x, all.y};
     }
 
     // `scale`, doubled as often as the row needs.
     INLINE float bounded(float scale) const {
-        const float excess = fmaxf(peak / scale * (sum / scale) / (240.f * 240.f), 1.f);
+        const float excess = fmaxf(__fdividef(peak, 240.f * scale) * __fdividef(sum, 240.f * scale), 1.f);
         return scale * fast_exp2(ceilf(0.5f * __log2f(excess)));
     }
 
