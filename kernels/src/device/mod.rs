@@ -301,6 +301,12 @@ impl Device {
         self.0.scales_products
     }
 
+    /// Whether it is a GPU that runs the portable kernels. Its FP8 products need no bounded rows, and its attention
+    /// gains by INT8.
+    pub fn is_portable_gpu(&self) -> bool {
+        self.is_gpu() && !self.scales_products()
+    }
+
     /// Refuses FP8 on a GPU that does not have it.
     pub(crate) fn require_fp8(&self) -> Result<()> {
         match &self.0.backend {

@@ -47,7 +47,8 @@ impl Matrix {
         };
         let Some(columns) = columns else { return Ok(stream.run(QuantiseBounded::new(x, rows))?) };
         stream.run(QuantiseBoth::new(x, rows, columns))?;
-        Ok([rows, columns].into_iter().try_for_each(|side| stream.run(BoundRows::new(side)))?)
+        let mut unbounded = [rows, columns].into_iter().filter(|_| !stream.device().is_portable_gpu());
+        Ok(unbounded.try_for_each(|side| stream.run(BoundRows::new(side)))?)
     }
 
     /// It as the weights of a grouped product, which has no scale of its own.

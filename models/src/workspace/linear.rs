@@ -1,6 +1,7 @@
 //! The three products of a linear layer in either precision, and the inputs that they take.
 //!
 //! Every factor in E4M3 with a row per token or a row per channel of a weight is bounded, so its sums may be in FP16.
+//! GPUs other than Hopper sum in f32, and leave that out where it would take a pass of its own.
 
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
@@ -223,7 +224,8 @@ impl Workspace<'_> {
         self.run(TransposeFp8::new(rounded, &factors[0]))?;
         let weighted = QuantiseWeighted::new(other, &rounded.scales, &factors[1]);
         self.run(rows.map_or(weighted, |rows| weighted.and_rows(rows)))?;
-        rows.iter().try_for_each(|rows| self.run(BoundRows::new(rows))).map(|()| factors)
+        let unbounded = rows.filter(|_| !self.stream.device().is_portable_gpu());
+        unbounded.iter().try_for_each(|rows| self.run(BoundRows::new(rows))).map(|()| factors)
     }
 
     /// `sum += a bᵀ`, for the factors of [`Workspace::over_tokens`].
