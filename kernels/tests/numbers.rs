@@ -258,3 +258,38 @@ fn attention_over_an_fp8_kv_cache_is_off_by_its_rounding_alone() {
         assert!((0.005..0.05).contains(&distance), "{distance}");
     }
 }
+
+/// The result, then the gradients of queries, keys and values, for one head of 128.
+fn attention_with_gradients(stream: &Stream, [q, k, v, d_out]: &[Tensor; 4], is_int8: bool) -> [Vec<f32>; 4] {
+    let tokens = k.rows() - q.rows();
+    let spans: Vec<_> = (0..q.rows()).map(|i| Span { context: 0..i + 9, block: tokens + i..tokens + i + 1 }).collect();
+    let visibility = &Visibility::new(stream, &Arena::new(stream, 1 << 16).unwrap(), &spans, k.rows()).unwrap();
+    let [out, d_q, d_k, d_v] = &[q, q, k, k].map(|like| noise(stream, like.rows(), like.cols(), 0));
+    let [logsumexps, offsets] = &[0, 0].map(|seed| noise(stream, 1, q.rows(), seed));
+    let forward = FlashAttention::new([q, k, v], 128, visibility, out).scaled(1.0).saving(logsumexps).in_int8(is_int8);
+    stream.run(forward).unwrap();
+    stream.run(FlashAttentionBackward::new(forward, d_out, offsets, [d_q, d_k, d_v])).unwrap();
+    [out, d_q, d_k, d_v].map(|tensor| stream.read(tensor).unwrap())
+}
+
+/// The expected errors are those of the same rounding of these inputs in PyTorch. Without the Hadamard transform, a
+/// channel 40 times as large as the others gives 0.077 to 0.087. With it, the queries' gradient still gets that channel
+/// times what the values' rounding leaves of a sum that should be zero.
+#[test]
+fn attention_in_int8_is_close_to_exact_also_with_an_outlying_channel() {
+    let stream = &stream_with(1);
+    for (outlier, expected) in
+        [(0.0, [0.01056, 0.01702, 0.01671, 0.01005]), (12.0, [0.02019, 0.04048, 0.02104, 0.01857])]
+    {
+        let inputs = [(70, 1), (170, 2), (170, 3), (70, 4)].map(|(rows, seed)| noise(stream, rows, 128, seed));
+        let [q, k, ..] = &inputs;
+        stream.run(Fill::constant(&k.slice_cols(0..1), outlier)).unwrap();
+        stream.run(Fill::constant(&q.slice_cols(0..1), 0.1)).unwrap();
+        let [exact, rounded] = [false, true].map(|is_int8| attention_with_gradients(stream, &inputs, is_int8));
+        for ((exact, rounded), expected) in exact.iter().zip(&rounded).zip(expected) {
+            let missed: f32 = exact.iter().zip(rounded).map(|(a, b)| (a - b).powi(2)).sum();
+            let error = (missed / exact.iter().map(|a| a * a).sum::<f32>()).sqrt();
+            assert!((error / expected - 1.0).abs() < 0.01, "{error} for {expected} with an outlier of {outlier}");
+        }
+    }
+}

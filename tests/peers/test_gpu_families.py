@@ -50,7 +50,7 @@ def build(name, folder):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_features_and_decoding(name, tmp_path):
+def test_features_and_decoding(name, tmp_path, monkeypatch):
     folder, taps, rows = tmp_path / "model", [0, 1, 2], tiny.rows([1, 63, 64, 65, 200, 2048], 1024)
     model = build(name, folder)
 
@@ -68,6 +68,10 @@ def test_features_and_decoding(name, tmp_path):
     error, imitated = (ours.distance(values, expected[:-2048]) for values in in_fp8)
     print(f"{name}: our error over transformers' {max(ratios):.2f}; in FP8 {error:.3f}, and imitated {imitated:.3f}")
     assert max(ratios) <= 1.2 and error <= 1.2 * imitated
+    with monkeypatch.context() as portable:
+        portable.setenv("DFLASH_FLOW_PORTABLE", "1")
+        with_int8 = ours.numbers(folder, taps, rows[:-1], device="cuda", fp8=True)["features"]
+    assert ours.distance(with_int8, expected[:-2048]) <= 1.2 * imitated
 
     prompts = [{"input_ids": row["ids"]} for row in tiny.rows([1, 2, 5, 17, 70, 200] * 2, 1024)]
     changes = {"model": folder, "data": ours.write_lines(tmp_path / "prompts.jsonl", prompts), "max_length": 256}

@@ -53,5 +53,7 @@ def test_gradients_agree_with_those_of_cublaslts_products(tmp_path, monkeypatch)
     )
     print(f"mean error: bf16 {in_bf16.mean():.4f}, FP8 {in_fp8.mean():.4f}, cuBLASLt's FP8 {theirs.mean():.4f}")
     assert in_fp8.mean() <= 1.05 * theirs.mean() and (in_fp8 <= 1.5 * theirs).all()
+    # Those also have attention in INT8.
+    assert theirs.mean() <= 1.05 * in_fp8.mean() and (theirs <= 1.5 * in_fp8).all()
     # bf16 has four bits more than FP8, and two runs in it differ by the rounding of both.
     assert (in_bf16 <= theirs / 2).all()

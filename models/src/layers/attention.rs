@@ -77,9 +77,12 @@ impl AttentionSpec {
     }
 
     /// Keys with a bias and no norm, as Qwen2's, have channels so large that rounding them would drown the others.
+    fn has_outliers(&self) -> bool {
+        !self.qkv.biases.is_empty() && self.qk_norms[1].is_none()
+    }
+
     fn caches_in_fp8(&self, form: CacheForm) -> bool {
-        let has_outliers = !self.qkv.biases.is_empty() && self.qk_norms[1].is_none();
-        form.is_fp8 && self.head_dim <= KvTable::WIDEST_IN_FP8 && !has_outliers
+        form.is_fp8 && self.head_dim <= KvTable::WIDEST_IN_FP8 && !self.has_outliers()
     }
 
     /// The bytes of KV cache for each token.
@@ -131,8 +134,12 @@ impl Attention {
         let has_head_norms = self.qk_norms.iter().flatten().all(|norm| norm.weight.cols() == head_dim);
         let qkv = self.qkv.output(normed, has_head_norms && batch.step.is_none(), work)?;
         let [q, kv, gate] = &qkv.tensor.split([q_width, own_width, q_width * usize::from(is_gated)]);
-        let ends = [0, q_width, q_width + own_width / 2, qkv.tensor.cols()];
-        let [projected_q, projected_k, others] = [0, 1, 2].map(|part| qkv.slice_cols(ends[part]..ends[part + 1]));
+        let ends = [0, q_width, q_width + own_width / 2, q_width + own_width, qkv.tensor.cols()];
+        let [projected_q, projected_k, projected_v, of_gate] =
+            [0, 1, 2, 3].map(|part| qkv.slice_cols(ends[part]..ends[part + 1]));
+        // So can attention, if it alone reads the values and does RoPE too.
+        let may_fuse = kv_source == KvSource::Own && self.value_norm.is_none() && batch.step.is_none();
+        let others = if may_fuse { of_gate } else { qkv.slice_cols(ends[2]..ends[4]) };
         others.rescale(work)?;
         let gate = is_gated.then_some(gate);
         let sinks = self.sinks.as_ref();
@@ -166,13 +173,19 @@ impl Attention {
             work.run(FusedDecodeAttention::new(store, attention, &quantised))?;
             return Ok(Computed::Fp8(quantised));
         }
+        let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer) } else { kv });
+        let attention = FlashAttention::new([q, k, v], head_dim, batch.visibility(window), &out);
+        let is_int8 = work.attends_in_int8(self.qkv.precision()) && !self.spec.has_outliers();
+        let attention = attention.scaled(scale).gated(gate).with_sinks(sinks).in_int8(is_int8);
+        if let Some(of_k) = of_k.filter(|_| may_fuse) {
+            work.rotate_and_attend([of_q, of_k], attention, [&projected_q, &projected_k, &projected_v])?;
+            return Ok(Computed::Native(out));
+        }
         rotate()?;
         if let KvSource::Lent(layer) = kv_source {
             work.run(Convert { x: kv, out: batch.lent_by(layer) })?;
         }
-        let [k, v] = &halves(if let KvSource::Borrowed(layer) = kv_source { batch.lent_by(layer) } else { kv });
-        let attention = FlashAttention::new([q, k, v], head_dim, batch.visibility(window), &out);
-        work.run(attention.scaled(scale).gated(gate).with_sinks(sinks)).map(|()| Computed::Native(out))
+        work.attend(attention).map(|()| Computed::Native(out))
     }
 }
 

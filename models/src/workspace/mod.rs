@@ -1,5 +1,6 @@
 //! A stream with its working memory.
 
+mod attention;
 mod linear;
 mod output;
 

@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use rayon::prelude::*;
 
+use super::int8::{KEY_GROUP, rounded};
 use super::{FlashAttention, FlashAttentionBackward, Span};
-use crate::Tensor;
 use crate::cpu::{self, Strided};
+use crate::{Result, Stream, Tensor};
 
 const TILE: usize = 64;
 
@@ -111,6 +112,20 @@ fn clear(tensor: &Tensor) {
     cpu::for_rows(tensor, |_, row: &mut [f32]| row.fill(0.0));
 }
 
+/// Runs `work` with the queries and keys from which the scores come.
+pub(super) fn with_rounded(
+    op: &FlashAttention<'_>,
+    stream: &Stream,
+    work: impl FnOnce(&FlashAttention<'_>) -> Result<()>,
+) -> Result<()> {
+    if !op.is_int8 {
+        return work(op);
+    }
+    let q = &rounded(op.q, op.head_dim, 1, stream)?;
+    let k = &rounded(op.k, op.head_dim, KEY_GROUP, stream)?;
+    work(&FlashAttention { q, k, ..*op })
+}
+
 pub(super) fn forward(op: &FlashAttention<'_>) {
     clear(op.out);
     let tiles = Tile::all(op);
@@ -136,18 +151,32 @@ pub(super) fn forward(op: &FlashAttention<'_>) {
     }
 }
 
-pub(super) fn backward(op: &FlashAttentionBackward<'_>) {
+pub(super) fn backward(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
+    let FlashAttention { v, head_dim, is_int8, .. } = op.forward;
+    let factor = |x: &Tensor, group| if is_int8 { rounded(x, head_dim, group, stream) } else { Ok(x.clone()) };
+    let factors = [&factor(op.d_out, 1)?, &factor(v, KEY_GROUP)?];
+    with_rounded(&op.forward, stream, |scored| stream.threads(|| gradients(op, scored, factors)))
+}
+
+/// The probabilities come from `scored`, and their gradient from these forms of `d_out` and the values.
+fn gradients(op: &FlashAttentionBackward<'_>, scored: &FlashAttention<'_>, [d_rounded, values]: [&Tensor; 2]) {
     let forward = &op.forward;
     [op.d_q, op.d_k, op.d_v].into_iter().for_each(clear);
     let tiles = Tile::all(forward);
     let group = forward.group();
     (0..forward.k.cols() / forward.head_dim).into_par_iter().for_each(|key_head| {
         for (head, tile) in (key_head * group..(key_head + 1) * group).flat_map(|h| tiles.iter().map(move |t| (h, t))) {
-            let (mut probabilities, _) = tile.probabilities(forward, head);
+            let (mut probabilities, _) = tile.probabilities(scored, head);
             let d_out = tile.of_queries(op.d_out, head);
-            let mut d_scores = tile.dots(d_out, forward.v, key_head);
-            for (d_scores, probabilities) in d_scores.chunks_mut(tile.width()).zip(probabilities.chunks(tile.width())) {
-                let offset = cpu::dot(d_scores, probabilities);
+            let mut d_scores = tile.dots(tile.of_queries(d_rounded, head), values, key_head);
+            let rows = d_scores.chunks_mut(tile.width()).zip(probabilities.chunks(tile.width()));
+            for (query, (d_scores, probabilities)) in tile.queries.clone().zip(rows) {
+                let own = || dims(d_rounded, head, tile.heads[0]);
+                // The two differ only by the rounding of the values.
+                let offset = match forward.is_int8 {
+                    true => cpu::dot(&d_rounded.row(query)[own()], &forward.out.row(query)[own()]),
+                    false => cpu::dot(d_scores, probabilities),
+                };
                 let scale = forward.scale;
                 d_scores.iter_mut().zip(probabilities).for_each(|(d, p)| *d = p * (*d - offset) * scale);
             }

@@ -1,34 +1,39 @@
 //! The launches of the backward pass.
 
 use super::jobs::{self, KEYS, STEP};
-use super::{FlashAttention, FlashAttentionBackward, Visibility};
+use super::{FlashAttention, FlashAttentionBackward, Visibility, int8};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
 use crate::{Dtype, Error, Result, Stream};
 
-pub(super) fn module(is_hopper: bool, head_dim: usize, group: usize) -> Module {
-    macro_rules! source {
-        ($helpers:literal, $kernel:literal) => {
-            concat!(
-                include_str!("../../cuda/tiles.cuh"),
-                include_str!($helpers),
-                include_str!("sums.cuh"),
-                include_str!($kernel)
-            )
-        };
-    }
-    let source = match is_hopper {
-        true => source!("../../cuda/ring.cuh", "hopper_gradient.cu"),
-        false => source!("portable.cuh", "portable_gradient.cu"),
-    };
-    let module = Module::new("attention gradients", source);
-    module.define("WGMMA", is_hopper.into()).define("HEAD", head_dim).define("GROUP", group)
+/// Which kernel runs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Variant {
+    Hopper,
+    Portable,
+    Int8,
 }
 
-fn shared_memory(is_hopper: bool, head_dim: usize) -> usize {
-    match is_hopper {
-        true => 2 * (2 * KEYS * head_dim + 6 * STEP * head_dim + 3 * KEYS * STEP) + 3 * 24 * STEP + 128,
-        false => 2 * KEYS * head_dim + 5 * STEP * head_dim + 3 * KEYS * STEP + 8 * STEP,
+pub(super) fn module(variant: Variant, head_dim: usize, group: usize) -> Module {
+    macro_rules! source {
+        ($($file:literal),+) => {
+            concat!(include_str!("../../cuda/tiles.cuh"), $(include_str!($file)),+)
+        };
+    }
+    let source = match variant {
+        Variant::Hopper => source!("../../cuda/ring.cuh", "sums.cuh", "hopper_gradient.cu"),
+        Variant::Portable => source!("portable.cuh", "sums.cuh", "portable_gradient.cu"),
+        Variant::Int8 => source!("portable.cuh", "sums.cuh", "int8.cuh", "int8_gradient.cu"),
+    };
+    let module = Module::new("attention gradients", source).define("WGMMA", (variant == Variant::Hopper).into());
+    module.define("HEAD", head_dim).define("GROUP", group)
+}
+
+fn shared_memory(variant: Variant, head_dim: usize) -> usize {
+    match variant {
+        Variant::Hopper => 2 * (2 * KEYS * head_dim + 6 * STEP * head_dim + 3 * KEYS * STEP) + 3 * 24 * STEP + 128,
+        Variant::Portable => 2 * KEYS * head_dim + 5 * STEP * head_dim + 3 * KEYS * STEP + 8 * STEP,
+        Variant::Int8 => 2 * KEYS * (head_dim + STEP) + 2 * STEP * (2 * head_dim + int8::head_bytes(head_dim)),
     }
 }
 
@@ -40,9 +45,15 @@ pub(super) fn launch(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result
         return Err(Error::Unsupported("attention without blocks has no backward pass".into()));
     };
     let sums = op.sums.cloned().map_or_else(|| stream.temporary(1, op.sums_length(), Dtype::F32), Ok)?;
-    let [numbers, q_sums, kv_sums] = &sums.split(jobs::parts(q, k, head_dim));
-    let is_hopper = stream.device().gpu().is_some_and(|gpu| gpu.fits(true, shared_memory(true, head_dim)));
-    let module = &module(is_hopper, head_dim, forward.group());
+    let [numbers, q_sums, kv_sums] = &sums.split(jobs::parts(forward));
+    let fits_hopper = stream.device().gpu().is_some_and(|gpu| gpu.fits(true, shared_memory(Variant::Hopper, head_dim)));
+    let variant = match (forward.is_int8, fits_hopper) {
+        (true, _) => Variant::Int8,
+        (false, true) => Variant::Hopper,
+        (false, false) => Variant::Portable,
+    };
+    let is_hopper = variant == Variant::Hopper;
+    let module = &module(variant, head_dim, forward.group());
     let launch = |function, blocks, threads, shared, args: &[&dyn Argument]| {
         // SAFETY: the shapes were validated, the spans, from which the jobs come, were checked against the keys, and
         // the sums have room for every shared tile.
@@ -55,7 +66,11 @@ pub(super) fn launch(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result
     let shared_tiles = jobs.shared.rows();
 
     let args: [&dyn Argument; _] = [forward.out, d_out, &forward.logsumexps, queries, numbers, q_sums];
-    launch("prepare", [q.cols() / head_dim, tiles], 256, 0, &args)?;
+    let of_heads = [q.cols() / head_dim, tiles];
+    match variant {
+        Variant::Int8 => launch("prepare_int8", of_heads, 128, 0, &[&args[..], &[q, scale]].concat()),
+        _ => launch("prepare", of_heads, 256, 0, &args),
+    }?;
     stream.run(Fill::constant(&kv_sums.slice_cols(0..shared_tiles.max(1) * 2 * KEYS * k.cols()), 0.0))?;
     let map = |tensor, rows| TileMap::new(tensor, rows, is_hopper && !stream.is_dry_run());
     let maps = [map(q, STEP)?, map(k, KEYS)?, map(v, KEYS)?, map(d_out, STEP)?];
@@ -64,7 +79,7 @@ pub(super) fn launch(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result
         [spans, reach, &jobs.all, &jobs.leading, queries, keys, scale, numbers, q_sums, kv_sums, d_k, d_v];
     let threads = if is_hopper { 384 } else { 256 };
     let args = &[&inputs[..], &rest].concat();
-    launch("attend", [kv_heads, jobs.all.rows()], threads, shared_memory(is_hopper, head_dim), args)?;
+    launch("attend", [kv_heads, jobs.all.rows()], threads, shared_memory(variant, head_dim), args)?;
     launch("finish_keys", [2 * kv_heads, shared_tiles], 256, 0, &[kv_sums, &jobs.shared, keys, scale, d_k, d_v])?;
     launch("finish_queries", [q.cols() / 64, tiles], 128, 0, &[q_sums, queries, scale, d_q])
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use super::{FlashAttention, int8};
 use crate::Tensor;
 
 /// The keys of a job, and the queries of a tile.
@@ -88,11 +89,13 @@ impl Layout {
     }
 }
 
-/// The lengths of the working memory's parts: the queries' numbers, their sums, and the sums of shared keys.
-pub(super) fn parts(q: &Tensor, k: &Tensor, head_dim: usize) -> [usize; 3] {
+/// The lengths of the working memory's parts: the queries' numbers, their sums, and the sums of shared keys. In INT8 the
+/// numbers lie with the rounded queries and `d_out`.
+pub(super) fn parts(&FlashAttention { q, k, head_dim, is_int8, .. }: &FlashAttention<'_>) -> [usize; 3] {
     let padded = q.rows().next_multiple_of(STEP);
+    let of_a_head = if is_int8 { int8::head_bytes(head_dim) / 4 } else { 1 };
     [
-        2 * padded * q.cols() / head_dim,
+        2 * of_a_head * padded * q.cols() / head_dim,
         padded * q.cols(),
         k.rows().div_ceil(KEYS).min(MOST_SHARED) * 2 * KEYS * k.cols(),
     ]

@@ -5,13 +5,17 @@ mod cases;
 mod cpu;
 mod cuda;
 mod gradient;
+mod int8;
 mod jobs;
+mod rotated;
 mod visibility;
 
 pub(super) use cases::suite;
+pub use rotated::RotaryIntoAttention;
+use rotated::Unready;
 pub use visibility::{Span, Visibility};
 
-use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
+use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// The share of a plain product's rate that the kernels reach.
 const EFFICIENCY: f64 = 0.75;
@@ -46,6 +50,11 @@ pub struct FlashAttention<'a> {
     pub out: &'a Tensor,
     /// Saved for the backward pass: f32, a row per key head and a column per query and head of the group.
     pub logsumexps: Option<&'a Tensor>,
+    /// Whether the scores come from queries and keys in INT8, and in the backward pass the gradient of the
+    /// probabilities from `d_out` and values in INT8. That is faster only where there is no `wgmma`.
+    pub is_int8: bool,
+    /// A GPU's working memory for keys in INT8. Without it, each run allocates its own.
+    pub packed: Option<&'a Tensor>,
 }
 
 /// The gradients of an ungated [`FlashAttention`] with blocks.
@@ -81,7 +90,7 @@ impl<'a> FlashAttentionBackward<'a> {
 
     /// The length of the f32 row that [`FlashAttentionBackward::with_sums`] takes.
     pub fn sums_length(&self) -> usize {
-        jobs::parts(self.forward.q, self.forward.k, self.forward.head_dim).iter().sum()
+        jobs::parts(&self.forward).iter().sum()
     }
 
     /// Gives it working memory.
@@ -94,7 +103,20 @@ impl<'a> FlashAttention<'a> {
     /// Attention with the scale `head_dim^-0.5`, no gate, and nothing saved for a backward pass.
     pub fn new([q, k, v]: [&'a Tensor; 3], head_dim: usize, visibility: &'a Visibility, out: &'a Tensor) -> Self {
         let scale = (head_dim as f32).sqrt().recip();
-        Self { q, k, v, head_dim, scale, visibility, gate: None, sinks: None, out, logsumexps: None }
+        Self {
+            q,
+            k,
+            v,
+            head_dim,
+            scale,
+            visibility,
+            gate: None,
+            sinks: None,
+            out,
+            logsumexps: None,
+            is_int8: false,
+            packed: None,
+        }
     }
 
     /// Sets the scale.
@@ -117,12 +139,35 @@ impl<'a> FlashAttention<'a> {
         Self { logsumexps: Some(logsumexps), ..self }
     }
 
-    fn inputs(&self) -> Operands<'a> {
-        Operands::default()
-            .read("q", self.q)
-            .read("k", self.k)
+    /// Sets whether it is in INT8, which it only is if its heads allow that.
+    pub fn in_int8(self, is_wanted: bool) -> Self {
+        Self { is_int8: is_wanted && self.fits_int8(), ..self }
+    }
+
+    /// The length of the f32 row that [`FlashAttention::with_packed`] takes.
+    pub fn packed_length(&self) -> usize {
+        int8::packed_length(self.k, self.head_dim)
+    }
+
+    /// Gives it working memory.
+    pub fn with_packed(self, packed: Option<&'a Tensor>) -> Self {
+        Self { packed, ..self }
+    }
+
+    fn fits_int8(&self) -> bool {
+        int8::HEADS.contains(&self.head_dim) && self.v.cols() == self.k.cols()
+    }
+
+    /// Adds all but the queries and keys.
+    fn other_operands(&self, operands: Operands<'a>) -> Operands<'a> {
+        operands
             .read("v", self.v)
             .read("visibility", &self.visibility.spans)
+            .read("gate", self.gate)
+            .read("sinks", self.sinks)
+            .write("out", self.out)
+            .write("logsumexps", self.logsumexps)
+            .write("packed", self.packed)
     }
 
     /// Those of one product over the visible pairs of a query and a key.
@@ -170,15 +215,15 @@ impl Op for FlashAttention<'_> {
         k.expect("the keys", visibility.keys, k.cols().next_multiple_of(head_dim), dtype)?;
         q.expect("the queries", visibility.spans.rows(), q.cols().next_multiple_of(k.cols()), dtype)?;
         expect_outputs([q, k, v], head_dim, gate, sinks, out)?;
+        if self.is_int8 && !self.fits_int8() {
+            return Err(Error::Unsupported(format!("attention in INT8 takes heads of {:?}", int8::HEADS)));
+        }
+        self.packed.iter().try_for_each(|all| all.expect("the packed keys", 1, self.packed_length(), Dtype::F32))?;
         logsumexps.map_or(Ok(()), |logsumexps| self.expect_numbers("attention's logsumexps", logsumexps))
     }
 
     fn operands(&self) -> Operands<'_> {
-        self.inputs()
-            .read("gate", self.gate)
-            .read("sinks", self.sinks)
-            .write("out", self.out)
-            .write("logsumexps", self.logsumexps)
+        self.other_operands(Operands::default().read("q", self.q).read("k", self.k))
     }
 
     fn cost(&self) -> OpCost {
@@ -188,11 +233,11 @@ impl Op for FlashAttention<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        stream.threads(|| cpu::forward(self))
+        cpu::with_rounded(self, stream, |op| stream.threads(|| cpu::forward(op)))
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        cuda::forward(self, stream)
+        cuda::forward(self, Unready::default(), stream)
     }
 }
 
@@ -200,9 +245,7 @@ impl Op for FlashAttentionBackward<'_> {
     fn validate(&self, dtype: Dtype) -> Result<()> {
         let forward = &self.forward;
         if forward.gate.or(forward.sinks).is_some() || forward.logsumexps.is_none() {
-            return Err(crate::Error::Unsupported(
-                "attention's backward pass takes logsumexps, and no gate or sinks".into(),
-            ));
+            return Err(Error::Unsupported("attention's backward pass takes logsumexps, and no gate or sinks".into()));
         }
         forward.validate(dtype)?;
         forward.v.expect_like("the values", forward.k)?;
@@ -215,8 +258,11 @@ impl Op for FlashAttentionBackward<'_> {
     }
 
     fn operands(&self) -> Operands<'_> {
-        self.forward
-            .inputs()
+        Operands::default()
+            .read("q", self.forward.q)
+            .read("k", self.forward.k)
+            .read("v", self.forward.v)
+            .read("visibility", &self.forward.visibility.spans)
             .read("out", self.forward.out)
             .read("logsumexps", self.forward.logsumexps)
             .read("d_out", self.d_out)
@@ -232,7 +278,7 @@ impl Op for FlashAttentionBackward<'_> {
     }
 
     fn cpu(&self, stream: &Stream) -> Result<()> {
-        stream.threads(|| cpu::backward(self))
+        cpu::backward(self, stream)
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {

@@ -4,6 +4,9 @@
 // The same value, which the compiler can only keep and not compute again.
 template <class T> INLINE T kept(T value) { return __shfl_sync(ALL_LANES, value, lane_id()); }
 
+// A barrier that also ends a thread's copies. Warps with different roles may reach it at different places.
+INLINE void await_block() { asm volatile("cp.async.wait_all; bar.sync 0;" ::: "memory"); }
+
 // A lane's address for ldmatrix in a tile's first 16 x 16 square. The other squares are an XOR and a constant away.
 struct Squares {
     u32 address;

@@ -11,9 +11,6 @@ using Scores = Tile<KEYS, 2 * STEP>;
 constexpr int QUERIES_AT = Keys::BYTES + Scores::BYTES, HANDED_AT = QUERIES_AT + 5 * Queries::BYTES, NUMBERS_AT = HANDED_AT + 2 * KEYS * STEP;
 #define EACH_BAND(b) UNROLL for (int b = 0; b < 2; b++)
 
-// The two kinds of warp reach it at different places.
-INLINE void await_block() { asm volatile("cp.async.wait_all; bar.sync 0;" ::: "memory"); }
-
 // A round's logsumexps, or with `which` 1 its `-d_out . out`, at the columns of a lane's scores.
 INLINE void read_numbers(float (&own)[STEP / 2], int round, int which) {
     const float* all = (const float*)(shared_memory + NUMBERS_AT) + ((round & 1) * 2 + which) * STEP;

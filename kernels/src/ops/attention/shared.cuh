@@ -45,8 +45,8 @@ INLINE void read_spans(int4 (&spans)[2], Rows<const int4> all_spans, int first, 
 struct KeyRounds {
     int start[2], end[2], context_rounds, rounds;
 
-    // A warp finds them for the rows from `first`.
-    INLINE static KeyRounds of(Rows<const int4> all_spans, int first, int rows) {
+    // A warp finds them for the rows from `first`. Rounds start at multiples of ALIGNED.
+    template <int ALIGNED = 1> INLINE static KeyRounds of(Rows<const int4> all_spans, int first, int rows) {
         int start[2] = {0x7fffffff, 0x7fffffff}, end[2] = {}, rounds[2];
         for (int query = first / GROUP + lane_id(); query <= (min(first + OWNED, rows) - 1) / GROUP; query += 32) {
             const int4 span = all_spans.first[query];
@@ -55,7 +55,7 @@ struct KeyRounds {
         }
         UNROLL for (int i = 0; i < 2; i++) {
             end[i] = __reduce_max_sync(ALL_LANES, end[i]);
-            start[i] = min(__reduce_min_sync(ALL_LANES, start[i]), end[i]);
+            start[i] = min(__reduce_min_sync(ALL_LANES, start[i]), end[i]) & -ALIGNED;
             rounds[i] = (end[i] - start[i] + STEP - 1) / STEP;
         }
         return {{start[0], start[1]}, {end[0], end[1]}, rounds[0], rounds[0] + rounds[1]};
@@ -64,6 +64,8 @@ struct KeyRounds {
     INLINE int first_key(int round) const {
         return round < context_rounds ? start[0] + round * STEP : start[1] + (round - context_rounds) * STEP;
     }
+
+    INLINE int keys_left(int round) const { return (round < context_rounds ? end[0] : end[1]) - first_key(round); }
 
     // The range of rounds whose keys all of those rows see.
     INLINE int2 unmasked(Rows<const int4> all_spans, int first, int rows) const {
@@ -74,26 +76,26 @@ struct KeyRounds {
         return make_int2((from - start[0] + STEP - 1) / STEP, min((to - start[0]) / STEP, context_rounds));
     }
 
-    // Sets the scores of keys that a row does not see to minus infinity. Most rounds have none.
-    INLINE void mask(float (&scores)[STEP / 2], const int4 (&spans)[2], int round) const {
+    // Sets the scores of keys that a row does not see to minus infinity, for a round's keys from `skipped` on.
+    template <int N> INLINE void mask(float (&scores)[N], const int4 (&spans)[2], int round, int skipped = 0) const {
         const bool context = round < context_rounds;
         int from[2], count[2];
         bool whole = true;
         UNROLL for (int i = 0; i < 2; i++) {
-            from[i] = (context ? spans[i].x : spans[i].z) - first_key(round);
+            from[i] = (context ? spans[i].x : spans[i].z) - first_key(round) - skipped;
             count[i] = context ? spans[i].y - spans[i].x : spans[i].w - spans[i].z;
-            whole &= from[i] <= 0 && from[i] + count[i] >= STEP;
+            whole &= from[i] <= 0 && from[i] + count[i] >= 2 * N;
         }
         if (__all_sync(ALL_LANES, whole)) return;
-        UNROLL for (int i = 0; i < STEP / 2; i++)
+        UNROLL for (int i = 0; i < N; i++)
             if ((u32)(column_of(i) - from[half_of(i)]) >= (u32)count[half_of(i)]) scores[i] = MINUS_INFINITY;
     }
 };
 
 // Finds the greatest of a lane's scores in each of its rows, and says whether the running maximum must follow one.
-INLINE bool exceeds(const float (&scores)[STEP / 2], float scale, const float (&top)[2], float (&here)[2]) {
+template <int N> INLINE bool exceeds(const float (&scores)[N], float scale, const float (&top)[2], float (&here)[2]) {
     here[0] = scores[0], here[1] = scores[2];
-    UNROLL for (int i = 1; i < STEP / 2; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
+    UNROLL for (int i = 1; i < N; i++) here[half_of(i)] = fmaxf(here[half_of(i)], scores[i]);
     return here[0] * scale > top[0] + SLACK || here[1] * scale > top[1] + SLACK;
 }
 

@@ -27,6 +27,7 @@ pub(crate) struct Saved {
     rotated: [Tensor; 2],
     out: Tensor,
     logsumexps: Tensor,
+    is_int8: bool,
 }
 
 /// One tensor of queries, keys and values with a row per key, in the parts that attention works on.
@@ -87,10 +88,11 @@ impl PackedContext {
     }
 
     fn attention<'t>(&'t self, layer: &Layer, saved: &'t Saved) -> FlashAttention<'t> {
-        let Saved { projected, rotated: [q, k], out, logsumexps } = saved;
+        let Saved { projected, rotated: [q, k], out, logsumexps, is_int8 } = saved;
         let (_, visibility) =
             self.visibility.iter().find(|(mask, _)| *mask == layer.mask).expect("every layer's mask was uploaded");
-        FlashAttention::new([q, k, &projected.v], layer.shape.head_dim, visibility, out).saving(logsumexps)
+        let attention = FlashAttention::new([q, k, &projected.v], layer.shape.head_dim, visibility, out);
+        attention.saving(logsumexps).in_int8(*is_int8)
     }
 
     /// From the gradient of attention's result to that of the slots' queries, keys and values. The context's share is
@@ -106,11 +108,8 @@ impl PackedContext {
     ) -> Result<Tensor> {
         let d = self.take_qkv(&layer.shape, work)?;
         let offsets = &work.take_like(&saved.logsumexps)?;
-        work.scope(|| {
-            let op = FlashAttentionBackward::new(self.attention(layer, saved), d_out, offsets, [&d.q, &d.k, &d.v]);
-            let sums = work.stream.device().is_gpu().then(|| work.take_as(1, op.sums_length(), Dtype::F32));
-            work.run(op.with_sums(sums.transpose()?.as_ref()))
-        })?;
+        let forward = self.attention(layer, saved);
+        work.attend_backward(FlashAttentionBackward::new(forward, d_out, offsets, [&d.q, &d.k, &d.v]))?;
         for (x, norm, gradient) in [(&saved.projected.q, layer.q_norm, &d.q), (&saved.projected.k, layer.k_norm, &d.k)]
         {
             let weight = &weights[norm];
@@ -151,8 +150,9 @@ impl Context for PackedContext {
         }
         let out = work.take_like(&projected.q)?;
         let logsumexps = work.take_as(kv_heads, out.rows() * heads / kv_heads, Dtype::F32)?;
-        let saved = Saved { projected, rotated, out, logsumexps };
-        work.run(self.attention(layer, &saved))?;
+        let is_int8 = work.attends_in_int8(of_keys.precision());
+        let saved = Saved { projected, rotated, out, logsumexps, is_int8 };
+        work.attend(self.attention(layer, &saved))?;
         Ok((saved.out.clone(), saved))
     }
 }
