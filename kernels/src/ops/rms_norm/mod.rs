@@ -1,6 +1,8 @@
 //! The root-mean-square norm of whole rows, forward and backward.
 
-use crate::cuda::{Grid, Module};
+use super::scaled_matmul::TakesScales;
+use super::{ProductScales, WithScales};
+use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
 use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
 
@@ -38,10 +40,11 @@ pub struct RmsNormBackward<'a> {
     pub d_weight: &'a Tensor,
 }
 
-fn module(width: usize) -> Module {
+fn module(width: usize, has_scales: bool) -> Module {
     Module::new("rms_norm", concat!(include_str!("../pieces.cuh"), include_str!("rms_norm.cu")))
         .define("WIDTH", width)
         .define("THREADS", THREADS)
+        .define("SCALED", has_scales.into())
 }
 
 /// Writes the norm of `x`, times `weight`, to `out`.
@@ -88,7 +91,9 @@ impl Op for RmsNorm<'_> {
         let Self { x, weight, eps, out } = *self;
         super::require_vectors(x.cols())?;
         // SAFETY: the shapes were validated, and the module is compiled for their width.
-        unsafe { stream.launch(&module(x.cols()), "forward", Grid::line(x.rows(), THREADS), &[x, weight, out, &eps]) }
+        unsafe {
+            stream.launch(&module(x.cols(), false), "forward", Grid::line(x.rows(), THREADS), &[x, weight, out, &eps])
+        }
     }
 }
 
@@ -121,19 +126,30 @@ impl Op for RmsNormBackward<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.launch(None, stream)
+    }
+}
+
+impl RmsNormBackward<'_> {
+    fn launch(&self, scales: Option<&ProductScales>, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, d_out, d_x, accumulate, d_weight } = *self;
         super::require_vectors(x.cols())?;
         let grid = super::resident(stream, x.rows(), 2, THREADS);
-        let accumulate = usize::from(accumulate);
+        let [of_rows, of_cols] = &ProductScales::arguments(scales);
+        let args: [&dyn Argument; _] =
+            [x, weight, d_out, of_rows, of_cols, d_x, &usize::from(accumulate), d_weight, &x.rows(), &eps];
         // SAFETY: the shapes were validated, and the module is compiled for their width.
-        unsafe {
-            stream.launch(
-                &module(x.cols()),
-                "backward",
-                grid,
-                &[x, weight, d_out, d_x, &accumulate, d_weight, &x.rows(), &eps],
-            )
-        }
+        unsafe { stream.launch(&module(x.cols(), scales.is_some()), "backward", grid, &args) }
+    }
+}
+
+impl TakesScales<1> for RmsNormBackward<'_> {
+    fn products(&self) -> [&Tensor; 1] {
+        [self.d_out]
+    }
+
+    fn launch_with(&self, [scales]: [&ProductScales; 1], stream: &Stream) -> Result<()> {
+        self.launch(Some(scales), stream)
     }
 }
 
@@ -153,7 +169,11 @@ fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
         let d_weight = &harness.random_as(1, cols, Dtype::F32, 9.0)?;
         let op = RmsNormBackward { x, weight, eps: 0.1, d_out, d_x, accumulate, d_weight };
         harness.measure(op)?;
-        Ok(vec![d_x.clone(), d_weight.clone()])
+        let d_scaled = &harness.random(rows, cols)?;
+        let d_weight_scaled = &harness.random_as(1, cols, Dtype::F32, 9.0)?;
+        let op = RmsNormBackward { d_x: d_scaled, d_weight: d_weight_scaled, ..op };
+        harness.stream.run(WithScales::new(op, [&harness.product_scales(d_out)?]))?;
+        Ok([d_x, d_weight, d_scaled, d_weight_scaled].map(Clone::clone).into())
     });
     [forward, backward]
 }
@@ -162,6 +182,6 @@ pub(super) fn suite() -> Suite {
     Suite {
         checks: [cases(700, 576, true), cases(3, 5120, false)].into_iter().flatten().collect(),
         benches: cases(8192, 4096, true).into(),
-        modules: vec![module(576), module(5120)],
+        modules: vec![module(576, false), module(5120, false), module(5120, true)],
     }
 }

@@ -222,14 +222,30 @@ impl Op for RotaryBackward<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
+        self.launch(None, stream)
+    }
+}
+
+impl RotaryBackward<'_> {
+    fn launch(&self, scales: Option<&ProductScales>, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, angles, gradient, d_weight } = *self;
-        let module = module(weight.cols(), angles.cols(), false)?;
+        let module = module(weight.cols(), angles.cols(), scales.is_some())?;
         let heads = x.cols() / weight.cols();
-        let grid = super::resident(stream, x.rows(), 8, THREADS);
+        let [of_rows, of_cols] = &ProductScales::arguments(scales);
+        let args: [&dyn Argument; _] =
+            [x, weight, angles, gradient, d_weight, &x.rows(), &heads, &eps, of_rows, of_cols];
         // SAFETY: the shapes were validated, and the module is compiled for them.
-        unsafe {
-            stream.launch(&module, "backward", grid, &[x, weight, angles, gradient, d_weight, &x.rows(), &heads, &eps])
-        }
+        unsafe { stream.launch(&module, "backward", super::resident(stream, x.rows(), 8, THREADS), &args) }
+    }
+}
+
+impl TakesScales<1> for RotaryBackward<'_> {
+    fn products(&self) -> [&Tensor; 1] {
+        [self.x]
+    }
+
+    fn launch_with(&self, [scales]: [&ProductScales; 1], stream: &Stream) -> Result<()> {
+        self.launch(Some(scales), stream)
     }
 }
 
@@ -268,7 +284,11 @@ fn backward_case(rows: usize, heads: usize, head_dim: usize) -> Case {
         let op =
             RotaryBackward { x, weight, eps: 0.1, angles: &far_angles(harness, rows, head_dim)?, gradient, d_weight };
         harness.measure(op)?;
-        Ok(vec![gradient.clone(), d_weight.clone()])
+        let scaled = &harness.random(rows, x.cols())?;
+        let d_scaled = &harness.random_as(1, head_dim, Dtype::F32, 9.0)?;
+        let op = RotaryBackward { gradient: scaled, d_weight: d_scaled, ..op };
+        harness.stream.run(WithScales::new(op, [&harness.product_scales(x)?]))?;
+        Ok([gradient, d_weight, scaled, d_scaled].map(Clone::clone).into())
     })
 }
 

@@ -13,6 +13,11 @@ extern "C" __global__ void table(Rows<const u32> positions, Rows<const float> fr
 #ifdef HEAD
 
 // With SCALED, `x` is a product that still lacks the scales of its rows and columns.
+INLINE void apply_scales(Eight& x, Rows<const float> of_rows, Rows<const float> of_cols, i64 row, int col) {
+    const Eight of_col = SCALED ? load(of_cols.first + col) : Eight{};
+    if (SCALED) EACH(i) x[i] *= of_rows.first[row] * of_col[i];
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
 forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> out, i64 heads, float eps,
         Rows<const float> of_rows, Rows<const float> of_cols) {
@@ -26,10 +31,7 @@ forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, 
         const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
         Eight v = unpack(coming[0]);
         coming[0] = coming[1], coming[1] = read(head + 2 * HEADS_AT_ONCE);
-        if (SCALED) {
-            const Eight of_col = load(of_cols.first + min(head, (int)heads - 1) * HEAD + col);
-            EACH(i) v[i] *= of_rows.first[blockIdx.x] * of_col[i];
-        }
+        apply_scales(v, of_rows, of_cols, blockIdx.x, min(head, (int)heads - 1) * HEAD + col);
         if (weight) {
             const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
             EACH(i) v[i] *= scale * w[i];
@@ -41,7 +43,7 @@ forward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, 
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 backward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles, Rows<bf16> gradient,
-         Rows<float> d_weight, i64 rows, i64 heads, float eps) {
+         Rows<float> d_weight, i64 rows, i64 heads, float eps, Rows<const float> of_rows, Rows<const float> of_cols) {
     __shared__ float shares[HEADS_AT_ONCE][HEAD];
     const int col = threadIdx.x % LANES * 8;
     const Eight w = load(weight.first + col);
@@ -50,8 +52,9 @@ backward(Rows<const bf16> x, Rows<const float> weight, Rows<const float> angles,
         const Rotation back(angles[row], col, -1.f);
         for (int first = 0; first < heads; first += HEADS_AT_ONCE) {
             const int head = first + threadIdx.x / LANES, at = head * HEAD + col;
-            const Eight v = head < heads ? load(x[row] + at) : Eight{};
+            Eight v = head < heads ? load(x[row] + at) : Eight{};
             Eight d = back(head < heads ? load(gradient[row] + at) : Eight{});
+            apply_scales(v, of_rows, of_cols, row, min(head, (int)heads - 1) * HEAD + col);
             const float scale = rsqrtf(lanes_sum<LANES>(dot(v, v)) / HEAD + eps);
             if (head < heads) EACH(i) d_w[i] += d[i] * v[i] * scale;
             EACH(i) d[i] *= w[i];

@@ -26,8 +26,9 @@ pub struct Rescale<'a> {
     scales: &'a ProductScales,
 }
 
-/// An operation that applies the scales of its inputs as it reads them: [`Rotary`](crate::ops::Rotary), or the fused
-/// quantisation of SwiGLU, of its gradient or of the cross-entropy.
+/// An operation that applies the scales of its inputs as it reads them: [`Rotary`](crate::ops::Rotary), alone or fused
+/// with attention; the backward pass of RoPE or of a norm; or the fused quantisation of SwiGLU, of its gradient or of
+/// the cross-entropy.
 #[derive(Clone, Copy)]
 pub struct WithScales<'a, O, const INPUTS: usize> {
     op: O,
@@ -143,7 +144,8 @@ impl Op for Rescale<'_> {
 }
 
 impl<'a, O, const INPUTS: usize> WithScales<'a, O, INPUTS> {
-    /// SwiGLU's gradient takes those of `gate_up`, then those of `d_out`. The others take one.
+    /// SwiGLU's gradient takes those of `gate_up`, then those of `d_out`, and attention those of its queries, keys
+    /// and values. The others take one.
     pub fn new(op: O, scales: [&'a ProductScales; INPUTS]) -> Self {
         Self { op, scales }
     }

@@ -95,7 +95,7 @@ impl SublayerPass for ConvPass<'_> {
         (inner, d_inner): (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
-    ) -> Result<()> {
+    ) -> Result<Output> {
         let Self { convolutions, normed, input, output, slots: Slots { work, weights, .. }, .. } = self;
         let matrix = |id| weights.with_gradient(id, gradients);
         let d_dynamic = &work.take_like(&self.dynamic)?;
@@ -111,6 +111,7 @@ impl SublayerPass for ConvPass<'_> {
         work.linear_backward(inside()?.input(), input, matrix(self.of.input), None, input)?;
         // The output has served, and makes room.
         convolve_backward(INPUT, normed, input, output)?;
-        work.linear_backward(d_dynamic, normed, matrix(convolutions.projection), Some(output), normed)
+        work.linear_backward(d_dynamic, normed, matrix(convolutions.projection), Some(output), normed)?;
+        Ok(normed.into())
     }
 }

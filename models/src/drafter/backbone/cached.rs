@@ -6,7 +6,7 @@ use dflash_kernels::{Dtype, Tensor};
 use super::{Backbone, Context, ContextStates, Layer, Slots};
 use crate::drafter::parameters::Weights;
 use crate::layers::DecodeStep;
-use crate::workspace::Workspace;
+use crate::workspace::{Output, Workspace};
 use crate::{Result, Shape};
 
 pub(crate) struct CachedContext<'a> {
@@ -59,12 +59,12 @@ impl Context for CachedContext<'_> {
         &self,
         layer: &Layer,
         Slots { work, weights, .. }: Slots<'_>,
-        project: impl FnOnce(&Tensor) -> Result<()>,
+        project: impl FnOnce(&Output) -> Result<()>,
     ) -> Result<(Tensor, ())> {
         let Shape { heads, kv_heads, head_dim, .. } = layer.shape;
         let (q_width, kv_width) = layer.shape.attention_widths();
         let qkv = work.take(self.angles.rows(), q_width + 2 * kv_width)?;
-        project(&qkv)?;
+        project(&(&qkv).into())?;
         let [q, kv] = &qkv.split([q_width, 2 * kv_width]);
         self.store(layer, Some(q), kv, weights, work)?;
 

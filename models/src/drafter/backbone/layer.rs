@@ -134,10 +134,10 @@ impl Layer {
         let attention = self.attention.begin(projections, work.take_like(input)?, slots)?;
         let norm = RmsNorm { x: input, weight: &weights[self.input_norm], eps, out: attention.normed() };
         let (attended, of_context) = context.attend(self, slots, |qkv| {
-            let Some(Distinct { slot_rows, .. }) = distinct else { return attention.enter(norm, &qkv.into()) };
-            let table = &work.take(input.rows(), qkv.cols())?;
+            let Some(Distinct { slot_rows, .. }) = distinct else { return attention.enter(norm, qkv) };
+            let table = &work.take(input.rows(), qkv.tensor.cols())?;
             attention.enter(norm, &table.into())?;
-            work.run(Gather { table, indices: slot_rows, out: qkv })
+            work.run(Gather { table, indices: slot_rows, out: &qkv.tensor })
         })?;
         let wanted = counted.map(|counted| &counted.slots);
         let attended = work.gather(&attended, wanted)?;
@@ -168,10 +168,11 @@ impl Layer {
         let Saved { input, attention, of_context, attended, between, mlp, gate_up, activation } = saved;
         let Slots { work, weights, distinct, counted, .. } = slots;
         let slot_rows = counted.map(|counted| &counted.slot_rows);
-        let norm_backward = |x, id: PlainId, d_out, d_x, accumulate| {
+        let norm_backward = |x, id: PlainId, d_normed: Output, d_x, accumulate| {
             let weight = &weights[id];
             let d_weight = &gradients[id];
-            work.run(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate, d_weight })
+            let d_out = &d_normed.tensor;
+            d_normed.read_by(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate, d_weight }, work)
         };
 
         work.scope(|| {
@@ -182,9 +183,9 @@ impl Layer {
             };
             let d_activation = &work.output(room, precision)?;
             let inside = || work.swiglu_backward(gate_up, d_activation, precision);
-            mlp.backward(&d_out, (activation.input(), d_activation), &inside, gradients)
+            let d_normed = mlp.backward(&d_out, (activation.input(), d_activation), &inside, gradients)?;
+            norm_backward(between, self.mlp_norm, d_normed, &d_out, true)
         })?;
-        norm_backward(between, self.mlp_norm, mlp.normed(), &d_out, true)?;
 
         // The embedding is frozen, so the first layer's input needs no gradient, only room for one.
         let d_x = if distinct.is_some() { work.take_like(input)? } else { work.gather(&d_out, slot_rows)? };
@@ -199,9 +200,9 @@ impl Layer {
                 let folded = work.take(input.rows(), d_qkv.cols())?;
                 work.run(Fold { x: &d_qkv, out: &folded }).map(|()| Computed::Native(folded))
             };
-            attention.backward(&d_out, (attended.into(), &d_attended.into()), &inside, gradients)
+            let d_normed = attention.backward(&d_out, (attended.into(), &d_attended.into()), &inside, gradients)?;
+            norm_backward(input, self.input_norm, d_normed, &d_x, distinct.is_none())
         })?;
-        norm_backward(input, self.input_norm, attention.normed(), &d_x, distinct.is_none())?;
         Ok(d_x)
     }
 }

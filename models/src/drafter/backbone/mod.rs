@@ -16,7 +16,7 @@ pub(crate) use packed::PackedContext;
 pub(crate) use sublayer::{Pointwise, Sublayer};
 
 use super::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId, Weights};
-use crate::workspace::{Computed, Input, Workspace};
+use crate::workspace::{Computed, Input, Output, Workspace};
 use crate::{Result, Shape};
 
 /// The context's keys and values, as a pass has them: computed from its rows, or in a KV cache.
@@ -25,11 +25,12 @@ pub(crate) trait Context {
     type Saved;
 
     /// The slots' attention over the context and their own blocks. `project` writes their queries, keys and values.
+    /// Where inputs repeat it gathers them, and cannot leave out their scales.
     fn attend(
         &self,
         layer: &Layer,
         slots: Slots<'_>,
-        project: impl FnOnce(&Tensor) -> Result<()>,
+        project: impl FnOnce(&Output) -> Result<()>,
     ) -> Result<(Tensor, Self::Saved)>;
 }
 

@@ -9,7 +9,7 @@ use super::{Backbone, Context, ContextStates, Layer, Mask, Slots};
 use crate::drafter::blocks::Pass;
 use crate::drafter::parameters::{Gradients, Weights};
 use crate::layers::Frequencies;
-use crate::workspace::Workspace;
+use crate::workspace::{Output, Workspace};
 use crate::{Result, Shape};
 
 pub(crate) struct PackedContext {
@@ -22,9 +22,10 @@ pub(crate) struct PackedContext {
 
 /// What attention leaves for its backward pass.
 pub(crate) struct Saved {
-    projected: Qkv,
-    /// Queries and keys after their norms and RoPE.
+    /// Queries and keys before their norms and RoPE, and after.
+    unrotated: [Output; 2],
     rotated: [Tensor; 2],
+    v: Tensor,
     out: Tensor,
     logsumexps: Tensor,
     is_int8: bool,
@@ -88,11 +89,10 @@ impl PackedContext {
     }
 
     fn attention<'t>(&'t self, layer: &Layer, saved: &'t Saved) -> FlashAttention<'t> {
-        let Saved { projected, rotated: [q, k], out, logsumexps, is_int8 } = saved;
+        let Saved { rotated: [q, k], v, out, logsumexps, is_int8, .. } = saved;
         let (_, visibility) =
             self.visibility.iter().find(|(mask, _)| *mask == layer.mask).expect("every layer's mask was uploaded");
-        let attention = FlashAttention::new([q, k, &projected.v], layer.shape.head_dim, visibility, out);
-        attention.saving(logsumexps).in_int8(*is_int8)
+        FlashAttention::new([q, k, v], layer.shape.head_dim, visibility, out).saving(logsumexps).in_int8(*is_int8)
     }
 
     /// From the gradient of attention's result to that of the slots' queries, keys and values. The context's share is
@@ -110,12 +110,12 @@ impl PackedContext {
         let offsets = &work.take_like(&saved.logsumexps)?;
         let forward = self.attention(layer, saved);
         work.attend_backward(FlashAttentionBackward::new(forward, d_out, offsets, [&d.q, &d.k, &d.v]))?;
-        for (x, norm, gradient) in [(&saved.projected.q, layer.q_norm, &d.q), (&saved.projected.k, layer.k_norm, &d.k)]
-        {
+        for (unrotated, (norm, gradient)) in saved.unrotated.iter().zip([(layer.q_norm, &d.q), (layer.k_norm, &d.k)]) {
+            let x = &unrotated.tensor;
             let weight = &weights[norm];
             let d_weight = &gradients[norm];
             let angles = &self.angles_of(x);
-            work.run(RotaryBackward { x, weight, eps: layer.shape.eps, angles, gradient, d_weight })?;
+            unrotated.read_by(RotaryBackward { x, weight, eps: layer.shape.eps, angles, gradient, d_weight }, work)?;
         }
         let weight = weights[layer.qkv].slice(layer.kv_rows());
         let d_weight = gradients[layer.qkv].slice_rows(layer.kv_rows());
@@ -136,22 +136,28 @@ impl Context for PackedContext {
     fn attend(
         &self,
         layer: &Layer,
-        Slots { work, weights, .. }: Slots<'_>,
-        project: impl FnOnce(&Tensor) -> Result<()>,
+        Slots { work, weights, distinct, .. }: Slots<'_>,
+        project: impl FnOnce(&Output) -> Result<()>,
     ) -> Result<(Tensor, Saved)> {
         let Shape { heads, kv_heads, .. } = layer.shape;
         let projected = self.take_qkv(&layer.shape, work)?;
-        project(&projected.of_slots)?;
+        let of_slots = match distinct {
+            Some(_) => (&projected.of_slots).into(),
+            None => work.output(projected.of_slots.clone(), weights[layer.qkv].precision())?,
+        };
+        project(&of_slots)?;
+        of_slots.slice_cols(layer.kv_rows()).rescale(work)?;
+        let unrotated = [of_slots.slice_cols(0..projected.q.cols()), (&projected.k).into()];
         let of_keys = &weights[layer.qkv].slice(layer.kv_rows());
         work.fused_linear(self.states.context.input(), true, of_keys, None, &projected.of_context)?;
         let rotated = [work.take_like(&projected.q)?, work.take_like(&projected.k)?];
-        for ((x, norm), out) in [(&projected.q, layer.q_norm), (&projected.k, layer.k_norm)].into_iter().zip(&rotated) {
-            work.run(layer.rope(norm, weights, [x, &self.angles_of(x), out]))?;
+        for ((x, norm), out) in unrotated.iter().zip([layer.q_norm, layer.k_norm]).zip(&rotated) {
+            x.read_by(layer.rope(norm, weights, [&x.tensor, &self.angles_of(out), out]), work)?;
         }
         let out = work.take_like(&projected.q)?;
         let logsumexps = work.take_as(kv_heads, out.rows() * heads / kv_heads, Dtype::F32)?;
         let is_int8 = work.attends_in_int8(of_keys.precision());
-        let saved = Saved { projected, rotated, out, logsumexps, is_int8 };
+        let saved = Saved { unrotated, rotated, v: projected.v, out, logsumexps, is_int8 };
         work.attend(self.attention(layer, &saved))?;
         Ok((saved.out.clone(), saved))
     }

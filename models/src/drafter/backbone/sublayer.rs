@@ -35,15 +35,15 @@ pub(crate) trait SublayerPass {
     /// Adds the output projection of `inner` to the residual stream. `out` may be `residual`.
     fn leave(&self, inner: Input<'_>, residual: &Tensor, out: &Tensor) -> Result<()>;
 
-    /// From the gradient of the output to that of the normed input. The gradient of `inner` goes into `d_inner`, and
-    /// from that `inside` gives the gradient of what [`SublayerPass::enter`] wrote.
+    /// From the gradient of the output to that of the normed input, which it returns. The gradient of `inner` goes into
+    /// `d_inner`, and from that `inside` gives the gradient of what [`SublayerPass::enter`] wrote.
     fn backward(
         &self,
         d_out: &Tensor,
         inner_and_d_inner: (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
-    ) -> Result<()>;
+    ) -> Result<Output>;
 }
 
 /// The projections and nothing more.
@@ -84,9 +84,11 @@ impl SublayerPass for PointwisePass<'_> {
         (inner, d_inner): (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
-    ) -> Result<()> {
+    ) -> Result<Output> {
         let Self { of, normed, slots: Slots { work, weights, .. } } = self;
         work.linear_backward(d_out, inner, weights.with_gradient(of.output, gradients), None, d_inner)?;
-        work.linear_backward(inside()?.input(), normed, weights.with_gradient(of.input, gradients), None, normed)
+        let d_normed = work.output(normed.clone(), weights[of.input].precision())?;
+        work.linear_backward(inside()?.input(), normed, weights.with_gradient(of.input, gradients), None, &d_normed)?;
+        Ok(d_normed)
     }
 }
