@@ -22,8 +22,8 @@ pub(super) fn module(variant: Variant, head_dim: usize, group: usize) -> Module 
     }
     let source = match variant {
         Variant::Hopper => source!("../../cuda/ring.cuh", "sums.cuh", "hopper_gradient.cu"),
-        Variant::Portable => source!("portable.cuh", "sums.cuh", "portable_gradient.cu"),
-        Variant::Int8 => source!("portable.cuh", "sums.cuh", "int8.cuh", "int8_gradient.cu"),
+        Variant::Portable => source!("portable.cuh", "sums.cuh", "pairs.cuh", "portable_gradient.cu"),
+        Variant::Int8 => source!("portable.cuh", "sums.cuh", "int8.cuh", "pairs.cuh", "int8_gradient.cu"),
     };
     let module = Module::new("attention gradients", source).define("WGMMA", (variant == Variant::Hopper).into());
     module.define("HEAD", head_dim).define("GROUP", group)

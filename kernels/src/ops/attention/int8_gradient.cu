@@ -1,13 +1,6 @@
-// All three gradients by mma.sync, with the scores and their gradient from products in INT8. A round is STEP queries of one
-// head, and scores are transposed: a row per key. A pair of warps owns a group of keys. The first has them and their values
-// in INT8, and computes the values' gradient and that of the scores. From that the second, a round behind, computes the
-// keys' gradient, and with all keys a quarter of the queries'.
-constexpr int STEP = QUERY_TILE / 2, OWN_COLS = HEAD / 4;
-using Keys = Tile<KEYS, HEAD>;
-using Queries = Tile<STEP, HEAD>;
-// The scores' gradient of two rounds, side by side.
-using Scores = Tile<KEYS, 2 * STEP>;
-#define EACH_BAND(b) UNROLL for (int b = 0; b < 2; b++)
+// All three gradients by mma.sync, with the scores and their gradient from products in INT8. A pair's first warp has its
+// keys and values in INT8, and computes the scores' gradient too. From that the second, a round behind, computes the keys'
+// gradient, and with all keys a quarter of the queries'.
 
 // A stage has a round's queries and its `d_out`, then both in INT8. Their terms are minus the logsumexp and `-d_out . out`.
 constexpr int STAGES_AT = Keys::BYTES + Scores::BYTES, ROUNDED = STEP * sizeof(Int8Head), STAGE = 2 * (Queries::BYTES + ROUNDED);

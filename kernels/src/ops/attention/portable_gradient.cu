@@ -1,15 +1,9 @@
-// All three gradients by mma.sync, from one computation of the scores. A round is STEP queries of one head, and scores
-// are transposed: a row per key. A pair of warps owns 32 keys, since with 16 shared memory could not keep up, and one warp's
-// registers hold only one of their gradients. The first has the probabilities and the values' gradient. The second has
-// the values themselves, the scores' gradient and that of the keys.
-constexpr int STEP = QUERY_TILE / 2, OWN_COLS = HEAD / 4;
-using Keys = Tile<KEYS, HEAD>;
-using Queries = Tile<STEP, HEAD>;
-// The scores' gradient of two rounds, side by side.
-using Scores = Tile<KEYS, 2 * STEP>;
+// All three gradients by mma.sync, from one computation of the scores. With 16 keys to a warp shared memory could not keep
+// up, and with 32 its registers hold only one of their gradients, hence the pairs. The first warp has the probabilities. The
+// second has the values themselves and the scores' gradient.
+
 // Three tiles of queries and two of `d_out`, the probabilities as they lie in registers, and two rounds' numbers.
 constexpr int QUERIES_AT = Keys::BYTES + Scores::BYTES, HANDED_AT = QUERIES_AT + 5 * Queries::BYTES, NUMBERS_AT = HANDED_AT + 2 * KEYS * STEP;
-#define EACH_BAND(b) UNROLL for (int b = 0; b < 2; b++)
 
 // A round's logsumexps, or with `which` 1 its `-d_out . out`, at the columns of a lane's scores.
 INLINE void read_numbers(float (&own)[STEP / 2], int round, int which) {
