@@ -62,7 +62,8 @@ impl Module {
     fn options(&self, arch: &str) -> Vec<String> {
         let fixed = ["--std=c++17", "--device-as-default-execution-space", "--ptxas-options=-v"].map(String::from);
         let defines = self.defines.iter().map(|(name, value)| format!("-D{name}={value}"));
-        fixed.into_iter().chain([format!("--gpu-architecture={arch}")]).chain(defines).collect()
+        let of_arch = [format!("--gpu-architecture={arch}"), format!("-DHOPPER={}", u8::from(arch == "sm_90a"))];
+        fixed.into_iter().chain(of_arch).chain(defines).collect()
     }
 
     /// Compiles for an architecture such as `sm_90a`.

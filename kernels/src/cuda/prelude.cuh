@@ -1,4 +1,5 @@
-// Types and helpers for every module. NVRTC has no standard headers, so bf16 is done by hand.
+// Types and helpers for every module. NVRTC has no standard headers, so bf16 is done by hand. HOPPER is 1 where
+// Hopper's own kernels may run too.
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -61,8 +62,11 @@ INLINE Eight load(const float* from) {
     float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
     return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
 }
-INLINE void store(bf16* to, const Eight& x) {
-    *(uint4*)to = make_uint4(pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7]));
+INLINE uint4 pack(const Eight& x) { return {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])}; }
+INLINE void store(bf16* to, const Eight& x) { *(uint4*)to = pack(x); }
+INLINE Eight operator*(Eight x, float factor) {
+    EACH(i) x[i] *= factor;
+    return x;
 }
 INLINE float dot(const Eight& a, const Eight& b) {
     float sum = 0.f;
@@ -75,7 +79,8 @@ INLINE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
-INLINE float sigmoid(float x) { return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * x)); }
+// That of `x * factor`.
+INLINE float sigmoid(float x, float factor = 1.f) { return __fdividef(1.f, 1.f + fast_exp2(-LOG2_E * factor * x)); }
 
 // The sum over each aligned group of LANES lanes. The whole warp must call it.
 template <int LANES> INLINE float lanes_sum(float x) {
@@ -98,6 +103,9 @@ template <class OverWarp> INLINE float block_reduce(float x, float neutral, Over
 }
 INLINE float block_sum(float x) { return block_reduce(x, 0.f, [](float y) { return lanes_sum<32>(y); }); }
 INLINE float block_max(float x) { return block_reduce(x, MINUS_INFINITY, [](float y) { return lanes_max<32>(y); }); }
+
+// Short of registers, ptxas may put a load too near its use or too far. It moves nothing past this, which only counts an event.
+INLINE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 
 // Spreads 0 <= i < count over all threads of the grid.
 #define GRID_LOOP(i, count) \

@@ -5,9 +5,6 @@ constexpr int SQUARES = HEAD / 16, PARTS = HEAD / 32, LOADS = HEAD / 64, KEY_GRO
 // Adding an integer below 2^22 to this float's bits adds it to its value. That rounds, and converts sums back.
 constexpr float BIAS = 1.5f * (1 << 23);
 
-// Short of registers, ptxas puts each load just before its use. It moves nothing past this, which only counts an event.
-INLINE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
-
 // A lane's share of a head: eight of each 32 dimensions, which are yet to be multiplied by a positive factor.
 struct Pieces {
     uint4 parts[PARTS];

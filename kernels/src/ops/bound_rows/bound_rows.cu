@@ -12,7 +12,7 @@ INLINE Eight load_rounded(const unsigned char* from) {
 // A block per row.
 extern "C" __global__ void bound(Rows<unsigned char> values, i64 cols, Rows<float> scales) {
     unsigned char* row = values[blockIdx.x];
-    Extent extent;
+    Extent<true> extent;
     _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) extent.add(load_rounded(row + col));
     const float factor = extent.of_block().bounded(1.f), inverse = 1.f / factor;
     if (threadIdx.x == 0) scales.first[blockIdx.x] *= factor;

@@ -104,7 +104,8 @@ impl Op for QuantiseBounded<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        self.0.launch_by_rows(true, stream)
+        let has_run = super::fused_quantise::launch_if_narrow(self.0.x, self.0.out, stream)?;
+        if has_run { Ok(()) } else { self.0.launch_by_rows(true, stream) }
     }
 }
 

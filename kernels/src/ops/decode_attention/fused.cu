@@ -37,7 +37,7 @@ fused(Rows<bf16> q, Rows<bf16> k, Rows<bf16> v, Rows<const float> q_weight, floa
     Eight result[PER_THREAD];
     Extent extent;
     EACH_PIECE(p, col) extent.add(result[p] = load(queries + col));
-    const float of_row = extent.of_block().scale(least), inverse = 1.f / of_row;
-    if (threadIdx.x == 0) out_scales.first[token] = of_row;
-    EACH_PIECE(p, col) store_rounded(out[token] + col, result[p], inverse);
+    const Scale of_row = extent.of_block().scale(least);
+    if (threadIdx.x == 0) out_scales.first[token] = of_row.value;
+    EACH_PIECE(p, col) store_rounded(out[token] + col, result[p], of_row.inverse);
 }

@@ -13,6 +13,9 @@ use crate::{Dtype, Op, OpCost, Operands, Result, Stream, Tensor};
 /// Values that are a hair apart may round to neighbours in FP8, which are an eighth apart.
 pub(super) const ROUNDED_APART: f64 = 3e-2;
 
+/// The values that a block holds without spills.
+const WIDEST: usize = 32_768;
+
 /// [`RmsNorm`] fused with [`QuantiseBounded`].
 pub type RmsNormQuantise<'a> = FusedQuantise<'a, RmsNorm<'a>>;
 /// [`SwiGlu`] fused with [`QuantiseBounded`].
@@ -22,7 +25,7 @@ pub type GatedNormQuantise<'a> = FusedQuantise<'a, GatedNorm<'a>>;
 /// [`SwiGluBackward`] fused with [`QuantiseBounded`].
 pub type SwiGluBackwardQuantise<'a> = FusedQuantise<'a, SwiGluBackward<'a>>;
 
-/// An operation fused with the quantisation of its result.
+/// An operation fused with the quantisation of its result. Only Hopper sums in FP16, so other GPUs do not bound its rows.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct FusedQuantise<'a, O> {
@@ -41,6 +44,8 @@ enum Kind {
     SwiGlu,
     GatedNorm,
     SwiGluBackward,
+    /// Nothing: the values are read.
+    Copy,
 }
 
 /// An operation as the fused kernel takes it.
@@ -89,9 +94,9 @@ impl Kind {
         if self == Self::SwiGluBackward { cols / 2 } else { cols }
     }
 
-    /// Four pieces to a thread. Scales take registers too, so with them it is three, while two blocks still fit.
+    /// Four pieces to a thread. A gradient's scales take registers too, so with them it is three, while two blocks fit.
     fn threads(self, cols: usize, has_scales: bool) -> usize {
-        let least = if has_scales { (self.width(cols) / 24).min(512) } else { 0 };
+        let least = if has_scales && self == Self::SwiGluBackward { (self.width(cols) / 24).min(512) } else { 0 };
         (self.width(cols) / 32).max(least).next_multiple_of(32).clamp(32, 1024)
     }
 
@@ -103,7 +108,7 @@ impl Kind {
 }
 
 /// For a result with this many columns. Only the gated norm has heads.
-fn module(kind: Kind, cols: usize, head: usize, has_scales: bool) -> Module {
+fn module(kind: Kind, cols: usize, head: usize, has_scales: bool, saves: bool) -> Module {
     let source = concat!(
         include_str!("../quantise/round.cuh"),
         include_str!("../pieces.cuh"),
@@ -113,6 +118,7 @@ fn module(kind: Kind, cols: usize, head: usize, has_scales: bool) -> Module {
     Module::new("fused_quantise", source)
         .define("E5M2", 0)
         .define("SCALED", has_scales.into())
+        .define("SAVES", saves.into())
         .define("KIND", kind as usize)
         .define("WIDTH", kind.width(cols))
         .define("HEAD", if kind == Kind::GatedNorm { head } else { 8 })
@@ -173,15 +179,32 @@ impl TakesScales<2> for SwiGluBackwardQuantise<'_> {
     }
 }
 
-/// `lacking` has the scales of `x`, and of `other`.
+/// [`QuantiseBounded`] that reads each value once, if its rows fit the registers. Returns whether it is done.
+pub(super) fn launch_if_narrow(x: &Tensor, out: &Quantised, stream: &Stream) -> Result<bool> {
+    if x.dtype() != Dtype::Bf16 || x.cols() > WIDEST {
+        return Ok(false);
+    }
+    let arguments = Arguments { kind: Kind::Copy, x, other: None, norm: None, result: x };
+    launch_kernel(arguments, false, out, [None; 2], stream).map(|()| true)
+}
+
 fn launch(
     fused: &FusedQuantise<'_, impl Fusable>,
     lacking: [Option<&ProductScales>; 2],
     stream: &Stream,
 ) -> Result<()> {
-    let FusedQuantise { op, saves, out } = fused;
+    launch_kernel(fused.op.arguments(), fused.saves, fused.out, lacking, stream)
+}
+
+/// `lacking` has the scales of `x`, and of `other`.
+fn launch_kernel(
+    Arguments { kind, x, other, norm, result }: Arguments<'_>,
+    saves: bool,
+    out: &Quantised,
+    lacking: [Option<&ProductScales>; 2],
+    stream: &Stream,
+) -> Result<()> {
     stream.device().require_fp8()?;
-    let Arguments { kind, x, other, norm, result } = op.arguments();
     let (weight, eps) = norm.unzip();
     let head = weight.map_or(0, Tensor::cols);
     if kind == Kind::GatedNorm {
@@ -205,7 +228,7 @@ fn launch(
     ];
     let grid = Grid::line(result.rows(), kind.threads(result.cols(), x_rows.is_some()));
     // SAFETY: the shapes were validated, and the module is compiled for their width.
-    unsafe { stream.launch(&module(kind, result.cols(), head, x_rows.is_some()), "fused_quantise", grid, &args) }
+    unsafe { stream.launch(&module(kind, result.cols(), head, x_rows.is_some(), saves), "fused_quantise", grid, &args) }
 }
 
 /// The rounded values are checked through a product that takes them.
@@ -230,6 +253,7 @@ fn case(kind: Kind, rows: usize, cols: usize, has_scales: bool) -> Case {
             Kind::SwiGlu => harness.measure(forward),
             Kind::SwiGluBackward if has_scales => harness.measure(WithScales::new(backward, scales)),
             Kind::SwiGluBackward => harness.measure(backward),
+            Kind::Copy => harness.measure(QuantiseBounded::new(x, a)),
         }?;
         let b = &harness.quantised(&harness.random(256, cols)?, false, Fp8::E4m3, false)?;
         let product = harness.output(rows, 256)?;
@@ -239,8 +263,14 @@ fn case(kind: Kind, rows: usize, cols: usize, has_scales: bool) -> Case {
 }
 
 pub(super) fn suite() -> Suite {
-    let real = [(Kind::Norm, 5120), (Kind::SwiGlu, 17_408), (Kind::GatedNorm, 6144), (Kind::SwiGluBackward, 34_816)];
-    let small = [(Kind::SwiGlu, 80), (Kind::GatedNorm, 384), (Kind::SwiGluBackward, 160)];
+    let real = [
+        (Kind::Norm, 5120),
+        (Kind::SwiGlu, 17_408),
+        (Kind::GatedNorm, 6144),
+        (Kind::SwiGluBackward, 34_816),
+        (Kind::Copy, 17_408),
+    ];
+    let small = [(Kind::SwiGlu, 80), (Kind::GatedNorm, 384), (Kind::SwiGluBackward, 160), (Kind::Copy, 80)];
     let of_w8 = [(Kind::Norm, 4096), (Kind::SwiGlu, 12_288), (Kind::SwiGluBackward, 24_576)];
     let forms = |(kind, cols)| {
         let takes_scales = matches!(kind, Kind::SwiGlu | Kind::SwiGluBackward);
@@ -249,7 +279,10 @@ pub(super) fn suite() -> Suite {
     let cases = |sizes: Vec<_>, rows| {
         sizes.into_iter().flat_map(forms).map(|(kind, cols, has_scales)| case(kind, rows, cols, has_scales)).collect()
     };
-    let modules = real.into_iter().flat_map(forms).map(|(kind, cols, has_scales)| module(kind, cols, 128, has_scales));
+    let modules = real
+        .into_iter()
+        .flat_map(forms)
+        .map(|(kind, cols, has_scales)| module(kind, cols, 128, has_scales, kind == Kind::Norm));
     Suite {
         checks: cases([&real[..], &small].concat(), 19),
         benches: cases([&of_w8, &real[2..]].concat(), 8192),

@@ -8,10 +8,10 @@ using Source = bf16;
 // A block per row. The second visit to the row is served by the caches.
 extern "C" __global__ void by_rows(Rows<const Source> x, i64 cols, float least, i64 bounds, Rows<unsigned char> out, Rows<float> scales) {
     const Source* row = x[blockIdx.x];
-    Extent extent;
+    Extent<true> extent;
     _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < cols; col += blockDim.x * 8) extent.add(load(row + col));
     extent = extent.of_block();
-    const float scale = bounds ? extent.scale(least) : extent.filling(least), inverse = 1.f / scale;
+    const float scale = bounds ? extent.scale(least).value : extent.filling(least), inverse = 1.f / scale;
     if (threadIdx.x == 0) scales.first[blockIdx.x] = scale;
     _Pragma("unroll 4") for (int col = cols - 8 - threadIdx.x * 8; col >= 0; col -= blockDim.x * 8)
         store_rounded(out[blockIdx.x] + col, load(row + col), inverse);

@@ -20,34 +20,52 @@ INLINE void store_rounded(unsigned char* to, Eight v, float inverse) {
     *(uint2*)to = make_uint2(round_four(v[0], v[1], v[2], v[3]), round_four(v[4], v[5], v[6], v[7]));
 }
 
-// What the scale of a bounded row follows from, as `BoundRows` describes it.
-struct Extent {
+// A row's scale, and what its values are multiplied by before they are rounded.
+struct Scale { float value, inverse; };
+
+// What a row's scale follows from. With BOUNDS the row is left bounded, as `BoundRows` describes it, which only Hopper's
+// sums in FP16 need.
+template <bool BOUNDS = HOPPER> struct Extent {
     float peak = 0.f, sum = 0.f;
 
     INLINE void add(const Eight& values) { EACH(i) peak = fmaxf(peak, fabsf(values[i])), sum += fabsf(values[i]); }
 
-    // Floats that are not negative are ordered as their bits are.
-    INLINE static float2 of_warp(float2 own) {
-        return {__uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(own.x))), lanes_sum<32>(own.y)};
-    }
-
-    // That of the whole block's values. All threads must call it, once.
-    INLINE Extent of_block() const {
-        __shared__ float2 per_warp[32];
-        const float2 own = of_warp({peak, sum});
+    // That of the whole block's values. A norm's `squares` are summed too, behind the same barrier. All threads must call
+    // it, and another barrier must lie between two calls.
+    INLINE Extent of_block(float* squares = nullptr) const {
+        __shared__ float4 per_warp[32];
+        // Floats that are not negative are ordered as their bits are.
+        auto of_warp = [&](float4 own) {
+            const float most = __uint_as_float(__reduce_max_sync(ALL_LANES, __float_as_uint(own.x)));
+            return make_float4(most, BOUNDS ? lanes_sum<32>(own.y) : 0.f, squares ? lanes_sum<32>(own.z) : 0.f, 0.f);
+        };
+        const float4 own = of_warp({peak, sum, squares ? *squares : 0.f});
         if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = own;
         __syncthreads();
-        const float2 all = of_warp(threadIdx.x % 32 < blockDim.x / 32 ? per_warp[threadIdx.x % 32] : float2{});
+        const float4 all = of_warp(threadIdx.x % 32 < blockDim.x / 32 ? per_warp[threadIdx.x % 32] : float4{});
+        if (squares) *squares = all.z;
         return {all.x, all.y};
     }
 
     // `scale`, doubled as often as the row needs.
     INLINE float bounded(float scale) const {
         const float excess = fmaxf(__fdividef(peak, 240.f * scale) * __fdividef(sum, 240.f * scale), 1.f);
-        return scale * fast_exp2(ceilf(0.5f * __log2f(excess)));
+        return BOUNDS ? scale * fast_exp2(ceilf(0.5f * __log2f(excess))) : scale;
     }
 
-    // The scale at which the row fills the format's range, and that of the bounded row.
+    // The scale at which the row fills the format's range.
     INLINE float filling(float least) const { return fmaxf(peak / LARGEST, least); }
-    INLINE float scale(float least) const { return bounded(filling(least)); }
+
+    // Values in bf16 often lie just between two in FP8. With these exact divisions they round as on a CPU.
+    INLINE Scale scale(float least) const {
+        const float value = bounded(filling(least));
+        return {value, 1.f / value};
+    }
+
+    // For values that are yet to be multiplied by a positive `factor`.
+    INLINE Scale scale(float least, float factor) const {
+        const Extent whole = {peak * factor, sum * factor};
+        const float value = whole.bounded(fmaxf(whole.peak * (1.f / LARGEST), least));
+        return {value, __fdividef(factor, value)};
+    }
 };
