@@ -7,13 +7,13 @@ INLINE Eight logits_at(const bf16* row, int col, int vocabulary) {
 
 struct Visited { float logsumexp, best; };
 
-// Finds a row's logsumexp and its best token, from each thread's logits in rising order. Among equals the lowest token
-// wins. Token ids are exact in a float up to 2^24.
-struct Visitor {
+// A block's one visit to a row, which finds its logsumexp and its best token, and calls `also(col, logits)` on the way.
+// Among equals the lowest token wins. Token ids are exact in a float up to 2^24.
+template <class Also> INLINE Visited visit(const bf16* row, int vocabulary, Also also) {
     float top = -1e30f, sum = 0.f;
     int best = 0;
-
-    INLINE void add(int col, const Eight& x) {
+    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < vocabulary; col += THREADS * 8) {
+        const Eight x = logits_at(row, col, vocabulary);
         float here = x[0];
         EACH(i) here = fmaxf(here, x[i]);
         if (here > top) {
@@ -22,23 +22,11 @@ struct Visitor {
             top = here;
         }
         EACH(i) sum += fast_exp2((x[i] - top) * LOG2_E);
+        also(col, x);
     }
-
-    INLINE Visited of_block() const {
-        const float row_top = block_max(top);
-        const float logsumexp = row_top + logf(block_sum(sum * fast_exp2((top - row_top) * LOG2_E)));
-        return {logsumexp, -block_max(top == row_top ? -(float)best : MINUS_INFINITY)};
-    }
-};
-
-// A block's one visit to a row, which calls `also(col, logits)` on the way.
-template <class Also> INLINE Visited visit(const bf16* row, int vocabulary, Also also) {
-    Visitor visitor;
-    _Pragma("unroll 4") for (int col = threadIdx.x * 8; col < vocabulary; col += THREADS * 8) {
-        const Eight x = logits_at(row, col, vocabulary);
-        visitor.add(col, x), also(col, x);
-    }
-    return visitor.of_block();
+    const float row_top = block_max(top);
+    const float logsumexp = row_top + logf(block_sum(sum * fast_exp2((top - row_top) * LOG2_E)));
+    return {logsumexp, -block_max(top == row_top ? -(float)best : MINUS_INFINITY)};
 }
 
 INLINE Eight probabilities(Eight x, float logsumexp) {

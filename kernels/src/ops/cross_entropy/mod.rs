@@ -167,6 +167,8 @@ pub(super) fn suite() -> Suite {
             rounded::case(5, 20_016, false),
             rounded::case(37, 48, true),
             rounded::case(5, 20_016, true),
+            rounded::ties_case(false),
+            rounded::ties_case(true),
             case(9, 1001, false),
             case(5, 50_000, false),
             far,

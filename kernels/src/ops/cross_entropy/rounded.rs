@@ -2,23 +2,22 @@
 
 use super::{CrossEntropy, Outcome, THREADS};
 use crate::cuda::{Argument, Grid, Module};
-use crate::harness::{Case, ROUNDED};
+use crate::harness::{Case, Harness, ROUNDED};
 use crate::ops::quantise::LEAST_SCALE;
 use crate::ops::scaled_matmul::TakesScales;
-use crate::ops::{Fp8, FusedQuantise, ProductScales, Quantise, Quantised, ScaledMatmul, WithScales};
+use crate::ops::{Convert, Fp8, FusedQuantise, ProductScales, Quantise, Quantised, ScaledMatmul, WithScales};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// [`CrossEntropy`] without a teacher, fused with [`Quantise`] of its gradient to E5M2. It never saves the logits' own.
 pub type CrossEntropyQuantise<'a> = FusedQuantise<'a, CrossEntropy<'a>>;
 
-/// Scales take registers, and a processor is to hold two blocks.
+/// Scales take registers, and a processor is to hold several blocks.
 fn threads(has_scales: bool) -> usize {
     if has_scales { THREADS / 2 } else { THREADS }
 }
 
 pub(super) fn module(has_scales: bool) -> Module {
-    let source =
-        concat!(include_str!("../logits.cuh"), include_str!("../quantise/round.cuh"), include_str!("rounded.cu"));
+    let source = concat!(include_str!("../quantise/round.cuh"), include_str!("rounded.cu"));
     let module = Module::new("rounded cross_entropy", source).define("E5M2", 1);
     module.define("THREADS", threads(has_scales)).define("SCALED", has_scales.into())
 }
@@ -75,21 +74,43 @@ fn launch(fused: &CrossEntropyQuantise<'_>, scales: Option<&ProductScales>, stre
 }
 
 /// The gradient is checked through the product that takes it. Its label's term is exact, and the others are small.
+fn score(harness: &Harness, logits: &Tensor, labels: &Tensor, has_scales: bool) -> Result<Vec<Tensor>> {
+    let stream = &harness.stream;
+    let slots = logits.rows();
+    let weights = &harness.random_as(slots, 1, Dtype::F32, 1.0)?;
+    let outcomes = &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?;
+    let a = &Quantised::room(logits, false, Fp8::E5m2, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+    let op = CrossEntropyQuantise::new(CrossEntropy { logits, labels, teacher: None, weights, outcomes }, false, a);
+    let scales = &harness.product_scales(logits)?;
+    if has_scales { harness.measure(WithScales::new(op, [scales])) } else { harness.measure(op) }?;
+    let b = &harness.quantised(&harness.random(64, logits.cols())?, false, Fp8::E4m3, false)?;
+    let out = harness.output(slots, 64)?;
+    stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &out })?;
+    Ok((0..Outcome::WIDTH).map(|col| outcomes.slice_cols(col..col + 1)).chain([out]).collect())
+}
+
+fn name(slots: usize, vocabulary: usize, has_scales: bool) -> String {
+    format!("fp8 cross entropy {slots} x {vocabulary}{}", if has_scales { " with scales" } else { "" })
+}
+
 pub(super) fn case(slots: usize, vocabulary: usize, has_scales: bool) -> Case {
-    let name = format!("fp8 cross entropy {slots} x {vocabulary}{}", if has_scales { " with scales" } else { "" });
-    Case::new(name, ROUNDED, move |harness| {
-        let stream = &harness.stream;
-        let logits = &harness.random_as(slots, vocabulary, stream.dtype(), 2.0)?;
-        let labels = &harness.column((0..slots).map(|slot| slot * 7919 % vocabulary))?;
-        let weights = &harness.random_as(slots, 1, Dtype::F32, 1.0)?;
-        let outcomes = &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?;
-        let a =
-            &Quantised::room(logits, false, Fp8::E5m2, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
-        let op = CrossEntropyQuantise::new(CrossEntropy { logits, labels, teacher: None, weights, outcomes }, false, a);
-        let scales = &harness.product_scales(logits)?;
-        if has_scales { harness.measure(WithScales::new(op, [scales])) } else { harness.measure(op) }?;
-        let b = &harness.quantised(&harness.random(64, vocabulary)?, false, Fp8::E4m3, false)?;
-        let out = harness.output(slots, 64)?;
-        stream.run(ScaledMatmul { a, b, fast: false, add: None, out: &out }).map(|()| vec![out, outcomes.clone()])
+    Case::new(name(slots, vocabulary, has_scales), ROUNDED, move |harness| {
+        let logits = &harness.random_as(slots, vocabulary, harness.stream.dtype(), 2.0)?;
+        score(harness, logits, &harness.column((0..slots).map(|slot| slot * 7919 % vocabulary))?, has_scales)
+    })
+}
+
+/// In each row the same two tokens are equally best, in one piece or in two. The label is the first, and then the second.
+pub(super) fn ties_case(has_scales: bool) -> Case {
+    const VOCABULARY: usize = 40_016;
+    // The scales of columns repeat after 101.
+    const PAIRS: [[usize; 2]; 4] = [[9, 14], [3, 104], [40, 40 + 101 * 392], [39_914, 40_015]];
+    Case::new(name(8, VOCABULARY, has_scales) + ", ties", ROUNDED, move |harness| {
+        let logit = |pair: [usize; 2], token| if pair.contains(&token) { 8.0 } else { (token % 7) as f32 / -2.0 };
+        let rows = PAIRS.into_iter().flat_map(|pair| [pair; 2]);
+        let values: Vec<f32> = rows.flat_map(|pair| (0..VOCABULARY).map(move |token| logit(pair, token))).collect();
+        let logits = &harness.output(8, VOCABULARY)?;
+        harness.stream.run(Convert { x: &harness.stream.tensor(8, VOCABULARY, &values)?, out: logits })?;
+        score(harness, logits, &harness.column(PAIRS.into_iter().flatten())?, has_scales)
     })
 }
