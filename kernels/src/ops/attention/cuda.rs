@@ -164,7 +164,7 @@ impl Kernel {
         let module = &self.module_of(tiling);
         let packed = &op.packed.cloned().map_or_else(|| stream.temporary(1, op.packed_length(), Dtype::F32), Ok)?;
         let groups = op.k.rows().div_ceil(int8::KEY_GROUP);
-        let of_groups = Grid { blocks: [groups, self.kv_heads], threads: 32, shared: 0 };
+        let of_groups = Grid { blocks: [groups, self.kv_heads], threads: 64, shared: 0 };
         let scales_of = |input: usize| ProductScales::arguments(unready.scales.map(|scales| scales[input]));
         let launch = |function, grid, args: &[&dyn Argument], input: usize| {
             let [of_rows, of_cols] = &scales_of(input);
