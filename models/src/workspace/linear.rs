@@ -13,6 +13,10 @@ use super::{Output, Workspace};
 use crate::weights::Matrix;
 use crate::{Precision, Result};
 
+/// A transposed factor has a column per token. Its rows start at multiples of this many bytes, or its transposition
+/// would take half as long again, and its product up to a fifth.
+const CACHE_LINE: usize = 128;
+
 /// A linear layer's input. One that is yet to be computed is in FP8 quantised by the kernel that computes it.
 #[derive(Clone, Copy)]
 pub(crate) enum Input<'a> {
@@ -238,7 +242,10 @@ impl Workspace<'_> {
     }
 
     pub(crate) fn fp8_room(self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
-        Quantised::room(x, transpose, format, self.stream, |rows, cols, dtype| self.take_as(rows, cols, dtype))
+        Quantised::room(x, transpose, format, self.stream, |rows, cols, dtype| {
+            let pitch = if transpose && dtype.size() == 1 { cols.next_multiple_of(CACHE_LINE) } else { cols };
+            Ok(self.take_as(rows, pitch, dtype)?.slice_cols(0..cols))
+        })
     }
 
     fn quantise(self, x: &Tensor, format: Fp8) -> Result<Quantised> {

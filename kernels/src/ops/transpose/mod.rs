@@ -50,7 +50,7 @@ impl Op for TransposeFp8<'_> {
     fn cuda(&self, stream: &Stream) -> Result<()> {
         let x = &self.x.values;
         let Quantised { values, scales, .. } = self.out;
-        let grid = Grid { blocks: [x.cols().div_ceil(128), x.rows().div_ceil(128)], threads: 256, shared: 0 };
+        let grid = Grid { blocks: [x.rows().div_ceil(128), x.cols().div_ceil(128)], threads: 256, shared: 0 };
         // SAFETY: the shapes were validated, with the padding that the last store reaches into.
         unsafe { stream.launch(&module(), "transpose", grid, &[x, &x.rows(), &x.cols(), values, scales]) }
     }

@@ -3,9 +3,9 @@ extern "C" __global__ void __launch_bounds__(256)
 transpose(Rows<const unsigned char> x, i64 rows, i64 cols, Rows<unsigned char> out, Rows<float> scales) {
     // A column's words are rotated by its piece, which spreads the writes over all banks.
     __shared__ __align__(16) u32 columns[128][32];
-    const int first_col = blockIdx.x * 128, piece = threadIdx.x % 8, quad = threadIdx.x / 8;
-    // From the last rows, which their writer has left in the cache.
-    const i64 first_row = (i64)(gridDim.y - 1 - blockIdx.y) * 128;
+    // Neighbouring blocks write side by side, which gains more than reading so.
+    const int first_col = blockIdx.y * 128, piece = threadIdx.x % 8, quad = threadIdx.x / 8;
+    const i64 first_row = (i64)blockIdx.x * 128;
     u32 words[4][4] = {};
     UNROLL for (int r = 0; r < 4; r++) {
         const i64 row = first_row + 4 * quad + r;
