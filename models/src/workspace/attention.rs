@@ -1,7 +1,10 @@
 //! Attention over whole rows, with the working memory that a GPU needs for it.
 
 use dflash_kernels::Dtype;
-use dflash_kernels::ops::{FlashAttention, FlashAttentionBackward, Rotary, RotaryIntoAttention, WithScales};
+use dflash_kernels::ops::{
+    AttentionIntoRotaryBackward, FlashAttention, FlashAttentionBackward, Rotary, RotaryBackward, RotaryIntoAttention,
+    WithScales,
+};
 
 use super::{Output, Workspace};
 use crate::{Precision, Result};
@@ -42,10 +45,22 @@ impl Workspace<'_> {
         })
     }
 
-    pub(crate) fn attend_backward(self, op: FlashAttentionBackward<'_>) -> Result<()> {
+    /// Attention's backward pass, then those of RoPE for its queries and keys, whose inputs are these `outputs`.
+    pub(crate) fn attend_and_rotate_backward(
+        self,
+        op: FlashAttentionBackward<'_>,
+        [of_queries, of_keys]: [RotaryBackward<'_>; 2],
+        [queries, keys]: &[Output; 2],
+    ) -> Result<()> {
         self.scope(|| {
             let sums = self.stream.device().is_gpu().then(|| self.take_as(1, op.sums_length(), Dtype::F32));
-            self.run(op.with_sums(sums.transpose()?.as_ref()))
+            let sums = sums.transpose()?;
+            let op = op.with_sums(sums.as_ref());
+            match AttentionIntoRotaryBackward::new(op, of_queries) {
+                Some(fused) => queries.read_by(fused, self),
+                None => self.run(op).and_then(|()| queries.read_by(of_queries, self)),
+            }?;
+            keys.read_by(of_keys, self)
         })
     }
 }

@@ -2,12 +2,15 @@
 
 use super::cuda::Kernel;
 use super::gradient::{self, Variant};
-use super::{FlashAttention, FlashAttentionBackward, RotaryIntoAttention, Span, Visibility, int8};
+use super::{
+    AttentionIntoRotaryBackward, FlashAttention, FlashAttentionBackward, RotaryIntoAttention, Span, Visibility, int8,
+    into_rotary,
+};
 use crate::cuda::Module;
 use crate::harness::{Case, Harness, ROUNDED, Suite};
 use crate::ops::rope::far_angles;
-use crate::ops::{Rotary, Scale, WithScales};
-use crate::{Dtype, Result};
+use crate::ops::{Rotary, RotaryBackward, Scale, WithScales};
+use crate::{Dtype, Result, Tensor};
 
 /// The spans, and the number of keys, of blocks at evenly spread anchors in rows of (tokens, anchors).
 pub(super) fn anchored(rows: &[(usize, usize)], block: usize, window: Option<usize>) -> (Vec<Span>, usize) {
@@ -48,6 +51,8 @@ enum Pass {
     Backward,
     /// Without working memory.
     BackwardAllocating,
+    /// Fused with that of RoPE. In INT8 the queries also lack their scales.
+    BackwardRotated,
 }
 
 type Heads = (usize, usize, usize);
@@ -92,7 +97,7 @@ fn case(name: &str, (spans, keys): (Vec<Span>, usize), heads: Heads, pass: Pass,
             return rotated(FlashAttention { logsumexps: None, ..forward }, has_norm, harness)
                 .map(|()| vec![out.clone()]);
         }
-        if !matches!(pass, Pass::Backward | Pass::BackwardAllocating) {
+        if !matches!(pass, Pass::Backward | Pass::BackwardAllocating | Pass::BackwardRotated) {
             harness.measure(forward)?;
             return Ok(vec![out.clone(), logsumexps.clone()]);
         }
@@ -103,6 +108,10 @@ fn case(name: &str, (spans, keys): (Vec<Span>, usize), heads: Heads, pass: Pass,
         let offsets = &numbers()?;
         let backward = FlashAttentionBackward::new(forward, other, offsets, [d_q, d_k, d_v]);
         let sums = &harness.output_as(1, backward.sums_length(), Dtype::F32)?;
+        if pass == Pass::BackwardRotated {
+            let d_weight = rotated_backward(backward.with_sums(Some(sums)), harness)?;
+            return Ok(vec![d_q.clone(), d_k.clone(), d_v.clone(), d_weight]);
+        }
         harness.measure(backward.with_sums((pass == Pass::Backward).then_some(sums)))?;
         Ok([out, d_q, d_k, d_v].map(Clone::clone).into())
     })
@@ -124,6 +133,20 @@ fn rotated(next: FlashAttention<'_>, has_norm: bool, harness: &Harness) -> Resul
     let op = RotaryIntoAttention::new(rotaries, next).expect("whole heads are rotated in place");
     let scales = [&harness.product_scales(q)?, &harness.product_scales(k)?, &harness.product_scales(v)?];
     if has_norm { harness.measure(WithScales::new(op, scales)) } else { harness.measure(op) }
+}
+
+/// Returns the gradient of the norm's weight.
+fn rotated_backward(attention: FlashAttentionBackward<'_>, harness: &Harness) -> Result<Tensor> {
+    let FlashAttention { q, head_dim, is_int8, .. } = attention.forward;
+    let x = &harness.random(q.rows(), q.cols())?;
+    let weight = &harness.random_as(1, head_dim, Dtype::F32, 1.0)?;
+    let d_weight = &harness.random_as(1, head_dim, Dtype::F32, 1.0)?;
+    let angles = &far_angles(harness, q.rows(), head_dim)?;
+    let next = RotaryBackward { x, weight, eps: 0.1, angles, gradient: attention.d_q, d_weight };
+    let op = AttentionIntoRotaryBackward::new(attention, next).expect("whole heads are rotated");
+    let scales = &harness.product_scales(x)?;
+    if is_int8 { harness.measure(WithScales::new(op, [scales])) } else { harness.measure(op) }?;
+    Ok(d_weight.clone())
 }
 
 fn modules((heads, kv_heads, head_dim): Heads, is_int8: bool) -> Vec<Module> {
@@ -171,6 +194,8 @@ pub(crate) fn suite() -> Suite {
         both("anchored, many jobs", anchored(&[(900, 70), (1100, 130)], 16, None), (4, 2, 64), Pass::Backward),
         both("causal, many rows", causal(&[37; 120], None), (8, 4, 64), Pass::Forward),
         both("anchored, blocks of 2", anchored(&[(200, 150), (2, 1)], 2, None), small, Pass::Backward),
+        both("anchored, into RoPE", anchored(&[(600, 41), (90, 3)], 15, None), usual, Pass::BackwardRotated),
+        both("anchored, into RoPE", anchored(&[(300, 290)], 8, None), small, Pass::BackwardRotated),
         both("anchored, window 32, blocks of 32", anchored(&[(140, 9)], 32, Some(32)), small, Pass::BackwardAllocating),
     ];
     let benches = [
@@ -201,9 +226,14 @@ pub(crate) fn suite() -> Suite {
         let variants = [Variant::Hopper, Variant::Portable, Variant::Int8];
         variants.map(|variant| gradient::module(variant, head_dim, heads / kv_heads))
     });
+    let into_rotary = [
+        into_rotary::module(64, false, true),
+        into_rotary::module(128, false, true),
+        into_rotary::module(128, true, false),
+    ];
     Suite {
         checks: checks.into_iter().flatten().collect(),
         benches: benches.into_iter().flatten().collect(),
-        modules: in_bf16.chain(in_int8).chain(backward).collect(),
+        modules: in_bf16.chain(in_int8).chain(backward).chain(into_rotary).collect(),
     }
 }

@@ -4,7 +4,7 @@ use super::jobs::{self, KEYS, STEP};
 use super::{FlashAttention, FlashAttentionBackward, Visibility, int8};
 use crate::cuda::{Argument, Grid, Module, TileMap};
 use crate::ops::Fill;
-use crate::{Dtype, Error, Result, Stream};
+use crate::{Dtype, Error, Result, Stream, Tensor};
 
 /// Which kernel runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,7 +38,22 @@ fn shared_memory(variant: Variant, head_dim: usize) -> usize {
 }
 
 pub(super) fn launch(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result<()> {
-    let FlashAttentionBackward { ref forward, d_out, d_q, d_k, d_v, .. } = *op;
+    let FlashAttention { q, head_dim, ref scale, .. } = op.forward;
+    let grid = Grid { blocks: [q.cols() / 64, q.rows().div_ceil(STEP)], threads: 128, shared: 0 };
+    launch_with(op, stream, |sums, variant| {
+        let module = &module(variant, head_dim, op.forward.group());
+        // SAFETY: the shapes were validated, and the sums have whole tiles.
+        unsafe { stream.launch(module, "finish_queries", grid, &[sums, &q.rows(), scale, op.d_q]) }
+    })
+}
+
+/// Leaves it to `finish` to make the queries' gradient from their sums.
+pub(super) fn launch_with(
+    op: &FlashAttentionBackward<'_>,
+    stream: &Stream,
+    finish: impl FnOnce(&Tensor, Variant) -> Result<()>,
+) -> Result<()> {
+    let FlashAttentionBackward { ref forward, d_out, d_k, d_v, .. } = *op;
     let FlashAttention { q, k, v, head_dim, ref scale, .. } = *forward;
     crate::ops::require_head("the drafter's head_dim", head_dim, &[64, 128])?;
     let Visibility { spans, reach: Some(reach), jobs: Some(jobs), .. } = forward.visibility else {
@@ -81,5 +96,5 @@ pub(super) fn launch(op: &FlashAttentionBackward<'_>, stream: &Stream) -> Result
     let args = &[&inputs[..], &rest].concat();
     launch("attend", [kv_heads, jobs.all.rows()], threads, shared_memory(variant, head_dim), args)?;
     launch("finish_keys", [2 * kv_heads, shared_tiles], 256, 0, &[kv_sums, &jobs.shared, keys, scale, d_k, d_v])?;
-    launch("finish_queries", [q.cols() / 64, tiles], 128, 0, &[q_sums, queries, scale, d_q])
+    finish(q_sums, variant)
 }

@@ -6,11 +6,13 @@ mod cpu;
 mod cuda;
 mod gradient;
 mod int8;
+mod into_rotary;
 mod jobs;
 mod rotated;
 mod visibility;
 
 pub(super) use cases::suite;
+pub use into_rotary::AttentionIntoRotaryBackward;
 pub use rotated::RotaryIntoAttention;
 use rotated::Unready;
 pub use visibility::{Span, Visibility};

@@ -109,14 +109,17 @@ impl PackedContext {
         let d = self.take_qkv(&layer.shape, work)?;
         let offsets = &work.take_like(&saved.logsumexps)?;
         let forward = self.attention(layer, saved);
-        work.attend_backward(FlashAttentionBackward::new(forward, d_out, offsets, [&d.q, &d.k, &d.v]))?;
-        for (unrotated, (norm, gradient)) in saved.unrotated.iter().zip([(layer.q_norm, &d.q), (layer.k_norm, &d.k)]) {
-            let x = &unrotated.tensor;
-            let weight = &weights[norm];
-            let d_weight = &gradients[norm];
-            let angles = &self.angles_of(x);
-            unrotated.read_by(RotaryBackward { x, weight, eps: layer.shape.eps, angles, gradient, d_weight }, work)?;
-        }
+        let angles = [&d.q, &d.k].map(|gradient| self.angles_of(gradient));
+        let rotaries = [(0, layer.q_norm, &d.q), (1, layer.k_norm, &d.k)].map(|(n, norm, gradient)| RotaryBackward {
+            x: &saved.unrotated[n].tensor,
+            weight: &weights[norm],
+            eps: layer.shape.eps,
+            angles: &angles[n],
+            gradient,
+            d_weight: &gradients[norm],
+        });
+        let attention = FlashAttentionBackward::new(forward, d_out, offsets, [&d.q, &d.k, &d.v]);
+        work.attend_and_rotate_backward(attention, rotaries, &saved.unrotated)?;
         let weight = weights[layer.qkv].slice(layer.kv_rows());
         let d_weight = gradients[layer.qkv].slice_rows(layer.kv_rows());
         work.linear_backward(
