@@ -206,13 +206,16 @@ impl Workspace<'_> {
             return self.input_gradient(d_out.tensor(), Fp8::E4m3, weight, add, &d_x.into().tensor);
         }
         self.scope(|| {
-            let rows = &match x {
-                Input::Rounded(_) => self.fp8_room(d_out.tensor(), false, Fp8::E4m3)?,
-                _ => self.compute_quantised(d_out, false)?,
+            let rounds_both_ways = matches!((x, d_out), (Input::Rounded(_), Input::Ready(_)));
+            let rows = &match rounds_both_ways {
+                true => self.fp8_room(d_out.tensor(), false, Fp8::E4m3)?,
+                false => self.compute_quantised(d_out, false)?,
             };
             self.scope(|| {
                 let [d_out, x] = &match x {
-                    Input::Rounded(x) => self.over_tokens(x, d_out.tensor(), Some(rows)).map(|[x, d]| [d, x])?,
+                    Input::Rounded(x) => {
+                        self.over_tokens(x, d_out.tensor(), rounds_both_ways.then_some(rows)).map(|[x, d]| [d, x])?
+                    }
                     _ => self.over_tokens(rows, x.tensor(), None)?,
                 };
                 self.add_over_tokens(d_out, x, d_weight)

@@ -1,7 +1,8 @@
 //! Where a product goes. On a GPU whose FP8 products cannot apply their scales, the kernel that reads one may do that.
 
 use dflash_kernels::ops::{
-    Fp8, ProductScales, Rescale, SwiGlu, SwiGluBackward, SwiGluBackwardQuantise, SwiGluQuantise, WithScales,
+    Fp8, ProductScales, Quantised, Rescale, RmsNormBackward, RmsNormBackwardQuantise, SwiGlu, SwiGluBackward,
+    SwiGluBackwardQuantise, SwiGluQuantise, WithScales,
 };
 use dflash_kernels::{Dtype, Op, Tensor};
 
@@ -56,6 +57,14 @@ impl Workspace<'_> {
         let is_unscaled = precision == Precision::Fp8 && !self.stream.device().scales_products();
         let scales = is_unscaled.then(|| ProductScales::room(&tensor, |length| self.take_as(1, length, Dtype::F32)));
         Ok(Output { scales: scales.transpose()?, tensor })
+    }
+
+    /// Runs a norm's backward pass whose `d_out` is this output, and rounds `d_x` too if there is room for that.
+    pub(crate) fn norm_backward(self, op: RmsNormBackward<'_>, d_out: &Output, room: Option<&Quantised>) -> Result<()> {
+        match room.map(|room| room.slice_rows(0..op.d_x.rows())) {
+            Some(rounded) => d_out.read_by(RmsNormBackwardQuantise::new(op, true, &rounded), self),
+            None => d_out.read_by(op, self),
+        }
     }
 
     /// SwiGLU's result. In FP8 it takes no room unrounded.

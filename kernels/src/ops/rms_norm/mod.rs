@@ -1,7 +1,12 @@
 //! The root-mean-square norm of whole rows, forward and backward.
 
+mod rounded;
+
+pub use rounded::RmsNormBackwardQuantise;
+
+use super::quantise::LEAST_SCALE;
 use super::scaled_matmul::TakesScales;
-use super::{ProductScales, WithScales};
+use super::{ProductScales, Quantised, WithScales};
 use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
 use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
@@ -40,8 +45,12 @@ pub struct RmsNormBackward<'a> {
     pub d_weight: &'a Tensor,
 }
 
-fn module(width: usize, has_scales: bool) -> Module {
-    Module::new("rms_norm", concat!(include_str!("../pieces.cuh"), include_str!("rms_norm.cu")))
+fn module(width: usize, has_scales: bool, rounds: bool) -> Module {
+    let source =
+        concat!(include_str!("../quantise/round.cuh"), include_str!("../pieces.cuh"), include_str!("rms_norm.cu"));
+    Module::new("rms_norm", source)
+        .define("E5M2", 0)
+        .define("ROUNDS", rounds.into())
         .define("WIDTH", width)
         .define("THREADS", THREADS)
         .define("SCALED", has_scales.into())
@@ -92,7 +101,12 @@ impl Op for RmsNorm<'_> {
         super::require_vectors(x.cols())?;
         // SAFETY: the shapes were validated, and the module is compiled for their width.
         unsafe {
-            stream.launch(&module(x.cols(), false), "forward", Grid::line(x.rows(), THREADS), &[x, weight, out, &eps])
+            stream.launch(
+                &module(x.cols(), false, false),
+                "forward",
+                Grid::line(x.rows(), THREADS),
+                &[x, weight, out, &eps],
+            )
         }
     }
 }
@@ -126,20 +140,35 @@ impl Op for RmsNormBackward<'_> {
     }
 
     fn cuda(&self, stream: &Stream) -> Result<()> {
-        self.launch(None, stream)
+        self.launch(None, None, stream)
     }
 }
 
 impl RmsNormBackward<'_> {
-    fn launch(&self, scales: Option<&ProductScales>, stream: &Stream) -> Result<()> {
+    fn launch(&self, scales: Option<&ProductScales>, rounded: Option<&Quantised>, stream: &Stream) -> Result<()> {
         let Self { x, weight, eps, d_out, d_x, accumulate, d_weight } = *self;
         super::require_vectors(x.cols())?;
+        rounded.map_or(Ok(()), |_| stream.device().require_fp8())?;
+        let (values, of_values) = &rounded.map(|out| (&out.values, &out.scales)).unzip();
         let grid = super::resident(stream, x.rows(), 2, THREADS);
         let [of_rows, of_cols] = &ProductScales::arguments(scales);
-        let args: [&dyn Argument; _] =
-            [x, weight, d_out, of_rows, of_cols, d_x, &usize::from(accumulate), d_weight, &x.rows(), &eps];
+        let args: [&dyn Argument; _] = [
+            x,
+            weight,
+            d_out,
+            of_rows,
+            of_cols,
+            d_x,
+            &usize::from(accumulate),
+            d_weight,
+            &x.rows(),
+            &eps,
+            &LEAST_SCALE,
+            values,
+            of_values,
+        ];
         // SAFETY: the shapes were validated, and the module is compiled for their width.
-        unsafe { stream.launch(&module(x.cols(), scales.is_some()), "backward", grid, &args) }
+        unsafe { stream.launch(&module(x.cols(), scales.is_some(), rounded.is_some()), "backward", grid, &args) }
     }
 }
 
@@ -149,7 +178,7 @@ impl TakesScales<1> for RmsNormBackward<'_> {
     }
 
     fn launch_with(&self, [scales]: [&ProductScales; 1], stream: &Stream) -> Result<()> {
-        self.launch(Some(scales), stream)
+        self.launch(Some(scales), None, stream)
     }
 }
 
@@ -179,9 +208,11 @@ fn cases(rows: usize, cols: usize, accumulate: bool) -> [Case; 2] {
 }
 
 pub(super) fn suite() -> Suite {
+    let rounded = |rows, cols| [false, true].map(|has_scales| rounded::case(rows, cols, has_scales));
+    let checks = [cases(700, 576, true), cases(3, 5120, false), rounded(700, 576), rounded(3, 5120)];
     Suite {
-        checks: [cases(700, 576, true), cases(3, 5120, false)].into_iter().flatten().collect(),
-        benches: cases(8192, 4096, true).into(),
-        modules: vec![module(576, false), module(5120, false), module(5120, true)],
+        checks: checks.into_iter().flatten().collect(),
+        benches: [cases(8192, 4096, true), rounded(8192, 4096)].into_iter().flatten().collect(),
+        modules: vec![module(576, false, false), module(5120, false, true), module(5120, true, true)],
     }
 }

@@ -91,7 +91,7 @@ impl SublayerPass for ConvPass<'_> {
 
     fn backward(
         &self,
-        d_out: &Tensor,
+        d_out: Input<'_>,
         (inner, d_inner): (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
@@ -105,7 +105,7 @@ impl SublayerPass for ConvPass<'_> {
         };
         work.scope(|| {
             let d_output = &work.take_like(output)?;
-            convolve_backward(OUTPUT, output, d_out, d_output)?;
+            convolve_backward(OUTPUT, output, d_out.tensor(), d_output)?;
             work.linear_backward(d_output, inner, matrix(self.of.output), None, d_inner)
         })?;
         work.linear_backward(inside()?.input(), input, matrix(self.of.input), None, input)?;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Fold, Gather, RmsNorm, RmsNormBackward, Rotary};
+use dflash_kernels::ops::{Fold, Gather, Quantised, RmsNorm, RmsNormBackward, Rotary};
 
 use super::sublayer::{Projections, SublayerPass};
 use super::{Context, PackedContext, Slots, Sublayer, packed};
@@ -155,11 +155,12 @@ impl Layer {
     }
 
     /// Takes the gradient of the layer's output to that of its input, and adds to the gradients of the weights and of
-    /// the context. Saved tensors are overwritten with their own gradients once nothing else needs them.
+    /// the context. Saved tensors are overwritten with their own gradients once nothing else needs them. If there is
+    /// room for it to be `rounded`, the first rows of that have the gradient too, before and after.
     pub(super) fn backward(
         &self,
         saved: &Saved<'_, packed::Saved>,
-        d_out: Tensor,
+        (d_out, rounded): (Tensor, Option<&Quantised>),
         context: &PackedContext,
         d_context: &Tensor,
         slots: Slots<'_>,
@@ -172,8 +173,12 @@ impl Layer {
             let weight = &weights[id];
             let d_weight = &gradients[id];
             let d_out = &d_normed.tensor;
-            d_normed.read_by(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate, d_weight }, work)
+            let op = RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate, d_weight };
+            // What is not added to the residual stream's gradient goes no further.
+            work.norm_backward(op, &d_normed, rounded.filter(|_| accumulate))
         };
+        let of_d_out = rounded.map(|rounded| rounded.slice_rows(0..d_out.rows()));
+        let d_residual = Input::computed(&d_out, of_d_out.as_ref());
 
         work.scope(|| {
             let precision = weights[self.gate_up].precision();
@@ -183,7 +188,7 @@ impl Layer {
             };
             let d_activation = &work.output(room, precision)?;
             let inside = || work.swiglu_backward(gate_up, d_activation, precision);
-            let d_normed = mlp.backward(&d_out, (activation.input(), d_activation), &inside, gradients)?;
+            let d_normed = mlp.backward(d_residual, (activation.input(), d_activation), &inside, gradients)?;
             norm_backward(between, self.mlp_norm, d_normed, &d_out, true)
         })?;
 
@@ -200,7 +205,7 @@ impl Layer {
                 let folded = work.take(input.rows(), d_qkv.cols())?;
                 work.run(Fold { x: &d_qkv, out: &folded }).map(|()| Computed::Native(folded))
             };
-            let d_normed = attention.backward(&d_out, (attended.into(), &d_attended.into()), &inside, gradients)?;
+            let d_normed = attention.backward(d_residual, (attended.into(), &d_attended.into()), &inside, gradients)?;
             norm_backward(input, self.input_norm, d_normed, &d_x, distinct.is_none())
         })?;
         Ok(d_x)

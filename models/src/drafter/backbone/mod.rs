@@ -9,7 +9,7 @@ mod sublayer;
 pub(crate) use block_conv::BlockConvolutions;
 pub(crate) use cached::CachedContext;
 use dflash_kernels::Tensor;
-use dflash_kernels::ops::{Fill, RmsNorm, RmsNormBackward};
+use dflash_kernels::ops::{Fill, Fp8, RmsNorm, RmsNormBackward};
 pub(crate) use layer::{Counted, Distinct, Mask};
 use layer::{Layer, Saved};
 pub(crate) use packed::PackedContext;
@@ -17,7 +17,7 @@ pub(crate) use sublayer::{Pointwise, Sublayer};
 
 use super::parameters::{Gradients, Init, MatrixId, ParameterTable, PlainId, Weights};
 use crate::workspace::{Computed, Input, Output, Workspace};
-use crate::{Result, Shape};
+use crate::{Precision, Result, Shape};
 
 /// The context's keys and values, as a pass has them: computed from its rows, or in a KV cache.
 pub(crate) trait Context {
@@ -152,23 +152,35 @@ impl Backbone {
         layer_done: &mut dyn FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         let Slots { work, weights, .. } = slots;
-        let norm_backward = |x, id: PlainId, d_out, d_x| {
+        let norm_backward = |x, id: PlainId, d_out, d_x, rounded| {
             let weight = &weights[id];
             let d_weight = &gradients[id];
-            work.run(RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate: false, d_weight })
+            let op = RmsNormBackward { x, weight, eps: self.shape.eps, d_out, d_x, accumulate: false, d_weight };
+            work.norm_backward(op, &d_out.into(), rounded)
         };
+        // Where products take the residual stream's gradient as it is, the norms that make it round it too.
+        let rounds = weights[self.fc].precision() == Precision::Fp8 && self.layers.iter().all(Layer::is_pointwise);
+        let of_slots = &Tensor::phantom(slots.places.rows(), self.shape.hidden, d_normed.dtype());
+        let rounded = rounds.then(|| work.fp8_room(of_slots, false, Fp8::E4m3)).transpose()?;
         // The normed slots have served, and make room for the gradient before their norm.
-        norm_backward(&forward.before_norm, self.norm, d_normed, &forward.normed)?;
+        norm_backward(&forward.before_norm, self.norm, d_normed, &forward.normed, rounded.as_ref())?;
         let ContextStates { features, projected, normed, .. } = &context.states;
         let zeros = || work.take_like(normed).and_then(|zeros| work.run(Fill::constant(&zeros, 0.0)).map(|()| zeros));
         let d_context = d_context.map_or_else(zeros, Ok)?;
         let mut d_x = work.gather(&forward.normed, self.counted_at_end(slots).map(|counted| &counted.slot_rows))?;
         for (layer, saved) in self.layers.iter().zip(&forward.layers).rev() {
-            d_x = layer.backward(saved, d_x, context, &d_context, self.slots_of(layer, slots), gradients)?;
+            d_x = layer.backward(
+                saved,
+                (d_x, rounded.as_ref()),
+                context,
+                &d_context,
+                self.slots_of(layer, slots),
+                gradients,
+            )?;
             layer_done(layer.number)?;
         }
         // The context has served, and makes room for the gradient of `fc`'s output.
-        norm_backward(projected, self.hidden_norm, &d_context, normed)?;
+        norm_backward(projected, self.hidden_norm, &d_context, normed, None)?;
         work.weight_gradient(normed, features.input(), &weights[self.fc], &gradients[self.fc])
     }
 

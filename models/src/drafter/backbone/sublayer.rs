@@ -39,7 +39,7 @@ pub(crate) trait SublayerPass {
     /// `d_inner`, and from that `inside` gives the gradient of what [`SublayerPass::enter`] wrote.
     fn backward(
         &self,
-        d_out: &Tensor,
+        d_out: Input<'_>,
         inner_and_d_inner: (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
@@ -80,7 +80,7 @@ impl SublayerPass for PointwisePass<'_> {
 
     fn backward(
         &self,
-        d_out: &Tensor,
+        d_out: Input<'_>,
         (inner, d_inner): (Input<'_>, &Output),
         inside: &dyn Fn() -> Result<Computed>,
         gradients: &Gradients,
