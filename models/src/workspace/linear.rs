@@ -1,7 +1,7 @@
 //! The three products of a linear layer in either precision, and the inputs that they take.
 //!
 //! Every factor in E4M3 with a row per token or a row per channel of a weight is bounded, so its sums may be in FP16.
-//! GPUs other than Hopper sum in f32, and leave that out where it would take a pass of its own.
+//! GPUs other than Hopper sum in f32, and leave that out of all but a plain quantisation by rows.
 
 use dflash_kernels::Tensor;
 use dflash_kernels::ops::{
