@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use super::quantise::{block_per_row, peak, round_row};
-use super::{Fill, Fp8, Quantise, Quantised, Scale, ScaledMatmul};
+use super::{Fill, Fp8, Matmul, Quantise, Quantised, Scale, ScaledMatmul};
 use crate::cuda::Module;
 use crate::harness::{Case, Harness, ROUNDED, Suite};
 use crate::{Dtype, Error, Op, Operands, Result, Stream, Tensor, cpu};
@@ -114,6 +114,19 @@ impl Harness {
     pub(super) fn bounded(&self, x: &Tensor) -> Result<Quantised> {
         let out = self.quantised(x, false, Fp8::E4m3, false)?;
         self.stream.run(QuantiseBounded::new(x, &out)).map(|()| out)
+    }
+
+    /// A product of `x` that is off by as much as `rounded` differs from its plain rounding. Roundings of two devices'
+    /// results differ by chance, so each device's is set against one of its own result.
+    pub(super) fn product_showing(&self, rounded: &Quantised, x: &Tensor) -> Result<Tensor> {
+        let stream = &self.stream;
+        let weight = &self.random(256, x.cols())?;
+        let b = &self.bounded(weight)?;
+        let [out, spare] = [self.output(x.rows(), 256)?, self.output(x.rows(), 256)?];
+        stream.run(ScaledMatmul { a: &self.bounded(x)?, b, fast: false, add: None, out: &out })?;
+        stream.run(Scale::new(&out, -1.0))?;
+        stream.run(ScaledMatmul { a: rounded, b, fast: false, add: Some((&out, &spare)), out: &out })?;
+        stream.run(Matmul::linear(x, weight, &out).plus(&out)).map(|()| out)
     }
 }
 

@@ -5,7 +5,7 @@ use crate::cuda::{Argument, Grid, Module};
 use crate::harness::{Case, Harness, ROUNDED};
 use crate::ops::quantise::LEAST_SCALE;
 use crate::ops::scaled_matmul::TakesScales;
-use crate::ops::{Convert, Fp8, FusedQuantise, ProductScales, Quantise, Quantised, ScaledMatmul, WithScales};
+use crate::ops::{Convert, Fp8, FusedQuantise, ProductScales, Quantise, ScaledMatmul, WithScales};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream, Tensor};
 
 /// [`CrossEntropy`] without a teacher, fused with [`Quantise`] of its gradient to E5M2. It never saves the logits' own.
@@ -79,7 +79,7 @@ fn score(harness: &Harness, logits: &Tensor, labels: &Tensor, has_scales: bool) 
     let slots = logits.rows();
     let weights = &harness.random_as(slots, 1, Dtype::F32, 1.0)?;
     let outcomes = &harness.output_as(slots, Outcome::WIDTH, Dtype::F32)?;
-    let a = &Quantised::room(logits, false, Fp8::E5m2, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+    let a = &harness.fp8_room(logits, false, Fp8::E5m2)?;
     let op = CrossEntropyQuantise::new(CrossEntropy { logits, labels, teacher: None, weights, outcomes }, false, a);
     let scales = &harness.product_scales(logits)?;
     if has_scales { harness.measure(WithScales::new(op, [scales])) } else { harness.measure(op) }?;
@@ -100,7 +100,7 @@ pub(super) fn case(slots: usize, vocabulary: usize, has_scales: bool) -> Case {
     })
 }
 
-/// In each row the same two tokens are equally best, in one piece or in two. The label is the first, and then the second.
+/// Two tokens of a row share the highest logit, in one piece or in two. The label is the first, and then the second.
 pub(super) fn ties_case(has_scales: bool) -> Case {
     const VOCABULARY: usize = 40_016;
     // The scales of columns repeat after 101.

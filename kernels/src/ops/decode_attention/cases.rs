@@ -4,7 +4,7 @@ use super::{DecodeAttention, FusedDecodeAttention, fp8_module, fused, module};
 use crate::harness::{Case, Harness, ROUNDED, Suite};
 use crate::ops::fused_quantise::ROUNDED_APART;
 use crate::ops::rope::far_angles;
-use crate::ops::{Fp8, KvTable, Quantised, Rotary, Run, Runs, Scale, ScaledMatmul, StoreKv};
+use crate::ops::{Fp8, KvTable, Rotary, Run, Runs, Scale, ScaledMatmul, StoreKv};
 use crate::{Dtype, Result};
 
 /// Random keys and values in FP8. The first tokens' values are far smaller, as those of attention sinks are.
@@ -89,7 +89,7 @@ fn fused_case(lengths: Vec<usize>, [heads, kv_heads, head_dim, rotary]: [usize; 
         let sinks = (head_dim == 64).then(|| harness.random_as(1, heads, Dtype::F32, 3.0)).transpose()?;
         let attention = DecodeAttention::over(q, table, runs, partials, out).masked(window, true);
         let attention = attention.gated((head_dim == 256).then_some(gate)).with_sinks(sinks.as_ref());
-        let a = &Quantised::room(out, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        let a = &harness.fp8_room(out, false, Fp8::E4m3)?;
         harness.measure(FusedDecodeAttention::new(store, attention, a))?;
 
         let b = &harness.quantised(&harness.random(256, out.cols())?, false, Fp8::E4m3, false)?;

@@ -240,7 +240,7 @@ fn case(kind: Kind, rows: usize, cols: usize, has_scales: bool) -> Case {
         let weight = &harness.random_as(1, if kind == Kind::GatedNorm { 128 } else { cols }, Dtype::F32, 1.0)?;
         let other = &harness.random(rows, kind.width(cols))?;
         let out = &if matches!(kind, Kind::Norm | Kind::SwiGlu) { harness.output(rows, cols)? } else { x.clone() };
-        let a = &Quantised::room(out, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        let a = &harness.fp8_room(out, false, Fp8::E4m3)?;
         let eps = 1e-6;
         let saves = rows < 1000;
         let scales = [&harness.product_scales(x)?, &harness.product_scales(other)?];

@@ -270,11 +270,14 @@ impl Quantise<'_> {
 }
 
 impl Harness {
+    /// Room for `x`, or its transpose, in FP8.
+    pub(super) fn fp8_room(&self, x: &Tensor, transpose: bool, format: Fp8) -> Result<Quantised> {
+        Quantised::room(x, transpose, format, &self.stream, |rows, cols, dtype| self.stream.alloc(rows, cols, dtype))
+    }
+
     /// Quantises `x`, as the operation under test if `measured`.
     pub(super) fn quantised(&self, x: &Tensor, transpose: bool, format: Fp8, measured: bool) -> Result<Quantised> {
-        let out = Quantised::room(x, transpose, format, &self.stream, |rows, cols, dtype| {
-            self.stream.alloc(rows, cols, dtype)
-        })?;
+        let out = self.fp8_room(x, transpose, format)?;
         let op = Quantise { x, transpose, out: &out };
         if measured { self.measure(op) } else { self.stream.run(op) }.map(|()| out)
     }
@@ -294,9 +297,7 @@ fn both_case(rows: usize, cols: usize, dtype: Dtype) -> Case {
         let stream = &harness.stream;
         let x =
             &if dtype == Dtype::F32 { harness.random_as(rows, cols, dtype, 1.0) } else { harness.random(rows, cols) }?;
-        let room = |transpose| {
-            Quantised::room(x, transpose, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))
-        };
+        let room = |transpose| harness.fp8_room(x, transpose, Fp8::E4m3);
         let sides = [room(false)?, room(true)?];
         harness.measure(QuantiseBoth::new(x, &sides[0], &sides[1]))?;
         let product = |a: &Quantised| {

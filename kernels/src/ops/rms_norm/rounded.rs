@@ -3,9 +3,7 @@
 use super::RmsNormBackward;
 use crate::harness::{Case, ROUNDED};
 use crate::ops::scaled_matmul::TakesScales;
-use crate::ops::{
-    Fp8, FusedQuantise, Matmul, ProductScales, QuantiseBounded, Quantised, Scale, ScaledMatmul, WithScales,
-};
+use crate::ops::{Fp8, FusedQuantise, ProductScales, QuantiseBounded, WithScales};
 use crate::{Dtype, Op, Operands, Result, Stream, Tensor};
 
 /// [`RmsNormBackward`] fused with [`QuantiseBounded`] of `d_x`, which it always saves.
@@ -41,29 +39,19 @@ impl TakesScales<1> for RmsNormBackwardQuantise<'_> {
     }
 }
 
-/// The rounded values are checked through a product that takes them. Roundings of two devices' results differ by chance,
-/// so the product of each device's plain rounding is taken off, and the unrounded one is added.
 pub(super) fn case(rows: usize, cols: usize, has_scales: bool) -> Case {
     let name = format!("fp8 fused rms_norm backward {rows} x {cols}{}", if has_scales { " with scales" } else { "" });
     Case::new(name, ROUNDED, move |harness| {
-        let stream = &harness.stream;
         let x = &harness.random(rows, cols)?;
         let d_out = &harness.random(rows, cols)?;
         let d_x = &harness.random(rows, cols)?;
         let weight = &harness.random_as(1, cols, Dtype::F32, 2.0)?;
         let d_weight = &harness.random_as(1, cols, Dtype::F32, 9.0)?;
-        let a = &Quantised::room(x, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        let a = &harness.fp8_room(x, false, Fp8::E4m3)?;
         let backward = RmsNormBackward { x, weight, eps: 0.1, d_out, d_x, accumulate: true, d_weight };
         let op = FusedQuantise::new(backward, true, a);
         let scales = &harness.product_scales(d_out)?;
         if has_scales { harness.measure(WithScales::new(op, [scales])) } else { harness.measure(op) }?;
-        let matrix = &harness.random(256, cols)?;
-        let b = &harness.bounded(matrix)?;
-        let [product, spare] = [harness.output(rows, 256)?, harness.output(rows, 256)?];
-        stream.run(ScaledMatmul { a: &harness.bounded(d_x)?, b, fast: false, add: None, out: &product })?;
-        stream.run(Scale::new(&product, -1.0))?;
-        stream.run(ScaledMatmul { a, b, fast: false, add: Some((&product, &spare)), out: &product })?;
-        stream.run(Matmul::linear(d_x, matrix, &product).plus(&product))?;
-        Ok(vec![d_x.clone(), d_weight.clone(), product])
+        Ok(vec![d_x.clone(), d_weight.clone(), harness.product_showing(a, d_x)?])
     })
 }

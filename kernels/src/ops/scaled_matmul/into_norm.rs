@@ -5,7 +5,7 @@ use crate::cuda::{Argument, Grid, Module};
 use crate::harness::Case;
 use crate::ops::fused_quantise::ROUNDED_APART;
 use crate::ops::quantise::LEAST_SCALE;
-use crate::ops::{Fp8, Quantised, RmsNorm, RmsNormQuantise};
+use crate::ops::{Fp8, RmsNorm, RmsNormQuantise};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 
 /// The second kernel cannot overlap the product, and over few tokens waits on memory rather than fills it.
@@ -100,8 +100,7 @@ pub(super) fn case([rows, cols, depth]: [usize; 3]) -> Case {
         let x = &harness.random_as(rows, cols, stream.dtype(), 30.0)?;
         let [spare, normed] = &[harness.output(rows, cols)?, harness.output(rows, cols)?];
         let weight = &harness.random_as(1, cols, Dtype::F32, 1.0)?;
-        let rounded =
-            &Quantised::room(x, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        let rounded = &harness.fp8_room(x, false, Fp8::E4m3)?;
         let next = RmsNormQuantise::new(RmsNorm { x, weight, eps: 100.0, out: normed }, true, rounded);
         harness.measure(ScaledMatmulIntoNorm::new(
             ScaledMatmul { a, b, fast: true, add: Some((x, spare)), out: x },

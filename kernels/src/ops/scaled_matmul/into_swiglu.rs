@@ -4,7 +4,7 @@ use super::{ProductScales, ScaledMatmul, Sizes, TakesScales, Variant};
 use crate::harness::Case;
 use crate::ops::fused_quantise::ROUNDED_APART;
 use crate::ops::hopper_matmul::{Kernel, Way};
-use crate::ops::{BoundedMatmul, Fp8, Matmul, QuantiseBounded, Quantised, Scale, SwiGlu, SwiGluQuantise};
+use crate::ops::{BoundedMatmul, Fp8, QuantiseBounded, SwiGlu, SwiGluQuantise};
 use crate::{Dtype, Error, Op, OpCost, Operands, Result, Stream};
 
 /// A [`ScaledMatmul`] of bounded factors, then the [`SwiGluQuantise`] of that. It spares a pass over the MLP's widest
@@ -78,19 +78,11 @@ pub(super) fn case([rows, width, depth]: [usize; 3]) -> Case {
         let factor = |rows, deviation| harness.bounded(&harness.random_as(rows, depth, Dtype::F32, deviation)?);
         let [a, b] = &[factor(rows, 1.0)?, factor(2 * width, 0.1)?];
         let [gate_up, out] = &[harness.output(rows, 2 * width)?, harness.output(rows, width)?];
-        let room =
-            &Quantised::room(out, false, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))?;
+        let room = &harness.fp8_room(out, false, Fp8::E4m3)?;
         let product = ScaledMatmul { a, b, fast: true, add: None, out: gate_up };
         harness
             .measure(ScaledMatmulIntoSwiGlu::new(product, SwiGluQuantise::new(SwiGlu { gate_up, out }, true, room)))?;
-        // Roundings of two devices' results differ by chance, so each device's is set against one of its own result.
-        let weight = &harness.random(256, width)?;
-        let b = &harness.bounded(weight)?;
-        let [after, spare] = [harness.output(rows, 256)?, harness.output(rows, 256)?];
-        stream.run(ScaledMatmul { a: &harness.bounded(out)?, b, fast: false, add: None, out: &after })?;
-        stream.run(Scale::new(&after, -1.0))?;
-        stream.run(ScaledMatmul { a: room, b, fast: false, add: Some((&after, &spare)), out: &after })?;
-        stream.run(Matmul::linear(out, weight, &after).plus(&after))?;
+        let after = harness.product_showing(room, out)?;
         // Only bounded rows pass this one's check on the CPU, and only they keep a GPU's sums of squares finite.
         let own = &room.slice_rows(0..32);
         let squares = harness.output(32, 32)?;

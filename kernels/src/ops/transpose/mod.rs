@@ -3,7 +3,7 @@
 use super::{Fp8, QuantiseWeighted, Quantised, ScaledMatmul};
 use crate::cuda::{Grid, Module};
 use crate::harness::{Case, ROUNDED, Suite};
-use crate::{Dtype, Op, Operands, Result, Stream, Tensor, cpu};
+use crate::{Dtype, Op, Operands, Result, Stream, cpu};
 
 /// Transposes the rounded values, and gives them scales of 1. A product that sums over the rows of `x` gets their scales
 /// through its other factor, by [`QuantiseWeighted`].
@@ -60,9 +60,7 @@ impl Op for TransposeFp8<'_> {
 fn case(rows: usize, cols: usize) -> Case {
     Case::new(format!("fp8 transpose {rows} x {cols}"), ROUNDED, move |harness| {
         let stream = &harness.stream;
-        let room = |x: &Tensor, transpose| {
-            Quantised::room(x, transpose, Fp8::E4m3, stream, |rows, cols, dtype| stream.alloc(rows, cols, dtype))
-        };
+        let room = |x, transpose| harness.fp8_room(x, transpose, Fp8::E4m3);
         let [wide, narrow] = &[harness.random(rows, cols)?, harness.random(rows, 48)?];
         let rounded = &harness.quantised(wide, false, Fp8::E4m3, false)?;
         let scales: Vec<_> = (0..rows).map(|row| 0.5f32.powi(row as i32 % 7)).collect();
